@@ -1,0 +1,49 @@
+"""Remove what was not chosen, set run bits, and say what was made and what comes next."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+# tojson escapes apostrophes, so no answer can end this string.
+ANSWERS = dict(json.loads(r'''{{ cookiecutter.items() | list | tojson }}'''))  # fmt: skip
+SLURM_FILES = ("scripts/slurm.sbatch", "scripts/snapshot.py")
+
+
+def remove_what_was_not_chosen() -> None:
+    if ANSWERS["license"] == "none":
+        Path("LICENSE").unlink()
+    if ANSWERS["launcher"] != "slurm":
+        for name in SLURM_FILES:
+            Path(name).unlink()
+    for task in Path("tasks").iterdir():
+        if task.is_dir() and task.name != ANSWERS["task"]:
+            shutil.rmtree(task)
+    for cache in [*Path().rglob("__pycache__"), *Path().glob(".*_cache")]:
+        shutil.rmtree(cache)  # left by tools that ran in the template's own folder
+
+
+def set_run_bits() -> None:
+    """A template that came as a zip has lost them."""
+    for script in Path("scripts").iterdir():
+        if script.suffix in (".sh", ".sbatch"):
+            mode = script.stat().st_mode
+            script.chmod(mode | (mode & 0o444) >> 2)
+
+
+def print_summary() -> None:
+    # cookiecutter drops a misspelt key without a word, so show what really counted.
+    print(f"Created {Path.cwd()} with these answers:\n")
+    for name, answer in ANSWERS.items():
+        if not name.startswith("_"):
+            print(f"  {name:<16} {answer}".rstrip())
+    print("\nNext:\n")
+    print(f"  cd {shlex.quote(str(Path.cwd()))}")
+    print("  pip install -r requirements.txt")
+    print("  python train.py")
+
+
+if __name__ == "__main__":
+    remove_what_was_not_chosen()
+    set_run_bits()
+    print_summary()

@@ -1,0 +1,86 @@
+"""The template's Jinja filters: they check the answers and keep users' text as text.
+
+The checks are filters because cookiecutter prints their errors as one line, and a hook's with a
+traceback.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cookiecutter.exceptions import ContextDecodingException
+from jinja2 import Environment
+from jinja2.ext import Extension
+from slugify import slugify
+
+COUNT = (r"[1-9][0-9]*", "a whole number from 1 up")
+INDEX = (r"0|[1-9][0-9]*", "a whole number from 0 up")
+LINE = (r"[^\r\n]*", "a single line")
+RULES = {
+    "project_name": (r"[^\r\n]*\S[^\r\n]*", "a single line that is not empty"),
+    "project_slug": (r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", "a folder name of letters, digits, . _ -"),
+    "model": (r"\S+", "a model's name, such as resnet18"),
+    "nodes": COUNT,
+    "gpus_per_node": INDEX,
+    "seed": INDEX,
+    "cpus_per_task": COUNT,
+    "slurm_partition": (r"([\w.+-]+(,[\w.+-]+)*)?", "partition names joined by commas, or empty"),
+    "slurm_account": (r"[\w.@+-]*", "an account's name, or empty"),
+    "slurm_time": (
+        r"([0-9]+-)?[0-9]+(:[0-9]+){0,2}|(?i:infinite|unlimited)",
+        "a SLURM time, such as 90, 04:00:00 or 2-00:00:00",
+    ),
+    "env_setup": LINE,
+    "description": LINE,
+    "author": LINE,
+}
+
+
+def check_answers(answers: Mapping[str, Any]) -> str:
+    for name, (pattern, wording) in RULES.items():
+        if not re.fullmatch(pattern, str(answers[name])):
+            raise ContextDecodingException(f"error: {name} must be {wording}, not {answers[name]!r}.")
+    if answers["parallel"] == "dp" and int(answers["nodes"]) > 1:
+        raise ContextDecodingException("error: parallel=dp works on one node. Choose ddp or auto.")
+    return ""
+
+
+def refuse_to_overwrite(answers: Mapping[str, Any]) -> str:
+    """With -f, cookiecutter would write over edited files, and even -s does not stop it."""
+    project = Path(answers["_output_dir"], answers["project_slug"])
+    if any(path.name != ".git" for path in project.glob("*")):
+        raise ContextDecodingException(f"error: {project} already holds files; nothing was changed.")
+    return ""
+
+
+def slug(name: str) -> str:
+    return slugify(name, separator="_", max_length=100) or "my_experiment"
+
+
+def quoted(text: str) -> str:
+    """A YAML string. `jsonify` would cut an emoji into two halves that YAML does not join."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>#|~&$])", r"\\\1", text)
+
+
+def warning_seconds(time_limit: str) -> int:
+    """How long before a SLURM time limit to save: a quarter of it, and five minutes at most."""
+    days, _, clock = str(time_limit).rpartition("-")
+    if not clock[0].isdigit():
+        return 300
+    parts = [int(part) for part in clock.split(":")]
+    units = [3600, 60, 1] if days or len(parts) == 3 else [60, 1]
+    seconds = int(days or 0) * 86400 + sum(p * unit for p, unit in zip(parts, units, strict=False))
+    return min(300, max(seconds, 60) // 4) if seconds else 300  # 0 is no limit
+
+
+class Filters(Extension):
+    def __init__(self, environment: Environment) -> None:
+        super().__init__(environment)
+        for function in (check_answers, refuse_to_overwrite, slug, quoted, markdown, warning_seconds):
+            environment.filters[function.__name__] = function

@@ -1,0 +1,144 @@
+"""Gather a run's settings from the command line and the files, and check them. Imports no torch."""
+
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from config import FIXED_FOR_A_RUN, NOT_SAVED, Config
+from tasks.settings import find_settings_class
+from utils.entries import Entry, split_file, split_flags
+from utils.errors import UsageError, missing_path
+from utils.launcher import find_launcher
+from utils.settings import Schema, show
+
+DEFAULTS = Path(__file__).parent / "configs" / "default.yaml"
+GROUPS: dict[str, Any] = {
+    field.name: field.type
+    for field in dataclasses.fields(Config)
+    if dataclasses.is_dataclass(field.type)
+}
+DESCRIPTION = """Train a model. Later wins: configs/default.yaml, the run folder's settings on a
+resume, each --config FILE, flags. In a file, --optimizer.lr is `lr` nested under `optimizer`."""
+
+
+def read_command_line() -> Config:
+    """The settings of this start. On --help, or on a mistake, print and exit."""
+    try:
+        return load_config(sys.argv[1:])
+    except UsageError as error:
+        if find_launcher().rank == 0:
+            print(f"error: {error}", file=sys.stderr)
+        else:
+            time.sleep(2)  # a launcher kills all ranks when one exits, and rank 0 has yet to speak
+        sys.exit(2)
+
+
+def load_config(arguments: Sequence[str]) -> Config:
+    defaults, *given = _layers(arguments)
+    output_dir = _last("output_dir", defaults, *given) or _folder_of_slurm_job()
+    run_dir = Path(output_dir).expanduser() if output_dir else None
+    saved = _saved_entries(run_dir) if run_dir else []
+    task = find_settings_class(_last("task.name", defaults, saved, *given))
+    schema = Schema(Config, GROUPS | {"task": task})
+    default_values, saved_values, *given_values = map(schema.read, [defaults, saved, *given])
+    config: Config = schema.build(_merge(default_values, saved_values, *given_values))
+    if {"-h", "--help"} & set(arguments):
+        print(schema.help(DESCRIPTION, schema.values(config)))
+        sys.exit(0)
+
+    config.output_dir = str(run_dir) if run_dir else None
+    config.saved = saved_values
+    config.given = {key for values in given_values for key in values}
+    if saved:  # a run keeps its sizes; but asking for more passes is asking for smaller ones
+        config.given.add("batch_size")
+        if config.accumulation_steps is None:
+            config.given.add("micro_batch_size")
+    _check(config, schema.values(config))
+    return config
+
+
+def settings_to_save(config: Config) -> dict[str, Any]:
+    values = dataclasses.asdict(config)
+    return {k: v for k, v in values.items() if k not in (*NOT_SAVED, "given", "saved")}
+
+
+def describe_changes(config: Config) -> list[str]:
+    """The settings that differ from those that the run folder held."""
+    today = Schema(Config, GROUPS | {"task": type(config.task)}).values(config)
+    changed = [key for key, value in config.saved.items() if today[key] != value]
+    return [f"{key}: {show(config.saved[key])} -> {show(today[key])}" for key in changed]
+
+
+def find_output_dir(arguments: Sequence[str]) -> str | None:
+    return _last("output_dir", *_layers(arguments))
+
+
+def _layers(arguments: Sequence[str]) -> list[list[Entry]]:
+    """The entries of the defaults, of each --config file, and of the flags."""
+    flags = split_flags([word for word in arguments if word not in ("-h", "--help")])
+    files = [DEFAULTS]
+    for entry in flags:
+        if entry.key == "config" and not any(entry.words):
+            raise UsageError("--config needs a file.")
+        files += [Path(word).expanduser() for word in entry.words if entry.key == "config"]
+    flags = [entry for entry in flags if entry.key != "config"]
+    return [*(split_file(file, GROUPS) for file in files), flags]
+
+
+def _last(key: str, *layers: list[Entry]) -> str | None:
+    texts = [" ".join(entry.words) for layer in layers for entry in layer if entry.key == key]
+    return texts[-1] if texts and texts[-1] != "null" else None
+
+
+def _folder_of_slurm_job() -> str | None:
+    """A requeued job must find its run again. In an interactive allocation each start is new."""
+    if "SLURM_JOB_ID" in os.environ and os.environ.get("ENVIRONMENT") == "BATCH":
+        return f"runs/job_{os.environ['SLURM_JOB_ID']}"
+    return None
+
+
+def _saved_entries(run_dir: Path) -> list[Entry]:
+    if os.path.exists(run_dir / "config.yaml"):
+        return split_file(run_dir / "config.yaml", GROUPS)
+    if os.path.isfile(run_dir):
+        raise UsageError(f"output_dir {run_dir} is a file, not a folder.")
+    if os.path.exists(run_dir / "model.pt"):
+        raise UsageError(f"{run_dir} is a checkpoint. Give its run's folder, or use --init_from.")
+    if any(run_dir.glob("checkpoints/step_*")):
+        raise UsageError(
+            f"{run_dir} has checkpoints but no config.yaml. Restore it (each checkpoint's "
+            "meta.json has the settings), or use another --output_dir."
+        )
+    return []
+
+
+def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            if key in ("steps", "epochs") and value is not None:
+                merged |= {"steps": None, "epochs": None}
+            merged[key] = value
+    return merged
+
+
+def _check(config: Config, values: dict[str, Any]) -> None:
+    if config.steps is None and config.epochs is None:
+        raise UsageError("the run has no length. Give --steps or --epochs.")
+    for key in FIXED_FOR_A_RUN:
+        if key in config.saved and values.get(key) != config.saved[key]:
+            raise UsageError(
+                f"{config.output_dir} holds a run with {key} {config.saved[key]}, not "
+                f"{values.get(key)}. Leave --{key} out to resume it, or use another --output_dir "
+                f"for a new run (--init_from {config.output_dir} starts it from these weights)."
+            )
+    if config.init_from:
+        path = Path(config.init_from).expanduser()
+        if not config.saved and not path.exists():
+            raise missing_path("init_from", path)
+        config.init_from = os.path.abspath(path)
+    config.task.check()

@@ -1,0 +1,168 @@
+"""Every setting, with its default and its help. A new field here is a new flag and YAML key.
+
+Imports no torch, so that `--help` and a wrong flag answer at once.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tasks.settings import TaskSettings
+from utils.settings import AboveZero, BelowOne, Count, Index, NonNegative, Positive, Share
+
+WeightInit = Literal[
+    "default",
+    "normal",
+    "xavier_normal",
+    "xavier_uniform",
+    "kaiming_normal",
+    "kaiming_uniform",
+    "orthogonal",
+]
+
+
+@dataclass
+class OptimizerConfig:
+    """The optimizer"""
+
+    name: Literal["adamw", "sgd"] = "adamw"
+    """AdamW, or SGD with momentum."""
+    lr: Positive | None = None
+    """The peak learning rate. null: the task's choice for this optimizer and model."""
+    lr_scales: dict[str, NonNegative] = field(default_factory=dict)
+    """Factors on lr for parts of the model, such as '{layer4: 2, fc: 10}'. They join the
+    task's own, which speed up the new head of a pretrained model."""
+    lr_scaling: Literal["none", "linear", "sqrt"] = "none"
+    """Scale lr by batch_size / base_batch_size, or by the root of that."""
+    base_batch_size: Count = 256
+    """The batch size that lr was tuned for; only lr_scaling uses it."""
+    weight_decay: NonNegative | None = None
+    """Never applied to biases and norm layers. null: 0.05 for AdamW, 5e-4 for SGD."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    """AdamW's decay rates for the mean and the square of the gradient."""
+    eps: Positive = 1e-8
+    """AdamW's guard against division by zero."""
+    momentum: BelowOne = 0.9
+    """SGD's momentum."""
+
+
+@dataclass
+class SchedulerConfig:
+    """The learning-rate schedule"""
+
+    name: Literal["cosine", "linear", "quarter_cosine", "wsd", "constant"] = "cosine"
+    """The decay after the warm-up. wsd stays at the peak, then falls in a straight line."""
+    warmup_steps: Index | None = None
+    """Steps to reach the peak. null: a tenth of the run, and at most 2000."""
+    min_lr_ratio: Share = 0.0
+    """Where the decay ends, as a share of the peak."""
+    decay_share: AboveZero = 0.2
+    """For wsd: the share of the steps after the warm-up that the fall takes."""
+
+
+@dataclass
+class ClipConfig:
+    """Gradient clipping"""
+
+    mode: Literal["norm", "value", "agc", "none"] = "norm"
+    """Limit the norm of all gradients, each value, or (agc) each unit's norm to its weight's."""
+    threshold: Positive | None = None
+    """null: 1.0 for norm and value, 0.02 for agc."""
+
+
+@dataclass
+class Config:
+    """The run"""
+
+    output_dir: str | None = None
+    """The run folder. One that holds a run is resumed. null: a new runs/run_N, or in a SLURM
+    batch job runs/job_ID."""
+    epochs: Positive | None = 10
+    """The length in passes over the data. Of epochs and steps, the one given later counts."""
+    steps: Count | None = None
+    """The length in updates."""
+    stop_at: Count | None = None
+    """Save and exit after this step, without changing the schedule."""
+    seed: Index = 0
+    """Sets the initial weights, the order of the data, augmentation and dropout."""
+
+    batch_size: Count = 32
+    """Samples an update, over all processes."""
+    micro_batch_size: Count = 32
+    """Samples a forward pass on one device. Unless you give it, a new run shrinks it to fit."""
+    accumulation_steps: Count | None = None
+    """Forward passes a process and update; normally derived. If given, it derives batch_size,
+    or micro_batch_size when batch_size is given too."""
+    eval_batch_size: Count | None = None
+    """Samples an evaluation batch, in each process. null: micro_batch_size."""
+
+    eval_every: Count | None = None
+    """Steps between evaluations. null: about an epoch. The last step always evaluates."""
+    save_every: Count | None = None
+    """Steps between checkpoints. null: as eval_every, and at most 1000. The last step, a new
+    best and a stop always save."""
+    log_every: Count = 10
+    """Steps between log lines. Each gives the average loss since the one before."""
+    keep_checkpoints: Count = 3
+    """How many of the newest checkpoints stay. The best stays too."""
+    best_metric: str | None = None
+    """The validation metric that checkpoints/best follows. null: the task's main one."""
+
+    init_from: str | None = None
+    """Start from the weights of a run (its best), a checkpoint or a state-dict file. Step and
+    optimizer start afresh. Ignored once the run has a checkpoint of its own."""
+    weight_init: WeightInit = "default"
+    """default keeps the model's own. Pretrained and loaded weights are never overwritten."""
+    dropout: Share | None = None
+    """Replaces the rate of every dropout module. null: the model's own."""
+    freeze: list[str] = field(default_factory=list)
+    """Parts of the model that stay as they are, by dotted name, such as conv1,layer1.0."""
+    batch_norm: Literal["auto", "reduce", "broadcast", "sync", "frozen"] = "auto"
+    """BatchNorm's running statistics: after each update their mean over the processes, or rank
+    0's; SyncBatchNorm (GPUs only); or never updated. auto: frozen if pretrained, else reduce."""
+    ema_decay: BelowOne | None = None
+    """Keep a moving average of the weights, and evaluate that; 0.999 is usual. null: off."""
+
+    device: str = "auto"
+    """cpu, cuda, cuda:N or mps. auto: a GPU if there is one."""
+    parallel: Literal["auto", "ddp", "dp"] = "auto"
+    """auto: DDP under a launcher, and DataParallel for plain python with several GPUs."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """auto: bf16 on GPUs that have it, fp16 on older ones, fp32 on the CPU."""
+    deterministic: bool = False
+    """Only kernels that repeat bit for bit. Slower; on GPUs, an exact resume needs it."""
+    compile: bool = False
+    """Run the model through torch.compile."""
+    num_workers: Index | Literal["auto"] = "auto"
+    """Loader processes for each training process. auto: up to 8 with a GPU, 0 on the CPU."""
+    num_threads: Count | Literal["auto"] = "auto"
+    """torch's CPU threads in each process. auto: the process's share of the usable CPUs."""
+    find_unused_parameters: bool = False
+    """Let DDP accept parameters that take no part in some losses, at a cost in speed."""
+    dist_url: str | None = None
+    """Where the processes meet, as tcp://host:port or file:///path. null: the launcher's."""
+    timeout_minutes: Positive = 30
+    """How long a process waits for the others before it gives up."""
+
+    logger_rank: Index = 0
+    """The rank that prints, logs and saves."""
+    quiet: bool = False
+    """Print nothing but warnings and errors. The log files stay complete."""
+    stdout_only: bool = False
+    """Write no log files. metrics.jsonl and TensorBoard are written all the same."""
+
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    clip: ClipConfig = field(default_factory=ClipConfig)
+    task: TaskSettings = field(default_factory=TaskSettings)
+
+    # No settings, but what cli.py found out on the way: the keys that the user gave, and what
+    # the run folder held.
+    given: set[str] = field(default_factory=set, init=False, repr=False)
+    saved: dict[str, object] = field(default_factory=dict, init=False, repr=False)
+
+
+# A resume refuses another value for these, as the result would be neither run.
+FIXED_FOR_A_RUN = ("seed", "optimizer.name", "task.name", "task.model")
+
+# These belong to one start, and are left out of the run folder's config.yaml.
+NOT_SAVED = ("output_dir", "stop_at", "accumulation_steps", "dist_url")

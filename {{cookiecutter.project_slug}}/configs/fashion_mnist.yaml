@@ -1,0 +1,20 @@
+# Fashion-MNIST in a few minutes on a CPU:
+#   python train.py --config configs/fashion_mnist.yaml
+epochs: 5
+batch_size: 64
+eval_batch_size: 250
+log_every: 100
+
+optimizer:
+  name: adamw
+  lr: 4e-3
+
+scheduler:
+  name: linear
+
+task:
+  data: fashion_mnist
+  model: compact_cnn
+  crop: none  # in so few epochs, augmentation costs more than it gains
+  hflip: 0
+  label_smoothing: 0.1

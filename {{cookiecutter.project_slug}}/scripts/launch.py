@@ -1,0 +1,65 @@
+"""torchrun for train.py, as torchrun.sh calls it: `launch.py TORCHRUN_FLAGS -- TRAIN_FLAGS`.
+
+torchrun's own command answers every mistake and every signal with a traceback and status 1. This
+one checks the settings before it starts anything, and exits with the workers' status.
+"""
+
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+
+PROJECT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(PROJECT))
+
+from cli import load_config
+from utils.errors import UsageError
+from utils.launcher import Launch, cpus_per_process
+from utils.signals import EXIT_STATUS, StopRequest
+
+SECONDS_TO_SAVE = 600  # torchrun would kill its workers 30 seconds after a signal
+
+
+def main(torchrun_flags: list[str], train_flags: list[str]) -> int:
+    stop = StopRequest()
+    try:
+        load_config(train_flags)
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+
+    import torch
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    arguments = torchrun.parse_args([*torchrun_flags, str(PROJECT / "train.py")])
+    arguments.training_script_args = train_flags
+    arguments.signals_to_handle = ",".join(number.name for number in stop.handled)
+    if arguments.nproc_per_node == "gpu":
+        arguments.nproc_per_node = str(max(1, torch.cuda.device_count()))
+    cpus = cpus_per_process(Launch("torchrun", local_world_size=int(arguments.nproc_per_node)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(cpus, torch.get_num_threads())))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
+    logging.disable(logging.ERROR)  # the workers say what went wrong, and say it once
+
+    if stop:
+        return next(status for number, status in EXIT_STATUS.items() if number in stop.received)
+    try:
+        torchrun.run(arguments)
+    except SignalException as error:
+        return EXIT_STATUS[error.sigval]
+    except ChildFailedError as error:
+        for rank, failure in error.failures.items():
+            # Workers catch SIGTERM and report their own errors; no one else tells of a kill.
+            if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
+                print(f"error: rank {rank} was killed by {failure.signal_name()}.", file=sys.stderr)
+        statuses = {failure.exitcode for failure in error.failures.values()}
+        return next((status for status in (2, *EXIT_STATUS.values()) if status in statuses), 1)
+    return 0
+
+
+if __name__ == "__main__":
+    separator = sys.argv.index("--")
+    sys.exit(main(sys.argv[1:separator], sys.argv[separator + 1 :]))

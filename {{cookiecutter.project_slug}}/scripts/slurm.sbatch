@@ -1,0 +1,100 @@
+#!/usr/bin/env bash
+{%- set gpus = cookiecutter.gpus_per_node | int %}
+{%- set task_per_gpu = gpus > 0 and cookiecutter.parallel != "dp" %}
+#SBATCH --job-name={{ cookiecutter.project_slug }}
+#SBATCH --nodes={{ cookiecutter.nodes }}
+#SBATCH --ntasks-per-node={{ gpus if task_per_gpu else 1 }}
+{%- if gpus %}
+#SBATCH --gpus-per-node={{ gpus }}
+{%- endif %}
+#SBATCH --cpus-per-task={{ cookiecutter.cpus_per_task }}
+#SBATCH --time={{ cookiecutter.slurm_time }}
+{%- if cookiecutter.slurm_partition %}
+#SBATCH --partition={{ cookiecutter.slurm_partition }}
+{%- endif %}
+{%- if cookiecutter.slurm_account %}
+#SBATCH --account={{ cookiecutter.slurm_account }}
+{%- endif %}
+#SBATCH --signal=USR1@{{ cookiecutter.slurm_time | warning_seconds }}
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#
+# Submit it from the project's folder. Flags after the script go to train.py.
+#
+#   sbatch scripts/slurm.sbatch --epochs 90
+#   sbatch --nodes 2 --time 8:00:00 scripts/slurm.sbatch         sbatch's options win
+#   sbatch --array 0-4 scripts/slurm.sbatch --seed '{index}'
+#   SWEEP=sweep.txt sbatch --array 0-2 scripts/slurm.sbatch      a line of flags for each index
+#
+# Near its time limit the job saves and requeues itself; after preemption SLURM requeues it.
+{% if cookiecutter.env_setup.strip() %}
+# A function, so that a sourced script does not take train.py's flags for its own.
+# shellcheck disable=SC1090,SC1091
+set_up_environment() {
+    {{ cookiecutter.env_setup }}
+}
+set_up_environment
+{% endif %}
+set -euo pipefail
+
+fail() {
+    echo "error: $1" >&2
+    exit "${2:-2}"
+}
+
+[[ -n ${SLURM_JOB_ID:-} ]] || fail "submit this script with sbatch."
+python=${PYTHON:-$(command -v python || echo python3)}
+
+# Code and flags are frozen at the first start. Requeues and the rest of an array use that copy.
+snapshot=runs/snapshots/job_${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}
+if [[ ! -d $snapshot ]]; then
+    [[ -f scripts/snapshot.py ]] || fail "submit from the project's folder, not from $PWD."
+    "$python" scripts/snapshot.py "$snapshot" "$@"
+fi
+mapfile -d '' flags <"$snapshot/flags/${SLURM_ARRAY_TASK_ID:-0}"
+run_dir=${flags[-1]}
+resume_with="--output_dir $run_dir"
+if [[ -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
+    resume_with="sbatch's --array $SLURM_ARRAY_TASK_ID and --output_dir ${run_dir%/*}"
+fi
+
+# srun does not inherit --cpus-per-task.
+layout=(--cpus-per-task "${SLURM_CPUS_PER_TASK:-1}")
+{%- if cookiecutter.parallel != "dp" %}
+gpus=${SLURM_GPUS_PER_NODE:-0} && gpus=${gpus##*:}
+if ((gpus > 0 && gpus != SLURM_NTASKS_PER_NODE)) &&
+    grep -qx "#SBATCH --ntasks-per-node=$SLURM_NTASKS_PER_NODE" "$0"; then
+    # sbatch got another --gpus-per-node alone: still one task a GPU, on the CPUs at hand.
+    cpus=$((SLURM_NTASKS_PER_NODE * ${SLURM_CPUS_PER_TASK:-1} / gpus))
+    ((cpus > 0)) || fail "$gpus GPUs a node need more CPUs. Add --ntasks-per-node=$gpus."
+    layout=(--ntasks-per-node "$gpus" --ntasks $((gpus * SLURM_JOB_NUM_NODES)))
+    layout+=(--cpus-per-task "$cpus")
+fi
+{%- endif %}
+
+# train.py leaves this file once it has saved on USR1. srun's status cannot tell, because the
+# first task that exits gets the others killed.
+export REQUEUE_MARKER=$PWD/$snapshot/requeue_$SLURM_JOB_ID
+rm -f "$REQUEUE_MARKER"
+checkpoints() { echo "$run_dir"/checkpoints/step_*; }
+before=$(checkpoints)
+
+# With a trap, the shell waits while the tasks save.
+terminated=false
+trap 'terminated=true' TERM
+trap : USR1
+status=0
+srun --kill-on-bad-exit "${layout[@]}" "$python" "$snapshot/train.py" "${flags[@]}" || status=$?
+
+# SLURM requeues a preempted job itself, and a cancelled one stays cancelled.
+if $terminated || ((status == 0)); then exit "$status"; fi
+
+# 138 is a USR1 that came before Python could handle it.
+[[ -e $REQUEUE_MARKER || $status == 138 ]] ||
+    fail "the job failed. To resume it, submit it again with $resume_with." "$status"
+
+idle_starts=$snapshot/idle_starts_$SLURM_JOB_ID
+if [[ $(checkpoints) == "$before" ]]; then echo >>"$idle_starts"; else : >"$idle_starts"; fi
+(($(wc -l <"$idle_starts") < 2)) || fail "two starts in a row made no step. Raise --time." 1
+echo "Requeueing job $SLURM_JOB_ID."
+scontrol requeue "$SLURM_JOB_ID"

@@ -1,0 +1,135 @@
+"""Freeze the code and settings of a SLURM job, as slurm.sbatch calls it: `snapshot.py DIR FLAGS`.
+
+DIR gets the project's code, a copy of each --config file, and `flags/N`: the arguments of array
+index N (0 without an array), each ended by a NUL. The last of them is the run folder.
+"""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+PROJECT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(PROJECT))
+
+from cli import find_output_dir, load_config
+from utils.entries import split_flags
+from utils.errors import UsageError, missing_path
+from utils.runs import GIT_STATE_FILE, git_state
+
+CODE_SUFFIXES = {".py", ".yaml", ".yml", ".toml", ".json", ".txt", ".sh", ".cpp", ".cu", ".h"}
+LARGEST_CODE_FILE = 5 << 20
+NOT_CODE = {"data", "runs", "tests"}
+
+
+def main(snapshot: Path, flags: list[str]) -> None:
+    job_dir = find_output_dir(flags) or f"runs/{snapshot.name}"
+    if "SLURM_ARRAY_TASK_ID" in os.environ:
+        commands = array_commands(flags, Path(job_dir).expanduser())
+    elif os.environ.get("SWEEP"):
+        raise UsageError("SWEEP needs an array job, as in `sbatch --array 0-2`.")
+    else:
+        commands = {0: [*flags, "--output_dir", os.path.expanduser(job_dir)]}
+        load_config(commands[0])  # a mistake is found before anything is written
+
+    # The tasks of an array start together. Each makes a copy, and the first to finish counts.
+    temporary = snapshot.with_name(f".{snapshot.name}-{uuid.uuid4().hex}")
+    (temporary / "flags").mkdir(parents=True)
+    try:
+        for file in code_files():
+            (temporary / file.relative_to(PROJECT)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, temporary / file.relative_to(PROJECT))
+        (temporary / GIT_STATE_FILE).write_text(json.dumps(git_state()))
+        for index, command in commands.items():
+            words = with_frozen_configs(command, temporary, snapshot)
+            (temporary / "flags" / str(index)).write_bytes(
+                b"".join(os.fsencode(word) + b"\0" for word in words)
+            )
+        temporary.rename(snapshot)
+    except OSError:
+        if not snapshot.is_dir():
+            raise
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def array_commands(flags: list[str], job_dir: Path) -> dict[int, list[str]]:
+    first, last = (int(os.environ[f"SLURM_ARRAY_TASK_{end}"]) for end in ("MIN", "MAX"))
+    # The job's folder keeps the sweep, for an index that is submitted again without SWEEP.
+    kept = job_dir / "sweep.txt"
+    sweep = Path(os.environ.get("SWEEP") or kept)
+    lines: list[list[str]] = [[]] * (last + 1)
+    if sweep != kept or kept.exists():
+        lines = read_sweep(sweep)
+        if last >= len(lines):
+            raise UsageError(
+                f"{sweep} has {len(lines)} line(s) of flags, for --array 0-{len(lines) - 1}; "
+                f"there is none for index {last}."
+            )
+        job_dir.mkdir(parents=True, exist_ok=True)
+        copy = job_dir / f".sweep-{uuid.uuid4().hex}"
+        shutil.copyfile(sweep, copy)
+        copy.replace(kept)
+    return {
+        index: [
+            *(word.replace("{index}", str(index)) for word in [*flags, *lines[index]]),
+            *("--output_dir", str(job_dir / f"task_{index}")),
+        ]
+        for index in range(first, last + 1)
+    }
+
+
+def read_sweep(path: Path) -> list[list[str]]:
+    """Each line's words, split as a shell would but never run. Comments and blanks do not count."""
+    if not path.is_file():
+        raise missing_path("the sweep file", path)
+    content = path.read_bytes()
+    encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    lines = []
+    for number, line in enumerate(content.decode(encoding, "surrogateescape").splitlines(), 1):
+        try:
+            words = shlex.split(line, comments=True)
+            if any(entry.key == "output_dir" for entry in split_flags(words)):
+                raise UsageError("--output_dir belongs on the sbatch command, for the whole array.")
+        except ValueError as error:
+            raise UsageError(f"{path}, line {number}: {error}") from error
+        lines += [words] if words else []
+    return lines
+
+
+def code_files() -> Iterator[Path]:
+    """The source files at the top, in configs/, and below any folder that holds Python code."""
+    for path in PROJECT.iterdir():
+        is_code = path.name == "configs" or (path.is_dir() and any(path.glob("*.py")))
+        below = path.rglob("*") if is_code and path.name not in NOT_CODE else []
+        for file in [path, *below]:
+            small = file.is_file() and file.stat().st_size <= LARGEST_CODE_FILE
+            if small and file.suffix in CODE_SUFFIXES:
+                yield file
+
+
+def with_frozen_configs(command: list[str], temporary: Path, snapshot: Path) -> list[str]:
+    words = []
+    for key, values, _ in split_flags(command):
+        words.append(f"--{key}")
+        for value in values:
+            source = Path(os.path.abspath(os.path.expanduser(value)))
+            if key == "config" and source.is_file():  # train.py will name a missing one
+                copy = Path("given_configs", *source.parts[1:])
+                (temporary / copy).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, temporary / copy)
+                value = str(snapshot / copy)
+            words.append(value)
+    return words
+
+
+if __name__ == "__main__":
+    try:
+        main(Path(sys.argv[1]), sys.argv[2:])
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

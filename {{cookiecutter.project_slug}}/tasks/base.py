@@ -1,0 +1,125 @@
+"""What train.py asks of a task. A task fills in four methods; the others have defaults."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset, default_collate
+
+from tasks.settings import TaskSettings
+from utils.errors import check_choice
+
+
+@dataclass
+class Recipe:
+    """What suits this task and model, for the settings that the user leaves open."""
+
+    lr: float
+    """The peak learning rate."""
+    fast_parts: dict[str, float] = field(default_factory=dict)
+    """Parts that need a higher rate, such as a new head, with the least that each should get."""
+    batch_norm: Literal["reduce", "frozen"] = "reduce"
+    untrained_parts: list[str] = field(default_factory=lambda: [""])
+    """The dotted names of what --weight_init may touch. The empty name is the whole model."""
+
+    def lr_scales(self, lr: float) -> dict[str, float]:
+        return {name: round(max(1, least / lr), 3) for name, least in self.fast_parts.items()}
+
+
+class Task(ABC):
+    """Draw random numbers from the global generators of torch, NumPy or Python, never from one of
+    your own: the loop seeds those for every batch, which is what makes a run repeatable.
+    """
+
+    def __init__(self, settings: TaskSettings) -> None:
+        """What the task writes into `settings` here is saved with the run."""
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """An ordinary module, on the CPU."""
+
+    @abstractmethod
+    def build_dataset(self, split: str) -> Dataset[Any]:
+        """An ordinary map-style data set with a length, for `train`, `val` or `test`."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Any, step: int) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss summed over the batch, and any named terms to log, also summed.
+
+        The loop divides by the whole step's `count`. `step` is the number of finished updates.
+        """
+
+    @abstractmethod
+    def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        """Tensors that add up across batches, one of them the summed `loss`."""
+
+    def summarize(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
+        """Metrics from the totals of `evaluate`, which `count` and `samples` have joined."""
+        sums = {key: value for key, value in totals.items() if key not in ("count", "samples")}
+        return {key: float(value.double() / totals["count"]) for key, value in sums.items()}
+
+    def directions(self) -> dict[str, str]:
+        """`min` or `max` for each metric that `best` can follow. The first is the default."""
+        return {"loss": "min"}
+
+    def count(self, batch: Any) -> float:
+        """What the loss is averaged over: samples, or say tokens. The batch is on the CPU."""
+        while not isinstance(batch, Tensor):
+            parts = list(batch.values() if isinstance(batch, Mapping) else batch)
+            batch = next((part for part in parts if isinstance(part, Tensor)), parts[0])
+            if isinstance(batch, str):
+                return len(parts)
+        return len(batch)
+
+    def collate(self, samples: list[Any]) -> Any:
+        return default_collate(samples)
+
+    def epoch_indices(self, dataset: Any, generator: torch.Generator) -> Tensor | Sequence[int]:
+        """An epoch's order, drawn from `generator` alone. All epochs have the same length."""
+        return torch.randperm(len(dataset), generator=generator)
+
+    def fingerprint(self, dataset: Any) -> str:
+        """Cheap, and different for different data. A resume refuses a change of it."""
+        return f"{len(dataset)} samples"
+
+    def recipe(self, model: nn.Module, optimizer: str) -> Recipe:
+        return Recipe(lr={"adamw": 1e-3, "sgd": 0.05}[optimizer])
+
+    def example_input(self) -> Any:
+        """The model's input for one sample, on the CPU, for the table of MACs. None: no table."""
+        return None
+
+    def setup(self, device: torch.device) -> None:
+        """Build what lives on the device beside the model, such as a teacher."""
+
+    def after_update(self, model: nn.Module, step: int) -> None:
+        """Runs on every rank after each update. `step` is the number of finished updates."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whatever else changes in training. The logging rank's is saved, and loaded on all."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
+
+
+def create_task(settings: TaskSettings) -> Task:
+    """The one subclass of Task that `tasks/<name>/task.py` defines."""
+    module = importlib.import_module(f"tasks.{settings.name}.task")
+    classes = [item for item in vars(module).values() if isinstance(item, type)]
+    tasks = [c for c in classes if issubclass(c, Task) and c.__module__ == module.__name__]
+    if len(tasks) != 1:
+        raise TypeError(f"{module.__file__} must define one subclass of Task, not {len(tasks)}.")
+    return tasks[0](settings)
+
+
+def choose_best_metric(task: Task, name: str | None) -> tuple[str, str]:
+    """The metric that `best` follows, and its direction."""
+    directions = task.directions()
+    name = name.removeprefix("val/") if name else next(iter(directions))
+    check_choice("best_metric", name, directions)
+    return name, directions[name]

@@ -1,0 +1,68 @@
+"""Decide the input's size, channels and normalisation from the settings, the model and the data."""
+
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tasks.classification.images import Split
+from tasks.classification.models import takes_size
+from tasks.classification.settings import Settings
+from utils.errors import UsageError
+
+IMAGES_SURVEYED = 128
+
+
+@dataclass(frozen=True)
+class Inputs:
+    size: int
+    channels: int
+    mean: list[float]
+    std: list[float]
+
+
+def resolve_inputs(settings: Settings, facts: dict[str, Any], train: Split) -> Inputs:
+    """Also writes the outcome into `settings`, so that the run keeps it."""
+    channels, _, own_size = facts["input_size"]
+    size, mean, std = own_size, list(facts["mean"]), list(facts["std"])
+    stated = settings.image_size and settings.channels and settings.mean and settings.std
+    if not settings.pretrained and not stated:
+        side, channels, mean, std = _survey(train)
+        if not settings.image_size and side < own_size and not facts.get("fixed_input_size"):
+            sizes = [side, *(size for size in (32, 64, 128) if side < size < own_size)]
+            size = next((size for size in sizes if takes_size(settings, facts, size)), own_size)
+
+    settings.channels = settings.channels or channels
+    if settings.image_size and takes_size(settings, facts, settings.image_size) is False:
+        raise UsageError(
+            f"{settings.model} cannot take task.image_size {settings.image_size}. "
+            f"Its own size is {own_size}."
+        )
+    settings.image_size = settings.image_size or size
+    for name, stated_values in [("mean", settings.mean), ("std", settings.std)]:
+        if stated_values and len(stated_values) not in (1, settings.channels):
+            raise UsageError(
+                f"task.{name} has {len(stated_values)} values for {settings.channels} channel(s)."
+            )
+    settings.mean = _for_channels(settings.mean or mean, settings.channels)
+    settings.std = _for_channels(settings.std or std, settings.channels)
+    return Inputs(settings.image_size, settings.channels, settings.mean, settings.std)
+
+
+def _survey(split: Split) -> tuple[int, int, list[float], list[float]]:
+    """The usual short side, the channels, and each colour's mean and standard deviation."""
+    sides, samples = [], []
+    for index in split.spread(IMAGES_SURVEYED):
+        image = split.open(index)
+        sides.append(min(image.size))
+        stride = max(1, min(image.size) // 32)  # not a resize, which would smooth the spread away
+        samples.append(np.asarray(image.convert("RGB"))[::stride, ::stride].reshape(-1, 3) / 255)
+    pixels = np.concatenate(samples)
+    grey = bool((pixels == pixels[:, :1]).all())
+    mean, std = pixels.mean(0).round(3), pixels.std(0).round(3).clip(min=0.01)
+    return statistics.median_low(sides), 1 if grey else 3, mean.tolist(), std.tolist()
+
+
+def _for_channels(values: list[float], channels: int) -> list[float]:
+    return values if len(values) == channels else [round(statistics.fmean(values), 6)] * channels

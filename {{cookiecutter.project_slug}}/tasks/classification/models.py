@@ -1,0 +1,94 @@
+"""Create timm models, and ask them what input they take."""
+
+import contextlib
+import logging
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+import tasks.classification.network  # noqa: F401 (registers compact_cnn)
+from tasks.classification.settings import Settings
+from utils.errors import UsageError, unknown
+
+log = logging.getLogger(__name__)
+
+
+def describe_model(settings: Settings) -> dict[str, Any]:
+    """timm's facts about the model: its input size, normalisation, crop and so on."""
+    name = settings.model
+    if ":" not in name:  # not `hf-hub:` or `local-dir:`, which only loading can check
+        architecture, _, tag = name.partition(".")
+        if not timm.is_model(architecture):
+            raise unknown(
+                "task.model", name, timm.list_models() + timm.list_pretrained() * bool(tag)
+            )
+        try:
+            has_weights = getattr(timm.get_pretrained_cfg(name), "has_weights", False)
+        except RuntimeError:
+            raise unknown(
+                "task.model", name, timm.list_pretrained(f"{architecture}.*") or [architecture]
+            ) from None
+        if settings.pretrained and not has_weights:
+            raise UsageError(f"{name} has no pretrained weights. Use --task.pretrained false.")
+        if tag and not settings.pretrained:
+            log.warning("%s starts from scratch; --task.pretrained true loads its weights.", name)
+    try:
+        return dict(_outline(name, settings.model_args).pretrained_cfg)
+    except Exception as error:  # a model's constructor can raise anything at a wrong argument
+        raise UsageError(
+            f"cannot build task.model {name} with task.model_args {settings.model_args}: {error}"
+        ) from error
+
+
+def takes_size(settings: Settings, facts: dict[str, Any], size: int) -> bool | None:
+    """Whether the model runs on images of this size; None if only a real run can tell."""
+
+    def runs(side: int) -> bool:
+        with contextlib.suppress(Exception), torch.no_grad():
+            model = _outline(settings.model, _arguments(settings, facts, side)).eval()
+            model(torch.empty(2, settings.channels or 3, side, side, device="meta"))
+            return True
+        return False
+
+    return runs(size) or (False if runs(facts["input_size"][-1]) else None)
+
+
+def create_model(settings: Settings, facts: dict[str, Any], size: int, classes: int) -> nn.Module:
+    arguments = _arguments(settings, facts, size)
+    arguments["num_classes"] = classes
+    try:
+        model = timm.create_model(settings.model, pretrained=settings.pretrained, **arguments)
+    except Exception as error:  # each hub and HTTP client has errors of its own
+        if not settings.pretrained:
+            raise
+        raise UsageError(
+            f"could not load the weights of {settings.model}. If this machine is offline, run "
+            f"`hf download {facts.get('hf_hub_id')}` on a login node first. ({error})"
+        ) from error
+    if settings.channels_last:
+        with contextlib.suppress(RuntimeError):  # a few models hold tensors that have no such form
+            model.to(memory_format=torch.channels_last)
+    return model
+
+
+def find_heads(model: Any) -> list[str]:
+    """The dotted names of a timm model's classifiers. Distilled models have two."""
+    heads = model.get_classifier()
+    heads = heads if isinstance(heads, tuple) else (heads,)
+    return [name for name, module in model.named_modules() if module in heads]
+
+
+def _arguments(settings: Settings, facts: dict[str, Any], size: int) -> dict[str, Any]:
+    arguments = {"in_chans": settings.channels or 3}
+    if facts.get("fixed_input_size") and tuple(facts["input_size"][1:]) != (size, size):
+        arguments["img_size"] = size
+    return arguments | settings.model_args
+
+
+def _outline(name: str, arguments: dict[str, Any]) -> Any:
+    """The model without memory or weights, which is quick at any size."""
+    with contextlib.suppress(RuntimeError, NotImplementedError), torch.device("meta"):
+        return timm.create_model(name, **arguments)
+    return timm.create_model(name, **arguments).to("meta")  # it reads tensors as it is built

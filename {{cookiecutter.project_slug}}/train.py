@@ -1,0 +1,270 @@
+"""Train a model, on one device or on many. `python train.py --help` lists the settings."""
+
+from cli import describe_changes, read_command_line, settings_to_save
+from utils.signals import EXIT_STATUS, StopRequest
+
+if __name__ == "__main__":
+    # Ahead of the slow imports: --help answers at once, and an early signal is not fatal.
+    stop_request = StopRequest()
+    config = read_command_line()
+
+import logging
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from timm.utils import ModelEmaV3
+from torch import Tensor, nn
+
+from config import Config
+from tasks.base import Task, choose_best_metric, create_task
+from utils.checkpoint import Stateful, check_finite, load_checkpoint, save_checkpoint
+from utils.clipping import dispatch_clip_grad
+from utils.data import SampleStream, plan_batches
+from utils.distributed import NoOp, agree_on_step, distribute_bn, init_training, run_on_rank
+from utils.evaluation import evaluate
+from utils.exits import run_and_exit
+from utils.init import init_modules
+from utils.loading import Loaders, Step, accumulate
+from utils.logs import init_logger
+from utils.metrics import Speedometer, WeightedAvgStats
+from utils.modules import freeze_batch_norm, freeze_parts, set_dropout
+from utils.optim import set_optim
+from utils.parallel import choose_parallel, wrap_model
+from utils.precision import get_autocast, get_loss_scaler, resolve_precision
+from utils.reporting import Reporter, log_banner
+from utils.resume import find_checkpoint
+from utils.runs import create_run_dir, record_start
+from utils.seeding import set_random_seed
+from utils.summary import get_net_params, print_networks
+from utils.weights import load_weights
+
+log = logging.getLogger("train")
+
+
+def build_model(cfg: Config, task: Task, resuming: bool) -> nn.Module:
+    """The task's model, initialised and frozen as the settings say. Its recipe fills their gaps."""
+    model = task.build_model().train()
+    recipe = task.recipe(model, cfg.optimizer.name)
+    cfg.optimizer.lr = cfg.optimizer.lr or recipe.lr
+    cfg.optimizer.lr_scales = recipe.lr_scales(cfg.optimizer.lr) | cfg.optimizer.lr_scales
+    cfg.batch_norm = recipe.batch_norm if cfg.batch_norm == "auto" else cfg.batch_norm
+
+    if cfg.weight_init != "default":
+        init_modules(map(model.get_submodule, recipe.untrained_parts), cfg.weight_init)
+    if cfg.init_from and not resuming:
+        load_weights(model, cfg.init_from)
+    if cfg.dropout is not None:
+        set_dropout(model, cfg.dropout)
+    freeze_parts(model, cfg.freeze)
+    if cfg.batch_norm == "frozen":
+        freeze_batch_norm(model)
+    return model
+
+
+def main(cfg: Config, stop: StopRequest) -> int:
+    # ---- Processes ----
+    world = init_training(
+        cfg.device,
+        deterministic=cfg.deterministic,
+        logger_rank=cfg.logger_rank,
+        dist_url=cfg.dist_url,
+        timeout_minutes=cfg.timeout_minutes,
+        num_threads=None if cfg.num_threads == "auto" else cfg.num_threads,
+    )
+    init_logger(logger_rank=cfg.logger_rank, quiet=cfg.quiet)
+    parallel, devices = choose_parallel(cfg.parallel, world.device)
+    plan = plan_batches(
+        cfg.batch_size,
+        cfg.micro_batch_size,
+        world.world_size,
+        accumulation_steps=cfg.accumulation_steps,
+        devices_per_process=devices,
+        given=cfg.given,
+        even=cfg.batch_norm == "sync",
+    )
+    cfg.batch_size, cfg.micro_batch_size = plan.batch_size, plan.micro_batch_size
+    output_dir = Path(cfg.output_dir) if cfg.output_dir else None
+    checkpoint, progress = run_on_rank(cfg.logger_rank, lambda: find_checkpoint(output_dir))
+
+    # ---- Data ----
+    set_random_seed(cfg.seed)  # the same on all ranks, so that they build the same task and model
+    task = create_task(cfg.task)
+    train_set, val_set = task.build_dataset("train"), task.build_dataset("val")
+    progress.check_data({"train": task.fingerprint(train_set), "val": task.fingerprint(val_set)})
+    best_metric, direction = choose_best_metric(task, cfg.best_metric)
+    stream = SampleStream(lambda generator: task.epoch_indices(train_set, generator), cfg.seed)
+    workers = None if cfg.num_workers == "auto" else cfg.num_workers
+    loaders = Loaders(task.collate, world, cfg.seed, workers)
+    steps = loaders.training(train_set, stream, plan, progress.position)
+    val_loader = loaders.evaluation(val_set, cfg.eval_batch_size or plan.micro_batch_size)
+
+    # ---- Length ----
+    steps_left = stream.steps_until(cfg.epochs or 0, progress.position, plan.batch_size)
+    total_steps = cfg.steps or progress.step + steps_left
+    last_step = min(total_steps, cfg.stop_at or total_steps)
+    eval_every = cfg.eval_every or max(1, round(stream.epoch_length / plan.batch_size))
+    save_every = cfg.save_every or min(eval_every, 1000)
+    if cfg.scheduler.warmup_steps is None:
+        cfg.scheduler.warmup_steps = min(total_steps // 10, 2000)
+    if progress.finished_step >= last_step:
+        more = "--stop_at" if last_step < total_steps else "--steps or --epochs"
+        log.info("%s has finished step %d. A larger %s goes on.", output_dir, progress.step, more)
+        return 0
+
+    # ---- Model and optimizer ----
+    model = build_model(cfg, task, resuming=checkpoint is not None)
+    if world.is_logger and checkpoint is None:
+        print_networks(model, task.example_input())
+    model.to(world.device)
+    task.setup(world.device)
+    ema = ModelEmaV3(model, cfg.ema_decay, use_warmup=True) if cfg.ema_decay else None
+    optimizer, scheduler = set_optim(
+        model,
+        **asdict(cfg.optimizer),
+        batch_size=plan.batch_size,
+        schedule=cfg.scheduler.name,
+        total_steps=total_steps,
+        warmup_steps=cfg.scheduler.warmup_steps,
+        min_lr_ratio=cfg.scheduler.min_lr_ratio,
+        decay_share=cfg.scheduler.decay_share,
+    )
+    precision = resolve_precision(cfg.precision, world.device)
+    autocast = get_autocast("native", precision, world.device)
+    scaler = get_loss_scaler("native", precision, world.device)
+    wrapped = wrap_model(
+        model,
+        parallel,
+        sync_bn=cfg.batch_norm == "sync",
+        find_unused_parameters=cfg.find_unused_parameters,
+        compile=cfg.compile,
+    )
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    losses, speed = WeightedAvgStats(), Speedometer()
+
+    # ---- What a checkpoint holds: add anything that has state_dict and load_state_dict ----
+    state: dict[str, Stateful] = {
+        "model": model,
+        "optimizer": optimizer,
+        "scheduler": scheduler,
+        "scaler": scaler,
+        "task": task,
+        "losses": losses,
+        **({"ema": ema.module} if ema else {}),
+    }
+    if checkpoint:
+        meta = load_checkpoint(checkpoint, state)
+        if ema and "ema" not in meta["contents"]:
+            ema.set(model)
+        log.info("Resuming from %s", checkpoint)
+    for change in describe_changes(cfg):
+        log.warning("Changed setting %s", change)
+
+    # ---- The run folder: made last, so that a mistake above leaves nothing behind ----
+    run_dir = run_on_rank(cfg.logger_rank, lambda: create_run_dir(output_dir))
+    init_logger(run_dir, logger_rank=cfg.logger_rank, stdout_only=cfg.stdout_only, quiet=cfg.quiet)
+    reporter: Any = NoOp()
+    banner = {
+        "precision": precision,
+        "batch": plan,
+        "steps": f"{total_steps:,} ({stream.epoch_length / plan.batch_size:,.1f} an epoch)",
+        "learning rate": f"{scheduler.base_lrs[0]:g}, {cfg.optimizer.name}, {cfg.scheduler.name}",
+        "lr scales": cfg.optimizer.lr_scales,
+        "parameters": f"{get_net_params(model, False):,} ({get_net_params(model):,} trainable)",
+        "run folder": run_dir,
+    }
+    if world.is_logger:
+        record_start(run_dir, settings_to_save(cfg))
+        log_banner(world, parallel, banner)
+        reporter = Reporter(run_dir, world.rank, progress.finished_step, total_steps, cfg.quiet)
+    saved_step = progress.step
+
+    def update(step: Step, counts: list[float], total_count: float) -> Tensor:
+        """One optimizer step. The counts are this rank's micro-batches', and the whole step's."""
+        for batch, count in zip(accumulate(wrapped, step), counts, strict=True):
+            with autocast():
+                loss, terms = task.loss(wrapped, batch, progress.step)
+            # A sum over the step's count, never a mean of means. DDP divides by the ranks itself.
+            scaler.scale(loss * (world.world_size / (total_count or 1))).backward()
+            losses.add_sums({"loss": loss, **terms}, count)
+        scaler.unscale_(optimizer)
+        grad_norm = dispatch_clip_grad(parameters, cfg.clip.threshold, cfg.clip.mode)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        scheduler.step()
+        progress.step, progress.position = progress.step + 1, step.end_position
+        if cfg.batch_norm in ("reduce", "broadcast"):
+            distribute_bn(model, cfg.batch_norm)
+        if ema:
+            ema.update(model, progress.step)
+        task.after_update(model, progress.step)
+        return grad_norm
+
+    def report(row: dict[str, float], with_evaluation: bool) -> None:
+        """Log this step. If a signal cuts the evaluation short, the row waits for the resume."""
+        val: dict[str, float] | None = {}
+        if with_evaluation:
+            val = evaluate(task, ema.module if ema else model, val_loader, autocast, stop)
+        if val is None:
+            progress.pending_row = row
+            return
+        progress.pending_row = None
+        reporter.write(progress.step, progress.position / stream.epoch_length, row, val)
+        if val:
+            progress.record(best_metric, val[best_metric], direction)
+        if not math.isfinite(row.get("loss", 0)):
+            check_finite(model, progress.step)
+        speed.restart()
+
+    def save() -> None:
+        nonlocal saved_step
+        reporter.flush()
+        save_checkpoint(
+            run_dir / "checkpoints",
+            progress.step,
+            state,
+            {"progress": asdict(progress), "settings": settings_to_save(cfg)},
+            best_step=progress.best_step,
+            keep=cfg.keep_checkpoints,
+            writer_rank=cfg.logger_rank,
+        )
+        saved_step = progress.step
+
+    # ---- The loop ----
+    with reporter:
+        if progress.pending_row is not None:
+            report(progress.pending_row, with_evaluation=True)
+            save()
+        while progress.step < last_step and progress.pending_row is None:
+            step = next(steps)
+            counts = [task.count(batch.data) for batch in step.micro_batches]
+            total_count, stop_signal = agree_on_step(sum(counts), stop.received)
+            if stop_signal:
+                break
+            lr = scheduler.get_last_lr()[0]
+            grad_norm = update(step, counts, total_count)
+            speed.add(plan.batch_size, step.wait_seconds)
+            reporter.advance(progress.step)
+
+            evaluation_is_due = progress.step % eval_every == 0 or progress.step == total_steps
+            if evaluation_is_due or progress.step % cfg.log_every == 0:
+                row = losses.average_stats | {"lr": float(lr), "grad_norm": grad_norm.item()}
+                losses.reset()
+                report(row | speed.read(), evaluation_is_due)
+            if progress.step % save_every == 0 or progress.step == progress.best_step:
+                save()
+        if saved_step != progress.step:
+            save()
+
+    _, stop_signal = agree_on_step(0, stop.received)
+    if progress.finished_step < total_steps:
+        log.info("Stopped at step %d. To go on: --output_dir %s", progress.step, run_dir)
+    else:
+        log.info("Done: %s. The run is in %s", progress.describe_best(), run_dir)
+    return EXIT_STATUS[stop_signal] if stop_signal and progress.finished_step < last_step else 0
+
+
+if __name__ == "__main__":
+    run_and_exit(lambda: main(config, stop_request))

@@ -1,0 +1,219 @@
+"""Save and load checkpoints. A checkpoint is a folder, and appears whole or not at all.
+
+model.pt     a plain state dict of the unwrapped model
+trainer.pt   the state dicts of all the other objects, by name
+meta.json    the format version, the step, the objects' names, and whatever the caller adds
+"""
+
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from utils.distributed import run_on_rank
+from utils.errors import RunError, UsageError
+from utils.files import sync_folder, synced_file, write_atomically
+from utils.optim import load_optimizer_state
+from utils.parallel import plain_key, unwrap_model
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+def save_checkpoint(
+    directory: Path | str,
+    step: int,
+    state: Mapping[str, Stateful],
+    meta: Mapping[str, Any] | None = None,
+    *,
+    best_step: int | None = None,
+    keep: int | None = None,
+    writer_rank: int = 0,
+) -> Path:
+    """Save named objects, one of them `model`, as `directory/step_N`. Every rank must call it.
+
+    Then link `latest` to it and `best` to `best_step`, and prune all but the last `keep` and
+    the best. State dicts may hold tensors, numbers, text, None, lists, tuples and plain dicts.
+    """
+    states = {name: _state_dict(item) for name, item in state.items()}
+    folder = step_folder(Path(directory), step)
+
+    def write() -> None:
+        for item in state.values():
+            if isinstance(item, nn.Module):
+                check_finite(item, step)
+        header = {"format_version": FORMAT_VERSION, "step": step, "contents": list(state)}
+        _write_folder(folder, states, {**header, **(meta or {})})
+        update_links(folder, best_step)
+        if keep is not None:
+            _prune(folder, keep)
+
+    run_on_rank(writer_rank, write)
+    return folder
+
+
+def load_checkpoint(
+    path: Path | str, state: Mapping[str, Stateful], reset_params: bool = False
+) -> dict[str, Any]:
+    """Load a checkpoint into the named objects, and return its meta.json.
+
+    With `reset_params`, only `model` is loaded: optimizer, scheduler and the rest stay fresh.
+    """
+    folder = resolve_checkpoint(path)
+    meta = read_meta(folder)
+    saved = {} if reset_params else _read(folder / "trainer.pt")
+    saved["model"] = _read(folder / "model.pt")
+    # Optimizers go first, so that a scheduler has the last word on the learning rate.
+    for name, item in sorted(state.items(), key=lambda pair: not isinstance(pair[1], Optimizer)):
+        if name not in saved:
+            if not reset_params:
+                log.warning("%s holds no %r, which therefore starts afresh.", folder, name)
+        elif isinstance(item, Optimizer):
+            load_optimizer_state(item, saved[name])
+        elif isinstance(item, nn.Module):
+            _load_module(unwrap_model(item), saved[name], f"the {name} in {folder}")
+        else:
+            item.load_state_dict(saved[name])
+    return meta
+
+
+def symlink_force(target: Path | str, link: Path | str) -> None:
+    """Point `link` at `target`, atomically. `target` is absolute, or relative to the link's folder.
+
+    The link is relative, so the two can move together. Where the file system has no links, it is
+    a text file that holds the target's path; `resolve_checkpoint` follows both kinds.
+    """
+    link = Path(link)
+    relative = os.path.relpath(link.parent / target, link.parent)
+    temporary = link.with_name(f".{link.name}.tmp")
+    temporary.unlink(missing_ok=True)
+    try:
+        temporary.symlink_to(relative, target_is_directory=True)
+    except OSError:
+        write_atomically(link, relative)
+    else:
+        temporary.replace(link)
+
+
+def step_folder(directory: Path, step: int) -> Path:
+    return directory / f"step_{step:08d}"
+
+
+def list_checkpoints(directory: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(p for p in directory.glob("step_*") if re.fullmatch(r"step_\d{8,}", p.name))
+
+
+def resolve_checkpoint(path: Path | str) -> Path:
+    """The folder that a checkpoint's path or a link to it stands for."""
+    path = Path(path)
+    if path.name in ("latest", "best") and path.is_file():
+        path = path.parent / path.read_text().strip()
+    return path.resolve()
+
+
+def read_meta(folder: Path) -> dict[str, Any]:
+    if not folder.is_dir():
+        raise UsageError(f"there is no checkpoint at {folder}.")
+    meta = json.loads((folder / "meta.json").read_text(encoding="utf-8"))
+    if meta["format_version"] > FORMAT_VERSION:
+        raise UsageError(
+            f"{folder} has checkpoint format {meta['format_version']}, but this code reads up to "
+            f"{FORMAT_VERSION}. Use the newer code that wrote it."
+        )
+    return meta
+
+
+def check_finite(module: nn.Module, step: int) -> None:
+    """Raise on NaN and infinity. A buffer may hold minus infinity, as attention masks do."""
+    for key, value in unwrap_model(module).state_dict(keep_vars=True).items():
+        if not isinstance(value, Tensor) or not value.is_floating_point():
+            continue
+        if not (value.isfinite() if isinstance(value, nn.Parameter) else value < torch.inf).all():
+            raise RunError(
+                f"training has diverged: at step {step}, {key} is not finite. These weights were "
+                "not saved. Try a lower --optimizer.lr."
+            )
+
+
+def update_links(latest: Path, best_step: int | None) -> None:
+    best = None if best_step is None else step_folder(latest.parent, best_step)
+    for name, target in [("latest", latest), ("best", best)]:
+        link = latest.with_name(name)
+        if target is None or not target.is_dir() or resolve_checkpoint(link) == target.resolve():
+            continue
+        if link.is_dir() and not link.is_symlink():  # `scp -r` turns links into copies
+            shutil.rmtree(link)
+        symlink_force(target.name, link)
+
+
+def _state_dict(item: Stateful) -> Mapping[str, Any]:
+    if isinstance(item, nn.Module):
+        return {plain_key(key): value for key, value in unwrap_model(item).state_dict().items()}
+    return item.state_dict()
+
+
+def _load_module(module: nn.Module, weights: Mapping[str, Any], what: str) -> None:
+    own_keys = {plain_key(key): key for key in module.state_dict()}
+    try:
+        module.load_state_dict({own_keys.get(key, key): value for key, value in weights.items()})
+    except RuntimeError as error:
+        raise UsageError(
+            f"{what} does not fit today's. To start a new run from the parts that do, use "
+            f"--init_from and another --output_dir. {error}"
+        ) from error
+
+
+def _read(file: Path) -> dict[str, Any]:
+    return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _write_folder(folder: Path, states: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
+    temporary, replaced = folder.with_name(".writing"), folder.with_suffix(".replaced")
+    others = {name: item for name, item in states.items() if name != "model"}
+    weights = {k: v.cpu() if isinstance(v, Tensor) else v for k, v in states["model"].items()}
+    shutil.rmtree(temporary, ignore_errors=True)
+    try:
+        temporary.mkdir(parents=True)
+        for name, content in [("model.pt", weights), ("trainer.pt", others)]:
+            with synced_file(temporary / name) as file:
+                torch.save(content, file)
+            # Better now than on the day of the resume.
+            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(temporary / name):
+                raise RunError(f"a state_dict() holds {unsafe[0]}; use tensors and plain values.")
+        with synced_file(temporary / "meta.json") as file:
+            file.write(json.dumps(meta, indent=2).encode())
+        sync_folder(temporary)
+        if folder.exists():  # a rename cannot replace a folder; a resume mends a crash in between
+            shutil.rmtree(replaced, ignore_errors=True)
+            folder.rename(replaced)
+        temporary.rename(folder)
+        sync_folder(folder.parent)
+    except (OSError, RuntimeError) as error:
+        shutil.rmtree(temporary, ignore_errors=True)
+        cause = error.__context__ or error  # torch buries "No space left on device"
+        raise RunError(f"could not save {folder}: {cause}. Earlier ones are intact.") from error
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _prune(newest: Path, keep: int) -> None:
+    best, trash = resolve_checkpoint(newest.with_name("best")), newest.with_name(".pruning")
+    for folder in list_checkpoints(newest.parent)[: -keep or None]:
+        if folder != newest and folder.resolve() != best:
+            shutil.rmtree(trash, ignore_errors=True)
+            folder.rename(trash)  # so that a half-deleted folder never passes for a checkpoint
+    shutil.rmtree(trash, ignore_errors=True)

@@ -1,0 +1,38 @@
+"""Gradient clipping."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from utils.errors import check_choice
+
+# AGC's threshold is a gradient's norm as a share of its weight's, so it is far smaller.
+DEFAULT_THRESHOLDS = {"norm": 1.0, "value": 1.0, "agc": 0.02, "none": 0.0}
+
+
+def dispatch_clip_grad(
+    parameters: Tensor | Iterable[Tensor],
+    value: float | None,
+    mode: str = "norm",
+    norm_type: float = 2.0,
+) -> Tensor:
+    """Clip gradients in place, and return the norm that they had. Call it after unscaling.
+
+    A `value` of None stands for the mode's default, and the mode `none` only measures.
+    """
+    check_choice("clipping mode", mode, DEFAULT_THRESHOLDS)
+    value = DEFAULT_THRESHOLDS[mode] if value is None else value
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    norm = nn.utils.get_total_norm(gradients, norm_type)
+    if not gradients:
+        return norm
+    if mode == "norm":
+        nn.utils.clip_grads_with_norm_(parameters, value, norm)
+    elif mode == "value":
+        nn.utils.clip_grad_value_(parameters, value)
+    elif mode == "agc":
+        from timm.utils import adaptive_clip_grad  # timm takes seconds to import
+
+        adaptive_clip_grad(parameters, value, norm_type=norm_type)
+    return norm

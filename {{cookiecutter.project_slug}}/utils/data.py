@@ -1,0 +1,192 @@
+"""Batch arithmetic, and which samples each rank gets in training and in evaluation."""
+
+import logging
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from utils.errors import UsageError
+from utils.seeding import derive_seed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """How a step of `batch_size` samples is cut into micro-batches and dealt to the ranks."""
+
+    batch_size: int
+    micro_batch_size: int
+    world_size: int = 1
+    devices_per_process: int = 1
+    """More than 1 under DataParallel, where one forward pass holds a micro-batch for each."""
+
+    @property
+    def replicas(self) -> int:
+        return self.world_size * self.devices_per_process
+
+    @property
+    def micro_batches(self) -> int:
+        return self.batch_size // self.micro_batch_size
+
+    @property
+    def is_even(self) -> bool:
+        return self.micro_batches % self.replicas == 0
+
+    @property
+    def accumulation_steps(self) -> int:
+        """The forward passes of the busiest rank."""
+        return math.ceil(self.micro_batches / self.replicas)
+
+    def passes(self, rank: int) -> list[range]:
+        """The offsets within a step that each of this rank's forward passes takes."""
+        size = self.micro_batch_size * self.devices_per_process
+        starts = range(0, self.batch_size, size)[rank :: self.world_size]
+        return [range(start, min(start + size, self.batch_size)) for start in starts]
+
+    def __str__(self) -> str:
+        passes = f"{self.accumulation_steps}"
+        if not self.is_even:
+            passes = f"{self.accumulation_steps - 1} or {passes}"
+        unit = "processes" if self.devices_per_process == 1 else "GPUs"
+        return (
+            f"micro-batch {self.micro_batch_size} x accumulation {passes} "
+            f"x {unit} {self.replicas} = {self.batch_size}"
+        )
+
+
+def plan_batches(
+    batch_size: int,
+    micro_batch_size: int,
+    world_size: int = 1,
+    *,
+    accumulation_steps: int | None = None,
+    devices_per_process: int = 1,
+    given: Collection[str] = ("batch_size", "micro_batch_size"),
+    even: bool = False,
+) -> BatchPlan:
+    """Fit the sizes to the hardware. Those named in `given` are the user's, and never change.
+
+    `even` demands the same number of micro-batches on every rank, as SyncBatchNorm does.
+    """
+    replicas = world_size * devices_per_process
+    if accumulation_steps is not None:
+        passes = accumulation_steps * replicas
+        if "batch_size" not in given:
+            batch_size = micro_batch_size * passes
+        elif "micro_batch_size" not in given and batch_size % passes == 0:
+            micro_batch_size = batch_size // passes
+        elif batch_size != micro_batch_size * passes:
+            nearest = _multiples_near(batch_size, passes)
+            if "micro_batch_size" in given:
+                nearest = str(micro_batch_size * passes)
+            raise UsageError(
+                f"batch_size {batch_size} cannot be made of {accumulation_steps} accumulation "
+                f"steps on {replicas} device(s). Use --batch_size {nearest}, or leave "
+                "--accumulation_steps out."
+            )
+
+    counts = range(replicas, batch_size + 1, replicas if even else 1)
+    fitting = [batch_size // count for count in counts if batch_size % count == 0]
+    if micro_batch_size not in fitting:
+        if "micro_batch_size" in given or not fitting:
+            raise _misfit(batch_size, micro_batch_size, replicas, fitting, even)
+        smaller = max(size for size in fitting if size < micro_batch_size)
+        log.info(
+            "micro_batch_size shrinks from %d to %d, to fit batch_size %d on %d device(s).",
+            *(micro_batch_size, smaller, batch_size, replicas),
+        )
+        micro_batch_size = smaller
+    return BatchPlan(batch_size, micro_batch_size, world_size, devices_per_process)
+
+
+def _misfit(batch: int, micro: int, replicas: int, fitting: list[int], even: bool) -> UsageError:
+    if batch % micro:
+        cause = f"batch_size {batch} is not a multiple of micro_batch_size {micro}"
+    elif batch // micro < replicas:
+        cause = f"batch_size {batch} holds {batch // micro} micro-batch(es) of {micro}"
+        cause += f", too few for {replicas} devices"
+    else:
+        cause = f"SyncBatchNorm needs the same number of micro-batches on all {replicas} devices"
+    unit = micro * replicas if even else micro
+    remedy = f"--batch_size {_multiples_near(max(batch, micro * replicas), unit)}"
+    if nearest := sorted(sorted(fitting, key=lambda size: abs(size - micro))[:2]):
+        remedy = f"--micro_batch_size {' or '.join(map(str, nearest))}, or {remedy}"
+    return UsageError(f"{cause}. Use {remedy}.")
+
+
+def _multiples_near(number: int, unit: int) -> str:
+    multiples = {max(1, number // unit) * unit, math.ceil(number / unit) * unit}
+    return " or ".join(map(str, sorted(multiples)))
+
+
+class SampleStream:
+    """The training data as one endless list of indices: epoch after epoch, each in its own order.
+
+    `order` makes an epoch from a generator keyed by (seed, epoch). Nothing is dropped or padded,
+    so a position in the stream is all there is to save.
+    """
+
+    def __init__(self, order: Callable[[torch.Generator], Tensor | Sequence[int]], seed: int):
+        self.order, self.seed = order, seed
+        self._epoch, self._indices = 0, self._draw(0)
+        self.epoch_length = len(self._indices)
+        if not self.epoch_length:
+            raise UsageError("the training data has no samples.")
+
+    def take(self, start: int, count: int) -> list[int]:
+        indices: list[int] = []
+        while len(indices) < count:
+            epoch, offset = divmod(start + len(indices), self.epoch_length)
+            if epoch != self._epoch:
+                self._epoch, self._indices = epoch, self._draw(epoch)
+            if len(self._indices) != self.epoch_length:
+                raise UsageError("epoch_indices must give the same number of indices every epoch.")
+            indices += self._indices[offset : offset + count - len(indices)].tolist()
+        return indices
+
+    def steps_until(self, epochs: float, position: int, batch_size: int) -> int:
+        """The steps from `position` that it takes to finish `epochs`."""
+        samples = round(epochs * self.epoch_length, 6)  # 1.1 * 100 is a hair above 110
+        return max(0, math.ceil((samples - position) / batch_size))
+
+    def _draw(self, epoch: int) -> Tensor:
+        generator = torch.Generator().manual_seed(derive_seed(self.seed, "epoch", epoch))
+        return torch.as_tensor(self.order(generator))
+
+
+class Draw(NamedTuple):
+    """The samples of one forward pass, and the position of the first, which keys its seeds."""
+
+    position: int
+    indices: list[int]
+
+
+@dataclass
+class StreamSampler:
+    """One rank's micro-batches, from the position `start` on, without end."""
+
+    stream: SampleStream
+    plan: BatchPlan
+    rank: int = 0
+    start: int = 0
+
+    def __iter__(self) -> Iterator[Draw]:
+        passes, step_start = self.plan.passes(self.rank), self.start
+        while True:
+            for offsets in passes:
+                position = step_start + offsets.start
+                yield Draw(position, self.stream.take(position, len(offsets)))
+            step_start += self.plan.batch_size
+
+
+def split_evaluation(
+    length: int, batch_size: int, rank: int = 0, world_size: int = 1
+) -> list[Draw]:
+    """One rank's share of the batches that a single process would make. It may be empty."""
+    starts = range(0, length, batch_size)[rank::world_size]
+    return [Draw(start, list(range(start, min(start + batch_size, length)))) for start in starts]

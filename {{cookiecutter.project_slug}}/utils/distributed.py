@@ -1,0 +1,260 @@
+"""Start the processes of a run and exchange values among them. All of it also works alone."""
+
+import os
+import signal
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from utils.errors import RunError, UsageError, check_choice, unknown
+from utils.launcher import Launch, cpus_per_process, find_launcher
+from utils.signals import EXIT_STATUS
+
+T = TypeVar("T")
+
+_store: dist.Store | None = None
+
+
+@dataclass(frozen=True)
+class World:
+    """The processes of a run, as one of them sees it."""
+
+    rank: int
+    local_rank: int
+    world_size: int
+    local_world_size: int
+    nodes: int
+    device: torch.device
+    logger_rank: int
+    cpus: int
+
+    @property
+    def is_logger(self) -> bool:
+        """Whether this is the rank that prints, logs and saves."""
+        return self.rank == self.logger_rank
+
+
+class NoOp:
+    """Stands in for a writer or a progress bar on the ranks that have none."""
+
+    def __getattr__(self, name: str) -> Self:
+        if name.startswith("__"):  # copy and pickle look for such hooks, and must find none
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: object, **kwargs: object) -> Self:
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+
+def init_training(
+    device: str = "auto",
+    *,
+    deterministic: bool = False,
+    logger_rank: int = 0,
+    dist_url: str | None = None,
+    timeout_minutes: float = 30,
+    num_threads: int | None = None,
+) -> World:
+    """Pick this process's device and, under torchrun or srun, join the others."""
+    launch = find_launcher()
+    if not 0 <= logger_rank < launch.world_size:
+        raise UsageError(f"logger_rank is {logger_rank}; the last rank is {launch.world_size - 1}.")
+    chosen = _pick_device(device, launch)
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
+    cpus = cpus_per_process(launch)
+    torch.set_num_threads(num_threads or min(cpus, torch.get_num_threads()))
+
+    torch.backends.cudnn.deterministic = deterministic
+    torch.backends.cudnn.benchmark = not deterministic
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+    if launch.launcher and not dist.is_initialized():
+        # NCCL wants a GPU for each process; those that were all sent to one GPU talk over gloo.
+        shared_gpu = ":" in device and launch.local_world_size > 1
+        use_nccl = chosen.type == "cuda" and not shared_gpu
+        _start_group(launch, use_nccl, dist_url or launch.url, timedelta(minutes=timeout_minutes))
+    return World(
+        launch.rank,
+        launch.local_rank,
+        launch.world_size,
+        launch.local_world_size,
+        launch.nodes,
+        chosen,
+        logger_rank,
+        cpus,
+    )
+
+
+def _pick_device(name: str, launch: Launch) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    has_mps = torch.backends.mps.is_available() and launch.launcher is None
+    if name == "auto":
+        name = "cuda" if gpus else "mps" if has_mps else "cpu"
+    if name.startswith("cuda") and not gpus:
+        raise UsageError(f"--device {name}, but torch finds no GPU here. Use --device cpu or auto.")
+    choices = ["auto", "cpu", *["mps"] * has_mps, *["cuda"] * bool(gpus)]
+    choices += [f"cuda:{index}" for index in range(gpus)]
+    if name not in choices:
+        raise unknown("device", name, choices)
+    if name != "cuda":
+        return torch.device(name)
+    if launch.launcher == "srun" and gpus == 1:  # --gpus-per-task shows each task only its own
+        return torch.device("cuda", 0)
+    if launch.local_world_size > gpus:
+        raise UsageError(
+            f"{launch.local_world_size} processes on a node with {gpus} GPU(s). "
+            f"Start at most {gpus}, or use --device cpu."
+        )
+    return torch.device("cuda", launch.local_rank)
+
+
+def _start_group(launch: Launch, use_nccl: bool, url: str, timeout: timedelta) -> None:
+    global _store
+    try:
+        store, _, _ = next(dist.rendezvous(url, launch.rank, launch.world_size, timeout=timeout))
+    except (RuntimeError, ValueError) as error:
+        raise RunError(f"the processes could not meet at {url}: {error}") from error
+    try:
+        # CPU tensors always travel over gloo, so agreeing on a number never makes a GPU wait.
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if use_nccl else "gloo",
+            store=dist.PrefixStore("group", store),
+            rank=launch.rank,
+            world_size=launch.world_size,
+            timeout=timeout,
+        )
+    except RuntimeError as error:
+        raise RunError(
+            f"the processes could not connect: {error}\ngloo picks its network interface by host "
+            "name. If that is the wrong one, name another in GLOO_SOCKET_IFNAME."
+        ) from error
+    _store = store
+
+
+def get_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def get_world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def gather_objects(value: T) -> list[T]:
+    """Every rank's value, in rank order, on every rank."""
+    if not dist.is_initialized():
+        return [value]
+    values: list[Any] = [None] * get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def run_on_rank(rank: int, function: Callable[[], T]) -> T:
+    """Call `function` on one rank while the others wait. All get its result, or its error."""
+    outcome: Any = None
+    if get_rank() == rank:
+        try:
+            outcome = function()
+        except (UsageError, RunError) as error:
+            outcome = error
+    outcome = gather_objects(outcome)[rank]
+    if isinstance(outcome, UsageError | RunError):
+        raise outcome
+    return outcome
+
+
+def reduce_tensor(x: Tensor | float, mode: str) -> Any:
+    """Combine `x` over the ranks: `sum`, `mean`, `cat`, `and` or `or`. `x` is left as it is.
+
+    A tensor gives a tensor and a number gives a number, but `cat` always gives a tensor.
+    """
+    check_choice("mode", mode, ["sum", "mean", "cat", "and", "or"])
+    if isinstance(x, Tensor):
+        values = x.detach()
+    else:
+        # Not as given: torch would round a float to 32 bits.
+        values = torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None)
+    if mode == "cat":
+        return _concatenate(torch.atleast_1d(values))
+    if mode in ("and", "or"):  # NCCL has no logical operations
+        operation = dist.ReduceOp.MIN if mode == "and" else dist.ReduceOp.MAX
+        result = _all_reduce(values.bool().int(), operation).bool()
+    else:
+        exact = values.is_floating_point() or values.is_complex()
+        result = _all_reduce(values if exact else values.long(), dist.ReduceOp.SUM)
+        if mode == "mean":
+            result = (result if isinstance(x, Tensor) else result.double()) / get_world_size()
+    return result if isinstance(x, Tensor) else result.item()
+
+
+def _all_reduce(values: Tensor, operation: Any) -> Tensor:
+    result = values.clone(memory_format=torch.contiguous_format)
+    if dist.is_initialized():
+        dist.all_reduce(result, operation)
+    return result
+
+
+def _concatenate(values: Tensor) -> Tensor:
+    # A rank with nothing to add need not know the others' shape and type.
+    layouts = gather_objects((values.shape, values.dtype))
+    shape, dtype = max(layouts, key=lambda layout: layout[0][0])
+    if not dist.is_initialized() or shape[0] == 0:
+        return values.clone()
+    padded = values.new_zeros(shape, dtype=dtype)
+    if len(values):
+        padded[: len(values)] = values
+    parts = [torch.empty_like(padded) for _ in layouts]
+    dist.all_gather(parts, padded)
+    return torch.cat([part[: size[0]] for part, (size, _) in zip(parts, layouts, strict=True)])
+
+
+def agree_on_step(
+    count: float, received: Collection[signal.Signals]
+) -> tuple[float, signal.Signals | None]:
+    """In one exchange on the CPU: the sum of all ranks' counts, and a signal that any rank got."""
+    values = [count, *(number in received for number in EXIT_STATUS)]
+    if dist.is_initialized():
+        values = reduce_tensor(torch.tensor(values, dtype=torch.float64), "sum").tolist()
+    total, *flags = values
+    return total, next((n for n, flag in zip(EXIT_STATUS, flags, strict=True) if flag), None)
+
+
+@torch.no_grad()
+def distribute_bn(model: nn.Module, mode: str) -> None:
+    """Give all ranks one set of running statistics: the mean (`reduce`) or rank 0's."""
+    check_choice("mode", mode, ["reduce", "broadcast"])
+    if get_world_size() == 1:
+        return
+    buffers = [(name.rpartition(".")[2], buffer) for name, buffer in model.named_buffers()]
+    statistics = [buffer for name, buffer in buffers if name in ("running_mean", "running_var")]
+    counters = [buffer for name, buffer in buffers if name == "num_batches_tracked"]
+    if not statistics:
+        return
+    tensors = statistics + counters
+    # In 64 bits the mean of equal values is that value, so frozen statistics never drift.
+    flat = torch.cat([tensor.flatten().double() for tensor in tensors])
+    if mode == "reduce":
+        dist.all_reduce(flat)
+        flat /= get_world_size()
+    else:
+        dist.broadcast(flat, src=0)
+    for tensor, values in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+        tensor.copy_(values.view_as(tensor))
+
+
+def get_store() -> dist.Store | None:
+    """The key-value store where the ranks met. It still works when a collective is stuck."""
+    return _store

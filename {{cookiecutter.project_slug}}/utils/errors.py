@@ -1,0 +1,48 @@
+"""Errors that end a run with one message instead of a traceback."""
+
+import difflib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+MOST_CHOICES_LISTED = 16
+
+
+class UsageError(ValueError):
+    """A mistake that the user can mend: a wrong flag, name or path. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that cannot go on, for a reason that the message gives in full. Exit status 1."""
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> UsageError:
+    """The error for a name that is not among the choices. It suggests the nearest one."""
+    choices = list(choices)
+    listed = len(choices) <= MOST_CHOICES_LISTED
+    message = f"unknown {kind} {name!r}."
+    # A list too long to print is stood in for by its nearest entry, however far that is.
+    if nearest := difflib.get_close_matches(str(name).lower(), choices, 1, 0.5 if listed else 0):
+        message += f" Did you mean {nearest[0]!r}?"
+    if listed:
+        message += f" Choose from: {', '.join(choices)}."
+    return UsageError(message)
+
+
+def check_choice(kind: str, name: str, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if name not in choices:
+        raise unknown(kind, name, choices)
+
+
+def missing_path(what: str, path: Path) -> UsageError:
+    """The error for a path that is not there. It suggests the nearest that is."""
+    message, nearest = f"{what} {path} does not exist.", Path()
+    for part in path.parts:
+        if not os.path.exists(nearest / part):
+            _, folders, files = next(os.walk(nearest), ("", [], []))
+            if not (matches := difflib.get_close_matches(part, folders + files, 1)):
+                return UsageError(message)
+            part = matches[0]
+        nearest /= part
+    return UsageError(f"{message} Did you mean {nearest}?" if nearest != path else message)

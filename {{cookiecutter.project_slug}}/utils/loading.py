@@ -1,0 +1,144 @@
+"""Load batches under keyed seeds, and run a step's micro-batches under theirs."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset
+
+from utils.data import BatchPlan, Draw, SampleStream, StreamSampler, split_evaluation
+from utils.distributed import World
+from utils.errors import UsageError
+from utils.metrics import get_timepc
+from utils.parallel import check_all_parameters_used
+from utils.seeding import seed_cpu, seed_device
+from utils.signals import shield_children
+
+MOST_DEFAULT_WORKERS = 8
+
+
+class Batch(NamedTuple):
+    position: int
+    samples: int
+    data: Any
+    """What `collate` made, still on the CPU."""
+
+
+@dataclass
+class Step:
+    """This rank's part of one update."""
+
+    micro_batches: list[Batch]
+    end_position: int
+    wait_seconds: float
+    seed: int
+    device: torch.device
+
+
+@dataclass
+class _Batches(Dataset[Batch | UsageError]):
+    """Loads a whole batch under its own seed, so it is the same in any worker of any rank."""
+
+    dataset: Dataset[Any]
+    collate: Callable[[list[Any]], Any]
+    keys: tuple[int | str, ...]
+
+    def __getitem__(self, draw: Draw) -> Batch | UsageError:
+        seed_cpu(*self.keys, draw.position)
+        try:
+            data = self.collate([self.dataset[index] for index in draw.indices])
+        except UsageError as error:
+            return error  # if raised in a worker, it would come back wrapped in a traceback
+        return Batch(draw.position, len(draw.indices), data)
+
+
+@dataclass
+class Loaders:
+    """Makes this rank's loaders. With `num_workers` None, the device and the CPUs decide."""
+
+    collate: Callable[[list[Any]], Any]
+    world: World
+    seed: int
+    num_workers: int | None = None
+
+    def training(
+        self, dataset: Dataset[Any], stream: SampleStream, plan: BatchPlan, position: int
+    ) -> Iterator[Step]:
+        """One step after another from `position` on, without end."""
+        sampler = StreamSampler(stream, plan, self.world.rank, position)
+        batches = iterate(self._loader(dataset, sampler, "load"))
+        passes = len(plan.passes(self.world.rank))
+        while True:
+            start = get_timepc()
+            micro_batches = list(itertools.islice(batches, passes))
+            position += plan.batch_size
+            yield Step(micro_batches, position, get_timepc() - start, self.seed, self.world.device)
+
+    def evaluation(self, dataset: Any, batch_size: int) -> DataLoader[Any]:
+        """This rank's share of the data set. Go through it with `iterate`."""
+        draws = split_evaluation(len(dataset), batch_size, self.world.rank, self.world.world_size)
+        return self._loader(dataset, draws, "load for evaluation")
+
+    def _loader(self, dataset: Dataset[Any], draws: Iterable[Draw], key: str) -> DataLoader[Any]:
+        workers = self.num_workers
+        if workers is None:  # on the CPU, workers would only take cores from the model
+            on_cpu = self.world.device.type == "cpu"
+            workers = 0 if on_cpu else min(MOST_DEFAULT_WORKERS, self.world.cpus - 1)
+        return DataLoader(
+            _Batches(dataset, self.collate, (self.seed, key)),
+            batch_size=None,
+            sampler=draws,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            pin_memory=self.world.device.type == "cuda",
+            generator=torch.Generator(),  # or starting it would draw from the global one
+        )
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def iterate(loader: DataLoader[Any]) -> Iterator[Batch]:
+    with shield_children():
+        batches = iter(loader)
+    for batch in batches:
+        if isinstance(batch, UsageError):
+            raise batch
+        yield batch
+
+
+def accumulate(model: nn.Module, step: Step) -> Iterator[Any]:
+    """Yield the step's micro-batches on the device, for a forward and a backward pass each.
+
+    Each runs under its own seed, and DDP sums the gradients only after this rank's last one.
+    """
+    for batch in step.micro_batches:
+        with contextlib.ExitStack() as stack:
+            if isinstance(model, DistributedDataParallel) and batch is not step.micro_batches[-1]:
+                stack.enter_context(model.no_sync())
+            seed_device(step.device, step.seed, "run", batch.position)
+            yield to_device(batch.data, step.device)
+    check_all_parameters_used(model)
+    # What the rest of the update draws is then the same on every rank.
+    seed_device(step.device, step.seed, "update", step.end_position)
+
+
+def to_device(data: Any, device: torch.device) -> Any:
+    """Move all tensors in a batch, which may be any nest of tuples, lists and dicts."""
+    if isinstance(data, torch.Tensor):
+        return data.to(device, non_blocking=device.type == "cuda")
+    if hasattr(data, "to"):  # such as a PackedSequence, or a tokenizer's output
+        return data.to(device)
+    if isinstance(data, Mapping):
+        return {key: to_device(value, device) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        moved = [to_device(value, device) for value in data]
+        return type(data)(*moved) if hasattr(data, "_fields") else type(data)(moved)
+    return data

@@ -1,0 +1,110 @@
+"""Running averages over batches and ranks, and the clock."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from utils.distributed import gather_objects, get_rank, get_world_size
+
+Number = Tensor | float
+
+
+def widen(value: Tensor) -> Tensor:
+    """`value` in a type that long sums neither round nor overflow, on the same device."""
+    if not value.is_floating_point():
+        return value.detach().long()
+    return value.detach().float() if value.is_mps else value.detach().double()
+
+
+class WeightedAvgStats:
+    """Weighted averages by key. Tensors add up on their device, and are only read on demand."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, tuple[Number, Number]] = {}
+
+    def update(self, values: Mapping[str, tuple[Number, Number]]) -> None:
+        """Add `{key: (average, weight)}`. An average over nothing is left out, even if NaN."""
+        for key, (value, weight) in values.items():
+            total = _widen(value) * _widen(weight)
+            if isinstance(total, Tensor):
+                total = torch.where(torch.as_tensor(weight) == 0, 0, total)
+            elif weight == 0:
+                total = 0.0
+            self.add_sums({key: total}, weight)
+
+    def add_sums(self, sums: Mapping[str, Number], weight: Number) -> None:
+        """Add values that are already sums, each over `weight` things."""
+        for key, value in sums.items():
+            total, total_weight = self._totals.get(key, (0.0, 0))
+            self._totals[key] = (_widen(value) + total, _widen(weight) + total_weight)
+
+    def reset(self) -> None:
+        self._totals.clear()
+
+    @property
+    def tuple_stats(self) -> dict[str, tuple[float, float]]:
+        """This rank's `{key: (average, weight)}`, without the keys that have no weight."""
+        return {key: (total / weight, weight) for key, (total, weight) in self._read() if weight}
+
+    @property
+    def stats(self) -> dict[str, float]:
+        """This rank's averages."""
+        return {key: average for key, (average, _) in self.tuple_stats.items()}
+
+    @property
+    def average_stats(self) -> dict[str, float]:
+        """The averages over all ranks. Every rank must ask."""
+        merged = WeightedAvgStats()
+        for totals in self.state_dict()["ranks"]:
+            merged._merge(totals)
+        return merged.stats
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every rank's totals. Every rank must ask."""
+        return {"ranks": gather_objects(self._read())}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.reset()
+        for totals in state["ranks"][get_rank() :: get_world_size()]:
+            self._merge(totals)
+
+    def _read(self) -> list[tuple[str, tuple[float, float]]]:
+        return [(key, (float(total), float(n))) for key, (total, n) in self._totals.items()]
+
+    def _merge(self, totals: list[tuple[str, tuple[float, float]]]) -> None:
+        for key, (total, weight) in totals:
+            self.add_sums({key: total}, weight)
+
+
+def _widen(value: Number) -> Number:
+    return widen(value) if isinstance(value, Tensor) else value
+
+
+def get_timepc(cuda_synchronize: bool = False) -> float:
+    """Seconds on a steady clock; with `cuda_synchronize`, once the GPU has caught up."""
+    if cuda_synchronize and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class Speedometer:
+    """Samples a second since `restart`, and the share of that time spent waiting for data."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self._start, self._samples, self._wait = get_timepc(), 0, 0.0
+
+    def add(self, samples: int, wait_seconds: float) -> None:
+        self._samples += samples
+        self._wait += wait_seconds
+
+    def read(self) -> dict[str, float]:
+        if not self._samples:
+            return {}
+        seconds = get_timepc(cuda_synchronize=True) - self._start
+        return {"samples_per_s": self._samples / seconds, "data_wait": self._wait / seconds}

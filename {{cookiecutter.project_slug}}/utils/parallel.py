@@ -1,0 +1,153 @@
+"""Wrap a model for DDP or DataParallel, and get the plain model and its keys back."""
+
+import inspect
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from utils.distributed import get_world_size
+from utils.errors import UsageError, check_choice
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def choose_parallel(mode: str, device: torch.device) -> tuple[str, int]:
+    """The mode that applies here (`ddp`, `dp` or `none`), and the devices this process drives."""
+    check_choice("parallel mode", mode, ["auto", "ddp", "dp", "none"])
+    if mode in ("dp", "none") and get_world_size() > 1:
+        raise UsageError(
+            f"--parallel {mode} is for one process, but {get_world_size()} were launched. "
+            "Use --parallel ddp, or start train.py with plain python."
+        )
+    if dist.is_initialized() and mode in ("auto", "ddp"):
+        return "ddp", 1
+    # DataParallel takes every visible GPU, starting from the first.
+    gpus = torch.cuda.device_count() if device == torch.device("cuda", 0) else 1
+    if mode == "ddp" and gpus > 1:
+        log.warning("Using 1 of %d GPUs: DDP needs a launcher, such as scripts/torchrun.sh.", gpus)
+    if mode == "auto" and gpus > 1:
+        return "dp", gpus
+    # Without any accelerator it passes through; with one, it would move a CPU model there.
+    if mode == "dp" and (device == torch.device("cuda", 0) or not torch.accelerator.is_available()):
+        return "dp", gpus
+    return "none", 1
+
+
+def wrap_model(
+    model: nn.Module,
+    mode: str = "auto",
+    *,
+    sync_bn: bool = False,
+    find_unused_parameters: bool = False,
+    compile: bool = False,
+) -> nn.Module:
+    """Wrap a model that is already on its device, and whose frozen parts are already frozen."""
+    device = next(model.parameters()).device
+    mode, _ = choose_parallel(mode, device)
+    if mode == "dp":
+        if sync_bn or compile:
+            setting = "--batch_norm sync" if sync_bn else "--compile"
+            raise UsageError(f"{setting} does not work with DataParallel. Use --parallel ddp.")
+        return _DataParallel(model)
+    wrapped = _distribute(model, sync_bn, find_unused_parameters) if mode == "ddp" else model
+    if compile:
+        unwrap_model(wrapped).compile()  # in place, which keeps the state dict's keys clean
+    return wrapped
+
+
+def _distribute(model: nn.Module, sync_bn: bool, find_unused_parameters: bool) -> nn.Module:
+    if sync_bn:
+        model = _convert_to_sync_bn(model)
+    # DDP's buffer sync would overwrite BatchNorm's statistics; distribute_bn sees to those.
+    accepted = inspect.signature(DistributedDataParallel).parameters
+    switch = "forward_sync_buffers" if "forward_sync_buffers" in accepted else "broadcast_buffers"
+    options: dict[str, Any] = {switch: False, "find_unused_parameters": find_unused_parameters}
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
+    if not find_unused_parameters:
+        _settle_buckets(wrapped)
+    return wrapped
+
+
+class _DataParallel(nn.DataParallel):
+    """torch's threads inherit that autocast is on but not its type, so bf16 would turn fp16."""
+
+    def parallel_apply(self, replicas: Sequence[Any], inputs: Any, kwargs: Any) -> list[Any]:
+        dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+        calls = [torch.autocast("cuda", dtype, enabled)(replica.__call__) for replica in replicas]
+        return super().parallel_apply(calls, inputs, kwargs)
+
+
+def _convert_to_sync_bn(model: nn.Module) -> nn.Module:
+    if not next(model.parameters()).is_cuda:
+        raise UsageError("--batch_norm sync needs GPUs. On the CPU, use --batch_norm reduce.")
+    # torch's own converter drops the activation that timm's BatchNormAct2d holds.
+    from timm.layers import convert_sync_batchnorm
+
+    modes = {name: module.training for name, module in model.named_modules()}
+    model = convert_sync_batchnorm(model)
+    for name, module in model.named_modules():
+        module.training = modes.get(name, module.training)
+    return model
+
+
+def _settle_buckets(wrapped: DistributedDataParallel) -> None:
+    """Make DDP regroup its gradients now, on a pass that needs no data and changes nothing.
+
+    It does so after its first backward pass, and the grouping sets the order of float sums. The
+    first step after a resume would otherwise round differently from the unbroken run's.
+    """
+    model = wrapped.module
+    own_forward = vars(model).pop("forward", None)
+    model.forward = lambda: sum(p.sum() for p in model.parameters() if p.requires_grad)
+    try:
+        with torch.enable_grad():
+            wrapped().backward()
+    finally:
+        del model.forward
+        if own_forward:
+            model.forward = own_forward
+    model.zero_grad()
+
+
+def check_all_parameters_used(model: nn.Module) -> None:
+    """After a backward pass: DDP would leave gradients unsynced, and complain a step too late."""
+    if not isinstance(model, DistributedDataParallel) or model.find_unused_parameters:
+        return
+    if any(p.requires_grad and p.grad is None for p in model.parameters()):
+        named = model.module.named_parameters()
+        unused = [name for name, p in named if p.requires_grad and p.grad is None]
+        raise UsageError(
+            f"{len(unused)} parameter(s) took no part in the loss, such as {unused[0]}. "
+            "Name them in --freeze, or pass --find_unused_parameters true."
+        )
+
+
+def unwrap_model(model: nn.Module) -> nn.Module:
+    """The model inside any DDP, DataParallel and torch.compile wrappers."""
+    if isinstance(model, DistributedDataParallel | nn.DataParallel):
+        return unwrap_model(model.module)
+    if "_orig_mod" in model._modules:
+        return unwrap_model(model.get_submodule("_orig_mod"))
+    return model
+
+
+def plain_key(key: str) -> str:
+    """A state dict's key without the marks that torch.compile leaves, at any depth."""
+    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+
+
+def trans_state_dict(state: Mapping[str, T], dist: bool = False) -> dict[str, T]:
+    """A state dict with the `module.` prefix (`dist=True`) or without it."""
+    state = {plain_key(key): value for key, value in state.items()}
+    # A wrapper marks every key. If only some have the prefix, it is a child of the model's own.
+    while state and all(key.startswith("module.") for key in state):
+        state = {key.removeprefix("module."): value for key, value in state.items()}
+    prefix = "module." if dist else ""
+    return {prefix + key: value for key, value in state.items()}

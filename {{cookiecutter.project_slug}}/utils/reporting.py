@@ -1,0 +1,103 @@
+"""Show a run's numbers: the banner, the progress bar, the log, metrics.jsonl and TensorBoard."""
+
+import json
+import logging
+import math
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+import torch
+from tqdm import tqdm
+
+from utils.distributed import World
+from utils.files import write_atomically
+from utils.logs import FILE_ONLY, init_tb_logger
+
+log = logging.getLogger(__name__)
+
+
+def log_banner(world: World, parallel: str, facts: Mapping[str, object]) -> None:
+    on_gpu = world.device.type == "cuda"
+    device = torch.cuda.get_device_name(world.device) if on_gpu else world.device.type
+    lines = {
+        "torch": torch.__version__,
+        "device": f"{device}, {torch.get_num_threads()} CPU thread(s) a process",
+        "processes": f"{world.world_size} on {world.nodes} node(s), parallel: {parallel}",
+        **facts,
+    }
+    log.info("\n%s\n", "\n".join(f"  {name:<14} {value}" for name, value in lines.items() if value))
+
+
+class Reporter:
+    """For the logging rank. Rows past `finished_step` are dropped, as they will be made again."""
+
+    def __init__(
+        self, run_dir: Path, rank: int, finished_step: int, total_steps: int, quiet: bool = False
+    ) -> None:
+        self.total_steps = total_steps
+        _drop_rows_after(finished_step, run_dir / "metrics.jsonl")
+        self.rows = (run_dir / "metrics.jsonl").open("a", encoding="utf-8")
+        self.tensorboard = init_tb_logger(
+            run_dir / "tensorboard", logger_rank=rank, purge_step=finished_step + 1
+        )
+        self.bar = tqdm(
+            initial=finished_step,
+            total=total_steps,
+            unit="step",
+            dynamic_ncols=True,
+            leave=False,
+            file=sys.stdout,
+            disable=quiet or not sys.stdout.isatty(),
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.bar.close()
+        self.tensorboard.close()
+        self.rows.close()
+
+    def advance(self, step: int) -> None:
+        self.bar.update(step - self.bar.n)
+
+    def write(
+        self, step: int, epoch: float, train: Mapping[str, float], val: Mapping[str, float]
+    ) -> None:
+        row = {f"train/{k}": v for k, v in train.items()} | {f"val/{k}": v for k, v in val.items()}
+        for key, value in row.items():
+            self.tensorboard.add_scalar(key, value, step)
+        valid = {key: value if math.isfinite(value) else None for key, value in row.items()}
+        print(json.dumps({"step": step, "epoch": epoch, **valid}), file=self.rows, flush=True)
+
+        where = f"step {step}/{self.total_steps}  epoch {epoch:.2f}"
+        log.info("%s  %s", where, _format(train), extra=None if self.bar.disable else FILE_ONLY)
+        if val:
+            log.info("%s  val: %s", where, _format(val))
+        shown = {key: train[key] for key in ("loss", "samples_per_s") if key in train}
+        self.bar.set_postfix_str(_format(shown), refresh=False)
+
+    def flush(self) -> None:
+        """Call it before a save, so that no checkpoint is ever ahead of the curves."""
+        self.tensorboard.flush()
+        os.fsync(self.rows.fileno())
+
+
+def _format(values: Mapping[str, float]) -> str:
+    return "  ".join(f"{k} {v:.0f}" if abs(v) >= 1e3 else f"{k} {v:.4g}" for k, v in values.items())
+
+
+def _drop_rows_after(step: int, path: Path) -> None:
+    if not path.exists():
+        return
+    kept = []
+    for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
+        try:
+            if json.loads(line)["step"] <= step:
+                kept.append(line + "\n")
+        except ValueError:  # cut short by a kill
+            continue
+    write_atomically(path, "".join(kept))
