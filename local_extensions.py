@@ -41,7 +41,9 @@ RULES = {
 def check_answers(answers: Mapping[str, Any]) -> str:
     for name, (pattern, wording) in RULES.items():
         if not re.fullmatch(pattern, str(answers[name])):
-            raise ContextDecodingException(f"error: {name} must be {wording}, not {answers[name]!r}.")
+            raise ContextDecodingException(
+                f"error: {name} must be {wording}, not {answers[name]!r}."
+            )
     if answers["parallel"] == "dp" and int(answers["nodes"]) > 1:
         raise ContextDecodingException("error: parallel=dp works on one node. Choose ddp or auto.")
     return ""
@@ -51,7 +53,9 @@ def refuse_to_overwrite(answers: Mapping[str, Any]) -> str:
     """With -f, cookiecutter would write over edited files, and even -s does not stop it."""
     project = Path(answers["_output_dir"], answers["project_slug"])
     if any(path.name != ".git" for path in project.glob("*")):
-        raise ContextDecodingException(f"error: {project} already holds files; nothing was changed.")
+        raise ContextDecodingException(
+            f"error: {project} already holds files; nothing was changed."
+        )
     return ""
 
 
@@ -82,5 +86,12 @@ def warning_seconds(time_limit: str) -> int:
 class Filters(Extension):
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
-        for function in (check_answers, refuse_to_overwrite, slug, quoted, markdown, warning_seconds):
+        for function in (
+            check_answers,
+            refuse_to_overwrite,
+            slug,
+            quoted,
+            markdown,
+            warning_seconds,
+        ):
             environment.filters[function.__name__] = function

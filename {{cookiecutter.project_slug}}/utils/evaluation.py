@@ -56,4 +56,6 @@ def evaluate(
 
 def _add(totals: dict[str, Tensor], sums: Mapping[str, Tensor | float]) -> None:
     for key, value in sums.items():
-        totals[key] = widen(torch.as_tensor(value)) + totals.get(key, 0)
+        value = torch.as_tensor(value)
+        value = widen(value) if value.is_floating_point() else value.long()
+        totals[key] = totals.get(key, torch.tensor(0)) + value

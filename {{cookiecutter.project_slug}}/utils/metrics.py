@@ -12,10 +12,10 @@ from utils.distributed import gather_objects, get_rank, get_world_size
 Number = Tensor | float
 
 
-def widen(value: Tensor) -> Tensor:
-    """`value` in a type that long sums neither round nor overflow, on the same device."""
-    if not value.is_floating_point():
-        return value.detach().long()
+def widen(value: Number) -> Number:
+    """`value` in the widest float of its device, so that long sums neither round nor overflow."""
+    if not isinstance(value, Tensor):
+        return value
     return value.detach().float() if value.is_mps else value.detach().double()
 
 
@@ -28,7 +28,7 @@ class WeightedAvgStats:
     def update(self, values: Mapping[str, tuple[Number, Number]]) -> None:
         """Add `{key: (average, weight)}`. An average over nothing is left out, even if NaN."""
         for key, (value, weight) in values.items():
-            total = _widen(value) * _widen(weight)
+            total = widen(value) * widen(weight)
             if isinstance(total, Tensor):
                 total = torch.where(torch.as_tensor(weight) == 0, 0, total)
             elif weight == 0:
@@ -39,7 +39,7 @@ class WeightedAvgStats:
         """Add values that are already sums, each over `weight` things."""
         for key, value in sums.items():
             total, total_weight = self._totals.get(key, (0.0, 0))
-            self._totals[key] = (_widen(value) + total, _widen(weight) + total_weight)
+            self._totals[key] = (widen(value) + total, widen(weight) + total_weight)
 
     def reset(self) -> None:
         self._totals.clear()
@@ -77,10 +77,6 @@ class WeightedAvgStats:
     def _merge(self, totals: list[tuple[str, tuple[float, float]]]) -> None:
         for key, (total, weight) in totals:
             self.add_sums({key: total}, weight)
-
-
-def _widen(value: Number) -> Number:
-    return widen(value) if isinstance(value, Tensor) else value
 
 
 def get_timepc(cuda_synchronize: bool = False) -> float:

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+PROJECT := {{cookiecutter.project_slug}}
+BIN := $(CURDIR)/.venv/bin
+INSTALLED := .venv/.installed
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint
+
+# Generate a project in demo/ and train it on two CPU processes.
+demo: $(INSTALLED)
+	test -d demo || "$(BIN)/cookiecutter" . --no-input project_name=Demo
+	cd demo && NPROC=2 scripts/torchrun.sh --device cpu
+
+test: $(INSTALLED)
+	"$(BIN)/pytest" -n 2 --dist loadgroup $(ARGS)
+
+# The launch scripts hold Jinja, so the tests run shellcheck on generated ones.
+lint: $(INSTALLED)
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	cd '$(PROJECT)' && "$(BIN)/mypy" --cache-dir ../.mypy_cache/project
+	"$(BIN)/shellcheck" .ci/run tests/support/slurm-cluster
+
+$(INSTALLED): requirements-dev.txt $(PROJECT)/requirements.txt $(PROJECT)/requirements-dev.txt
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install -r requirements-dev.txt
+	touch $@

@@ -1,0 +1,59 @@
+import os
+import sys
+from pathlib import Path
+
+# Test processes outnumber the cores, and threads that spin for one would slow all of them down.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
+    del os.environ[name]
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+from support.processes import start_training  # noqa: E402
+from support.projects import generate, write_dataset  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory):
+    """The default answers. Tests share it, and so never edit it."""
+    return generate(tmp_path_factory.mktemp("default"))
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    return write_dataset(tmp_path_factory.mktemp("images"))
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture(scope="session")
+def train(project, images):
+    """Start a run on the test images, and wait for it."""
+
+    def train(run, *flags, ranks=None, before=()):
+        flags = ["--output_dir", run, "--task.data", images, *flags]
+        return start_training(project, flags, ranks, before).wait()
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def resume(project):
+    """Start a run again with nothing but its folder and the given flags."""
+
+    def resume(run, *flags, ranks=None, before=()):
+        return start_training(project, ["--output_dir", run, *flags], ranks, before).wait()
+
+    return resume

@@ -1,0 +1,92 @@
+"""Faults that strike at an exact moment of a real run. Each is planted inside the ranks."""
+
+import os
+import signal
+from functools import partial
+
+
+def send(number, rank=None):
+    """Signal a rank's whole process group, loader workers included, as SLURM and Ctrl-C do."""
+    return partial(_send, number, rank)
+
+
+def _send(number, rank):
+    if rank is None or rank == int(os.environ.get("RANK", 0)):
+        os.killpg(0, number)
+
+
+def crash(rank):
+    return partial(_crash, rank)
+
+
+def _crash(rank):
+    if rank == int(os.environ.get("RANK", 0)):
+        raise ZeroDivisionError("the planted fault")
+
+
+def before_call(name, call, *actions):
+    """Do `actions` just before the function of this dotted name is called for the n-th time."""
+    return partial(_plant, name, call, actions)
+
+
+def _plant(name, call, actions):
+    import pkgutil
+
+    owner_name, _, attribute = name.rpartition(".")
+    owner, calls = pkgutil.resolve_name(owner_name), []
+    original = getattr(owner, attribute)
+
+    def replacement(*args, **kwargs):
+        calls.append(None)
+        for action in actions if len(calls) == call else ():
+            action()
+        return original(*args, **kwargs)
+
+    setattr(owner, attribute, replacement)
+
+
+def in_update(number, *actions):
+    """In the n-th update of this start."""
+    return before_call("tasks.base.Task.after_update", number, *actions)
+
+
+def in_evaluation(*actions):
+    """In the first batch of this start's first evaluation."""
+    return before_call("tasks.classification.task.Classification.evaluate", 1, *actions)
+
+
+def in_start_up(*actions):
+    return before_call("tasks.classification.task.Classification.build_model", 1, *actions)
+
+
+def in_save(*actions):
+    return before_call("torch.save", 2, *actions)
+
+
+def kill_in_save(operation):
+    """SIGKILL just before the n-th change to the file system in this start's first save."""
+    return partial(_kill_in_save, operation)
+
+
+def _kill_in_save(operation):
+    import sys
+
+    import utils.checkpoint
+
+    changes = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.symlink"}
+    original, seen, saving = utils.checkpoint.save_checkpoint, [], []
+
+    def audit(event, arguments):
+        reads = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if saving and event in changes and not reads:
+            seen.append(event)
+            if len(seen) == operation:
+                os.killpg(0, signal.SIGKILL)
+
+    def save_checkpoint(*args, **kwargs):
+        saving.append(True)
+        original(*args, **kwargs)
+        saving.clear()
+
+    sys.addaudithook(audit)
+    utils.checkpoint.save_checkpoint = save_checkpoint

@@ -1,0 +1,151 @@
+"""Real processes, forked from a server that has already imported torch and timm."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import runpy
+import signal
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+TIMEOUT = 240
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torch.utils.tensorboard", "timm", "fvcore.nn", "pytest"]
+)
+
+
+def wait_for(condition, what, timeout=TIMEOUT):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def live_processes(text):
+    """The ids of the processes that have `text` in their command line."""
+    found = []
+    for file in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            if str(text).encode() in file.read_bytes():
+                found.append(int(file.parent.name))
+    return found
+
+
+def group_is_alive(group):
+    for file in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, _, its_group = file.read_text().rpartition(")")[2].split()[:3]
+            if int(its_group) == group and state != "Z":
+                return True
+    return False
+
+
+@dataclass
+class Result:
+    statuses: list[int]
+    output: str
+
+    @property
+    def status(self):
+        assert len(set(self.statuses)) == 1, f"{self.statuses}\n{self.output}"
+        return self.statuses[0]
+
+    def expect(self, status=0):
+        assert self.status == status, self.output
+        return self
+
+    def expect_mistake(self, *words):
+        """Status 2, and one message without a traceback."""
+        self.expect(2)
+        assert self.output.count("error:") == 1 and "Traceback" not in self.output, self.output
+        for word in words:
+            assert word in self.output, self.output
+        return self
+
+
+class Job:
+    """The ranks of one start. Each leads a process group, which its loader workers join."""
+
+    def __init__(self, target, arguments, ranks):
+        self.scratch = tempfile.TemporaryDirectory()
+        self.folder = Path(self.scratch.name)
+        self.processes = [
+            SERVER.Process(target=_enter, args=(self.folder, rank, ranks, target, arguments))
+            for rank in range(ranks or 1)
+        ]
+        for process in self.processes:
+            process.start()
+
+    def wait(self, timeout=TIMEOUT):
+        try:
+            wait_for(lambda: not any(p.is_alive() for p in self.processes), "the ranks", timeout)
+        except BaseException:
+            self.kill()
+            print(self.output())
+            raise
+        return Result([process.exitcode for process in self.processes], self.output())
+
+    def output(self):
+        return (self.folder / "output").read_text()
+
+    def kill(self):
+        for process in self.processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+    def has_survivors(self):
+        return any(group_is_alive(process.pid) for process in self.processes)
+
+
+def _enter(folder, rank, ranks, target, arguments):
+    os.setsid()
+    multiprocessing.set_start_method("fork", force=True)
+    output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    if ranks:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+    target(f"file://{folder}/meeting", *arguments)
+
+
+def start_training(project, flags, ranks=None, before=()):
+    """Start a project's train.py. With `ranks` None, as plain python does; else as a launcher.
+
+    Each function in `before` runs first in every rank, to plant a fault.
+    """
+    return Job(_train, (project, [str(flag) for flag in flags], before), ranks)
+
+
+def _train(url, project, flags, before):
+    os.chdir(project)
+    sys.path.insert(0, str(project))
+    sys.argv = ["train.py", "--dist_url", url, *flags]
+    for function in before:
+        function()
+    runpy.run_path("train.py", run_name="__main__")
+
+
+def on_ranks(ranks, function, *arguments, device="cpu"):
+    """What `function(world, *arguments)` returns on each rank of a real process group."""
+    job = Job(_call, (function, arguments, device), ranks)
+    job.wait().expect(0)
+    return [pickle.loads((job.folder / str(rank)).read_bytes()) for rank in range(ranks or 1)]
+
+
+def _call(url, function, arguments, device):
+    import torch.distributed as dist
+
+    from utils.distributed import gather_objects, init_training
+
+    world = init_training(device, dist_url=url, timeout_minutes=2)
+    result = function(world, *arguments)
+    Path(url.removeprefix("file://")).with_name(str(world.rank)).write_bytes(pickle.dumps(result))
+    gather_objects(None)
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,118 @@
+"""Generate projects, make data for them, and read their runs."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+TEMPLATE = Path(__file__).resolve().parents[2]
+SOURCES = TEMPLATE / "{{cookiecutter.project_slug}}"
+
+TINY = [
+    *("--task.model_args", "{widths: [4, 8, 8]}"),
+    *("--batch_size", 12, "--micro_batch_size", 4, "--num_threads", 1, "--device", "cpu"),
+]
+# All that draws random numbers or keeps state. The data below has 39 training images, so steps
+# straddle epochs.
+EVERYTHING = [
+    *TINY,
+    *("--dropout", 0.2, "--ema_decay", 0.9, "--num_workers", 1),
+    *("--task.randaugment", "rand-m5-n1", "--task.erasing", 0.3),
+    *("--task.mixup", 0.4, "--task.cutmix", 1.0, "--task.label_smoothing", 0.1),
+    *("--steps", 20, "--log_every", 3, "--eval_every", 5, "--save_every", 4),
+]
+
+
+def cookiecutter(folder, *options, template=TEMPLATE, **answers):
+    command = [sys.executable, "-m", "cookiecutter", template, "--no-input", "-o", folder, *options]
+    command += [f"{name}={answer}" for name, answer in answers.items()]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def generate(folder, *options, **answers):
+    answers = {"project_slug": "project", **answers}
+    result = cookiecutter(folder, *options, **answers)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return Path(folder, answers["project_slug"])
+
+
+def write_images(folder, counts, size=(16, 16), mode="RGB", seed=0):
+    """Class folders of noise, each class brighter in a channel of its own."""
+    generator = np.random.RandomState(seed)
+    for label, (name, count) in enumerate(counts.items()):
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            pixels = generator.randint(0, 150, (size[1], size[0], 3), dtype=np.uint8)
+            pixels[..., label % 3] += 60
+            Image.fromarray(pixels).convert(mode).save(folder / name / f"{number}.png")
+    return folder
+
+
+def write_dataset(folder):
+    write_images(folder / "train", {"red": 13, "green": 13, "blue": 13})
+    write_images(folder / "val", {"red": 4, "green": 4, "blue": 3}, seed=1)
+    return folder
+
+
+def rows(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def logged(run):
+    """The rows without what the clock decides."""
+    timings = ("train/samples_per_s", "train/data_wait")
+    return [{key: value for key, value in row.items() if key not in timings} for row in rows(run)]
+
+
+def weights(run, checkpoint="latest"):
+    return torch.load(run / "checkpoints" / checkpoint / "model.pt", weights_only=True)
+
+
+def trainer(run, checkpoint="latest"):
+    return torch.load(run / "checkpoints" / checkpoint / "trainer.pt", weights_only=True)
+
+
+def meta(run, checkpoint="latest"):
+    return json.loads((run / "checkpoints" / checkpoint / "meta.json").read_text())
+
+
+def saved_steps(run):
+    return sorted(int(path.name[5:]) for path in run.glob("checkpoints/step_????????"))
+
+
+def tensorboard_steps(run, tag):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return [
+        event.step for event in EventAccumulator(str(run / "tensorboard")).Reload().Scalars(tag)
+    ]
+
+
+def files(folder):
+    """Every file's content and time of last change."""
+    found = (path for path in folder.rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in found}
+
+
+def parameter_distance(first, second):
+    """The largest difference of any parameter. BatchNorm's running statistics are none."""
+    first, second = weights(first), weights(second)
+    keys = [key for key in first if "running_" not in key and "num_batches" not in key]
+    return max((first[key] - second[key]).abs().max().item() for key in keys)
+
+
+def assert_same_run(run, reference):
+    """Bit for bit: weights, optimizer, EMA, scaler, logged numbers and the best step."""
+    exactly = {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(weights(run), weights(reference), **exactly)
+    ours, theirs = trainer(run), trainer(reference)
+    torch.testing.assert_close(ours["optimizer"]["state"], theirs["optimizer"]["state"], **exactly)
+    torch.testing.assert_close(ours.get("ema", {}), theirs.get("ema", {}), **exactly)
+    assert ours["scaler"] == theirs["scaler"]
+    assert logged(run) == logged(reference)
+    assert meta(run)["progress"] == meta(reference)["progress"]
+    torch.testing.assert_close(weights(run, "best"), weights(reference, "best"), **exactly)

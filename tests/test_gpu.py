@@ -1,0 +1,79 @@
+"""The CUDA paths that one GPU can show."""
+
+from signal import SIGUSR1
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from support.faults import in_update, send
+from support.processes import on_ranks
+from support.projects import EVERYTHING, assert_same_run, parameter_distance, rows
+from utils.distributed import reduce_tensor
+from utils.parallel import _DataParallel
+from utils.seeding import set_random_seed
+
+pytestmark = pytest.mark.gpu
+ON_GPU = [*EVERYTHING, "--device", "cuda", "--deterministic"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        (None, []),
+        (None, ["--precision", "fp16", "--optimizer.name", "sgd", "--parallel", "dp"]),
+        (1, ["--precision", "fp32"]),
+        (3, ["--device", "cuda:0"]),
+        (3, ["--device", "cuda:0", "--batch_norm", "sync"]),
+    ],
+    ids=["bf16", "fp16 dp", "nccl", "3 ranks on one GPU", "SyncBatchNorm"],
+)
+def test_a_deterministic_run_resumes_exactly(train, resume, run, tmp_path, ranks, flags):
+    output = train(tmp_path / "unbroken", *ON_GPU, *flags, ranks=ranks).expect().output
+    assert "Warning" not in output
+    train(run, *ON_GPU, *flags, ranks=ranks, before=[in_update(7, send(SIGUSR1))]).expect(75)
+    resume(run, "--num_workers", 0, ranks=ranks).expect()
+    assert_same_run(run, tmp_path / "unbroken")
+
+
+def test_any_number_of_processes_draws_the_same_masks(train, tmp_path, monkeypatch):
+    def flags(name):
+        return [tmp_path / name, *ON_GPU, "--device", "cuda:0", "--precision", "fp32"]
+
+    for ranks in (1, 2):
+        train(*flags(str(ranks)), "--optimizer.name", "sgd", "--steps", 3, ranks=ranks).expect()
+    assert parameter_distance(tmp_path / "1", tmp_path / "2") < 1e-5
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--precision", "fp16"], ["--clip.mode", "agc"], ["--compile"]], ids=str
+)
+def test_the_defaults_learn(train, run, flags):
+    train(run, "--steps", 40, "--eval_every", 40, *flags).expect()
+    assert rows(run)[-1]["train/loss"] < 0.6 * rows(run)[0]["train/loss"]
+
+
+def _reduce(world):
+    given = torch.tensor([0, 2], device=world.device)
+    results = [reduce_tensor(given, mode).tolist() for mode in ("sum", "mean", "cat", "and", "or")]
+    return dist.get_backend(), results, reduce_tensor(True, "and")
+
+
+def test_every_reduction_works_on_nccl():
+    expected = [[0, 2]] * 3 + [[False, True]] * 2
+    assert on_ranks(1, _reduce, device="cuda") == [("cpu:gloo,cuda:nccl", expected, True)]
+
+
+def test_data_parallel_keeps_bf16():
+    model = _DataParallel(nn.Linear(2, 2).cuda(), device_ids=[0, 0])
+    with torch.autocast("cuda", torch.bfloat16):
+        assert model(torch.ones(4, 2, device="cuda")).dtype == torch.bfloat16
+
+
+def test_set_random_seed_reaches_cuda():
+    def draw(rank):
+        set_random_seed(0, rank)
+        return torch.rand(1, device="cuda").item()
+
+    assert draw(0) == draw(0) != draw(1)

@@ -1,0 +1,185 @@
+"""scripts/slurm.sbatch on a real two-node SLURM cluster."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from support.processes import live_processes, wait_for
+from support.projects import EVERYTHING, TINY, assert_same_run, generate, meta, rows
+
+pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm")]
+
+# Added to the task, so that a test decides how far a run gets: a file `hold_N` holds it after
+# step N, until the file goes or a signal comes.
+GATE = """
+    def after_update(self, model, step):
+        import __main__, os, time
+
+        while os.path.exists(f"hold_{step}") and not __main__.stop_request:
+            open(f"held_{step}", "w").close()
+            time.sleep(0.05)
+"""
+
+
+def slurm(*command, **options):
+    command = list(map(str, command))
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    if os.geteuid() != 0 or not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged"))):
+        give_up = pytest.fail if os.environ.get("REQUIRE_SLURM") else pytest.skip
+        give_up("needs root, and Debian's slurmctld, slurmd, slurm-client and munge")
+    script = Path(__file__).parent / "support/slurm-cluster"
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
+        subprocess.run([script, "up", folder], check=True)
+        yield
+        subprocess.run([script, "down", folder], check=True)
+        wait_for(lambda: not live_processes(folder), "the cluster to stop")
+
+
+class Job:
+    def __init__(self, project, options, flags, **variables):
+        self.project = project
+        command = ["sbatch", "--parsable", *options, "scripts/slurm.sbatch", *flags]
+        self.id = slurm(*command, cwd=project, env=os.environ | variables).strip()
+        self.run = project / f"runs/job_{self.id}"
+
+    def __getitem__(self, field):
+        text = slurm("scontrol", "--oneliner", "show", "job", self.id)
+        return dict(word.split("=", 1) for word in text.split() if "=" in word)[field]
+
+    def output(self):
+        return "".join(file.read_text() for file in self.project.glob(f"slurm-{self.id}*.out"))
+
+    def is_over(self):
+        return self.id not in slurm("squeue", "--noheader", "--format", "%F").split()
+
+    def wait_until_held(self, step):
+        held = self.project / f"held_{step}"
+        wait_for(lambda: held.exists() or self.is_over(), f"step {step}")
+        assert held.exists(), self.output()
+
+    def expect(self, state, restarts=0):
+        wait_for(self.is_over, "the job to end")
+        assert (self["JobState"], self["Restarts"]) == (state, str(restarts)), self.output()
+        return self.output()
+
+
+def gated_project(folder, *holds, **answers):
+    project = generate(folder, **{"cpus_per_task": 2, "gpus_per_node": 0} | answers)
+    with (project / "tasks/classification/task.py").open("a") as file:
+        file.write(GATE)
+    for step in holds:
+        (project / f"hold_{step}").touch()
+    return project
+
+
+def test_warned_once_and_preempted_once_ends_as_the_unbroken_job(tmp_path, images, train):
+    project = gated_project(tmp_path, 3, 11, nodes=2, gpus_per_node=1, slurm_time=60)
+    (project / "mine.yaml").write_text("optimizer:\n  lr: 0.002\n")
+    job = Job(project, [], [*EVERYTHING, "--task.data", images, "--config", "mine.yaml"])
+
+    job.wait_until_held(3)
+    for name in ("mine.yaml", "train.py", "configs/default.yaml", "scripts/snapshot.py"):
+        (project / name).write_text("edited while the job was running")
+    slurm("scontrol", "update", f"JobId={job.id}", "TimeLimit=5")  # SLURM itself then warns it
+    wait_for(lambda: job["Restarts"] == "1", "the requeue")
+    slurm("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
+    assert meta(job.run)["step"] == 3
+
+    job.wait_until_held(11)
+    urgent = ["--partition", "urgent", "--nodes", 2, "--exclusive", "--output", "/dev/null"]
+    slurm("sbatch", *urgent, "--wrap", "true")
+    output = job.expect("COMPLETED", restarts=2)
+    assert "2 on 2 node(s)" in output and "Stopped at step 11" in output
+    assert "Traceback" not in output and "Changed setting" not in output
+
+    train(tmp_path / "unbroken", *EVERYTHING, "--optimizer.lr", 0.002, ranks=2).expect()
+    assert_same_run(job.run, tmp_path / "unbroken")
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(tmp_path, images):
+    project = gated_project(tmp_path, 2, gpus_per_node=1)
+    job = Job(project, ["--gpus-per-node", 2], [*EVERYTHING, "--task.data", images])
+    job.wait_until_held(2)
+    slurm("scancel", job.id)
+    assert "2 on 1 node(s)" in job.expect("CANCELLED")
+    assert meta(job.run)["step"] == 2
+
+
+def test_a_crash_and_a_mistake_are_not_requeued(tmp_path, images):
+    project = gated_project(tmp_path)
+    with (project / "tasks/classification/task.py").open("a") as file:
+        file.write("        assert os.environ['SLURM_PROCID'] == '0', 'the planted fault'\n")
+    mistake = Job(project, [], ["--epoch", 3])
+    assert mistake.expect("FAILED").count("error:") == 1 and mistake["ExitCode"] == "2:0"
+    assert not (project / "runs").exists()
+    output = Job(project, ["--nodes", 2], [*TINY, "--task.data", images]).expect("FAILED")
+    assert "on rank 1: the planted fault" in output and output.count("Traceback") == 1
+
+
+def test_a_job_that_gets_nowhere_gives_up(tmp_path, images):
+    # The warning comes while torch is being imported, as on a slow disk with a short limit.
+    project = gated_project(tmp_path)
+    warn = 'import os; os.system("scancel --signal USR1 $SLURM_JOB_ID")\n'
+    (project / "utils/weights.py").write_text(warn + (project / "utils/weights.py").read_text())
+    job = Job(project, [], [*TINY, "--task.data", images])
+    assert "made no step" in job.expect("FAILED", restarts=1)
+
+
+def test_an_array_takes_its_flags_from_a_sweep(tmp_path, images):
+    project = gated_project(tmp_path, 2)
+    (project / "sweep.txt").write_text(
+        "# rates\n--optimizer.lr 0.01 --task.data_dir '$(touch x) y'\n\n"
+        "--optimizer.lr 0.02 --freeze typo\n"
+    )
+    flags = [
+        *TINY,
+        "--task.data",
+        images,
+        "--steps",
+        3,
+        "--seed",
+        "{index}",
+        "--output_dir",
+        "sweep",
+    ]
+    array = Job(project, ["--array", "0-1%1"], flags, SWEEP="sweep.txt")
+    array.wait_until_held(2)
+    (project / "sweep.txt").write_text("--epochs 1\n--epochs 1")
+    (project / "hold_2").unlink()
+    wait_for(array.is_over, "the array")
+    assert "'typo'" in array.output() and "--array 1 and --output_dir sweep" in array.output()
+    assert len(list(project.glob("runs/snapshots/*"))) == 1
+
+    kept = project / "sweep/sweep.txt"
+    kept.write_text(kept.read_text().replace("typo", "stem"))
+    Job(project, ["--array", "1"], [*flags, "--stop_at", 1]).expect("COMPLETED")
+    assert "Resuming from sweep/task_1" in Job(project, ["--array", "1"], flags).expect("COMPLETED")
+    saved = [yaml.safe_load((project / f"sweep/task_{n}/config.yaml").read_text()) for n in (0, 1)]
+    assert [(s["seed"], s["optimizer"]["lr"]) for s in saved] == [(0, 0.01), (1, 0.02)]
+    assert saved[0]["task"]["data_dir"] == "$(touch x) y" and not (project / "x").exists()
+    assert [rows(project / f"sweep/task_{n}")[-1]["step"] for n in (0, 1)] == [3, 3]
+    too_long = Job(project, ["--array", "2"], flags, SWEEP="sweep.txt")
+    assert "none for index 2" in too_long.expect("FAILED")
+
+
+def test_srun_and_plain_python_inside_an_allocation(tmp_path, images):
+    project = generate(tmp_path)
+    script = 'python train.py "$@" && srun python train.py "$@"'
+    flags = [*TINY, "--task.data", images, "--steps", 2]
+    output = slurm(
+        "salloc", "-N2", "-n3", "bash", "-c", script, "-", *flags, cwd=project, timeout=240
+    )
+    assert "1 on 1 node(s)" in output and "3 on 2 node(s)" in output
+    for run in ("run_1", "run_2"):
+        assert json.loads((project / "runs" / run / "starts.jsonl").read_text())["command"]
