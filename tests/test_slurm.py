@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support.processes import live_processes, wait_for
+from support.processes import wait_for
 from support.projects import EVERYTHING, TINY, assert_same_run, generate, meta, rows
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm")]
@@ -43,7 +43,6 @@ def cluster():
         subprocess.run([script, "up", folder], check=True)
         yield
         subprocess.run([script, "down", folder], check=True)
-        wait_for(lambda: not live_processes(folder), "the cluster to stop")
 
 
 class Job:

@@ -165,4 +165,4 @@ class Config:
 FIXED_FOR_A_RUN = ("seed", "optimizer.name", "task.name", "task.model")
 
 # These belong to one start, and are left out of the run folder's config.yaml.
-NOT_SAVED = ("output_dir", "stop_at", "accumulation_steps", "dist_url")
+NOT_SAVED = ("output_dir", "stop_at", "accumulation_steps", "dist_url", "quiet")

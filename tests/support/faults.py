@@ -84,7 +84,7 @@ def _kill_in_save(operation):
                 os.killpg(0, signal.SIGKILL)
 
     def save_checkpoint(*args, **kwargs):
-        saving.append(True)
+        saving.extend([] if seen else [True])
         original(*args, **kwargs)
         saving.clear()
 

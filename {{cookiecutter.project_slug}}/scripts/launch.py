@@ -16,13 +16,15 @@ sys.path.insert(0, str(PROJECT))
 from cli import load_config
 from utils.errors import UsageError
 from utils.launcher import Launch, cpus_per_process
-from utils.signals import EXIT_STATUS, StopRequest
+from utils.signals import EXIT_STATUS, stop_signals
 
 SECONDS_TO_SAVE = 600  # torchrun would kill its workers 30 seconds after a signal
 
 
 def main(torchrun_flags: list[str], train_flags: list[str]) -> int:
-    stop = StopRequest()
+    # Until there are workers, there is nothing to save.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGUSR1, lambda *_: sys.exit(EXIT_STATUS[signal.SIGUSR1]))
     try:
         load_config(train_flags)
     except UsageError as error:
@@ -36,7 +38,7 @@ def main(torchrun_flags: list[str], train_flags: list[str]) -> int:
 
     arguments = torchrun.parse_args([*torchrun_flags, str(PROJECT / "train.py")])
     arguments.training_script_args = train_flags
-    arguments.signals_to_handle = ",".join(number.name for number in stop.handled)
+    arguments.signals_to_handle = ",".join(number.name for number in stop_signals())
     if arguments.nproc_per_node == "gpu":
         arguments.nproc_per_node = str(max(1, torch.cuda.device_count()))
     cpus = cpus_per_process(Launch("torchrun", local_world_size=int(arguments.nproc_per_node)))
@@ -44,8 +46,6 @@ def main(torchrun_flags: list[str], train_flags: list[str]) -> int:
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
     logging.disable(logging.ERROR)  # the workers say what went wrong, and say it once
 
-    if stop:
-        return next(status for number, status in EXIT_STATUS.items() if number in stop.received)
     try:
         torchrun.run(arguments)
     except SignalException as error:

@@ -205,9 +205,17 @@ def _write_folder(folder: Path, states: Mapping[str, Any], meta: Mapping[str, An
         sync_folder(folder.parent)
     except (OSError, RuntimeError) as error:
         shutil.rmtree(temporary, ignore_errors=True)
-        cause = error.__context__ or error  # torch buries "No space left on device"
-        raise RunError(f"could not save {folder}: {cause}. Earlier ones are intact.") from error
+        raise RunError(
+            f"could not save {folder}: {_first_cause(error)}. Earlier checkpoints are intact."
+        ) from error
     shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """torch buries "No space left on device" under errors of its own."""
+    if isinstance(error, OSError) or error.__context__ is None:
+        return error
+    return _first_cause(error.__context__)
 
 
 def _prune(newest: Path, keep: int) -> None:

@@ -12,14 +12,17 @@ from types import FrameType
 EXIT_STATUS = {signal.SIGTERM: 143, signal.SIGINT: 130, signal.SIGHUP: 129, signal.SIGUSR1: 75}
 
 
+def stop_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in EXIT_STATUS if not (under_nohup and number == signal.SIGHUP)]
+
+
 class StopRequest:
     """Creating one installs the handlers. `received` then holds the signals that came."""
 
     def __init__(self) -> None:
         self.received: set[signal.Signals] = set()
-        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        self.handled = [n for n in EXIT_STATUS if not (under_nohup and n == signal.SIGHUP)]
-        for number in self.handled:
+        for number in stop_signals():
             signal.signal(number, self._handle)
         if "TORCHELASTIC_RUN_ID" in os.environ:
             threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
