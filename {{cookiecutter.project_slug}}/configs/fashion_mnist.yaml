@@ -1,6 +1,6 @@
 # Fashion-MNIST in a few minutes on a CPU:
 #   python train.py --config configs/fashion_mnist.yaml
-epochs: 5
+epochs: 4
 batch_size: 64
 eval_batch_size: 250
 log_every: 100
