@@ -39,12 +39,13 @@ RULES = {
 
 
 def check_answers(answers: Mapping[str, Any]) -> str:
+    """Check those given so far. cookiecutter.json calls it now and then, to refuse early."""
     for name, (pattern, wording) in RULES.items():
-        if not re.fullmatch(pattern, str(answers[name])):
+        if name in answers and not re.fullmatch(pattern, str(answers[name])):
             raise ContextDecodingException(
                 f"error: {name} must be {wording}, not {answers[name]!r}."
             )
-    if answers["parallel"] == "dp" and int(answers["nodes"]) > 1:
+    if answers.get("parallel") == "dp" and int(answers["nodes"]) > 1:
         raise ContextDecodingException("error: parallel=dp works on one node. Choose ddp or auto.")
     return ""
 

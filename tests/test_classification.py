@@ -16,6 +16,7 @@ from torchvision.datasets import cifar
 from support.projects import write_images
 from tasks.classification import named
 from tasks.classification.images import read_image
+from tasks.classification.models import find_heads
 from tasks.classification.settings import Settings
 from tasks.classification.task import Classification
 from utils.errors import UsageError
@@ -64,6 +65,16 @@ def test_the_test_split_stands_in_with_a_warning(tmp_path, caplog):
     write_images(tmp_path / "test", {"a": 3})
     assert len(make_task(tmp_path, val_fraction=0.2).splits["val"]) == 4 and not caplog.text
     assert len(make_task(tmp_path).splits["val"]) == 3 and "chosen on test data" in caplog.text
+
+
+def test_a_folder_one_level_too_high_gets_a_warning(tmp_path, caplog):
+    write_images(tmp_path / "first/Training", {"a": 2, "b": 2})
+    write_images(tmp_path / "first/Testing", {"a": 2})
+    write_images(tmp_path / "second", {"a": 2})
+    assert make_task(tmp_path / "first").state_dict() == {"classes": ["a", "b"]}
+    assert "counts as one class" not in caplog.text
+    make_task(tmp_path)
+    assert "first counts as one class" in caplog.text
 
 
 def test_images_are_turned_upright_and_scaled(tmp_path):
@@ -140,6 +151,26 @@ def test_the_input_follows_the_model_and_the_data(tmp_path, data, options, shape
         assert images.shape[1:] == shape and task.build_model()(images).shape == (5, 2)
         assert abs(images.mean()) < 0.5
     assert (task.settings.channels, task.settings.image_size) == shape[:2]
+
+
+@pytest.mark.parametrize(("model", "expected"), [("compact_cnn", True), ("mobileone_s0", False)])
+def test_channels_last_only_where_the_cpu_can_take_it(images, model, expected):
+    task = make_task(images, model=model)
+    convolution = next(p for p in task.build_model().parameters() if p.shape[2:] == (3, 3))
+    for tensor in (convolution, task.normalize(first_batch(task)[0])):
+        assert tensor.is_contiguous(memory_format=torch.channels_last) == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "heads"),
+    [
+        ("caformer_s18", ["head.fc.fc2"]),
+        ("levit_128s", ["head.linear", "head_dist.linear"]),
+        ("dla34", ["fc"]),
+    ],
+)
+def test_only_the_last_layers_count_as_the_head(model, heads):
+    assert find_heads(timm.create_model(model, num_classes=7), 7) == heads
 
 
 def test_a_pretrained_model_brings_its_input_and_its_recipe(tmp_path, images):

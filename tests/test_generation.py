@@ -162,6 +162,19 @@ def test_a_bad_answer_is_refused_in_one_line(tmp_path, answers):
     assert not list(tmp_path.iterdir())
 
 
+def test_at_the_prompts(tmp_path):
+    def answer(typed):
+        config = tmp_path / "config.yaml"
+        config.write_text(f"replay_dir: {tmp_path}/replay")
+        command = [sys.executable, "-m", "cookiecutter", TEMPLATE, "--config-file", config]
+        return subprocess.run(command, cwd=tmp_path, input=typed, capture_output=True, text=True)
+
+    refused = answer("\nnot a slug\n").stdout
+    assert "project_slug must be" in refused and "What to train" not in refused
+    assert answer("\n" * 30).returncode == 0
+    assert settings(tmp_path / "my_experiment", "task.model", "seed") == ["compact_cnn", 0]
+
+
 @pytest.mark.parametrize("options", [[], ["-f"], ["-f", "-s"]])
 def test_an_existing_project_is_never_overwritten(tmp_path, options):
     project = generate(tmp_path)

@@ -4,6 +4,7 @@ import dataclasses
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -108,6 +109,8 @@ def test_saved_settings_read_back_whole_without_those_of_the_moment(load, run):
         ("--quiet maybe", "true or false"),
         ("--steps", "steps needs a value"),
         ("--epochs null", "no length"),
+        ("--resume runs/run_1", "give its --output_dir"),
+        ("--array 0-1", "goes before the script"),
         ("run_1", "not a flag"),
         ("--config aa", "aa does not exist. Did you mean a"),
         ("--config a", "a, line 2: unknown setting 'optimizer.lrr'"),
@@ -121,6 +124,33 @@ def test_saved_settings_read_back_whole_without_those_of_the_moment(load, run):
 def test_mistakes(load, flags, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         load(flags, a="optimizer:\n  lrr: 1", twice="seed: 1\nseed: 2")
+
+
+def test_a_setting_of_ones_own(load, run, monkeypatch, capsys):
+    @dataclasses.dataclass
+    class Mine(Settings):
+        weight: float = 0.1
+        extra: Path | None = None
+
+    save_run(load(), run)
+    with monkeypatch.context() as patch:
+        patch.setattr(cli, "find_settings_class", lambda name: Mine)
+        with pytest.raises(SystemExit):
+            load("--help")
+        assert "--task.weight X" in capsys.readouterr().out
+        config = load(f"--output_dir {run} --task.extra here")
+        assert cli.describe_changes(config) == ['task.extra: null -> "here"']
+        save_run(config, run / "new")
+        assert load(f"--output_dir {run}/new").task.extra == Path("here")
+    with pytest.raises(UsageError, match=r"task\.extra.*delete that line"):
+        load(f"--output_dir {run}/new")
+
+
+def test_a_folder_of_runs_is_no_run(load, tmp_path):
+    (tmp_path / "runs/run_1").mkdir(parents=True)
+    (tmp_path / "runs/run_1/starts.jsonl").touch()
+    with pytest.raises(UsageError, match="such as runs/run_1"):
+        load("--output_dir runs")
 
 
 def test_a_batch_job_has_a_folder_of_its_own(load, monkeypatch):

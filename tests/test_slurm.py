@@ -168,6 +168,8 @@ def test_an_array_takes_its_flags_from_a_sweep(tmp_path, images):
     assert [(s["seed"], s["optimizer"]["lr"]) for s in saved] == [(0, 0.01), (1, 0.02)]
     assert saved[0]["task"]["data_dir"] == "$(touch x) y" and not (project / "x").exists()
     assert [rows(project / f"sweep/task_{n}")[-1]["step"] for n in (0, 1)] == [3, 3]
+    inside = Job(project, ["--array", "0"], ["--output_dir", "sweep/task_0"])
+    assert "Did you mean sweep?" in inside.expect("FAILED")
     too_long = Job(project, ["--array", "2"], flags, SWEEP="sweep.txt")
     assert "none for index 2" in too_long.expect("FAILED")
 

@@ -1,6 +1,7 @@
 """Gather a run's settings from the command line and the files, and check them. Imports no torch."""
 
 import dataclasses
+import json
 import os
 import sys
 import time
@@ -21,6 +22,7 @@ GROUPS: dict[str, Any] = {
     for field in dataclasses.fields(Config)
     if dataclasses.is_dataclass(field.type)
 }
+SBATCH_OPTIONS = ("array", "nodes", "partition", "gpus_per_node", "cpus_per_task")
 DESCRIPTION = """Train a model. Later wins: configs/default.yaml, the run folder's settings on a
 resume, each --config FILE, flags. In a file, --optimizer.lr is `lr` nested under `optimizer`."""
 
@@ -44,14 +46,22 @@ def load_config(arguments: Sequence[str]) -> Config:
     saved = _saved_entries(run_dir) if run_dir else []
     task = find_settings_class(_last("task.name", defaults, saved, *given))
     schema = Schema(Config, GROUPS | {"task": task})
-    default_values, saved_values, *given_values = map(schema.read, [defaults, saved, *given])
+    default_values, *given_values = map(schema.read, [defaults, *given])
+    try:
+        saved_values = schema.read(saved)
+    except UsageError as error:
+        raise UsageError(
+            f"{error} If the code has changed since, mend or delete that line."
+        ) from None
     config: Config = schema.build(_merge(default_values, saved_values, *given_values))
     if {"-h", "--help"} & set(arguments):
         print(schema.help(DESCRIPTION, schema.values(config)))
         sys.exit(0)
 
     config.output_dir = str(run_dir) if run_dir else None
-    config.saved = saved_values
+    if saved:  # a setting that was added since has had its default
+        before = schema.values(schema.build(_merge(default_values, saved_values)))
+        config.saved = {key: value for key, value in before.items() if key not in NOT_SAVED}
     config.given = {key for values in given_values for key in values}
     if saved:  # a run keeps its sizes; but asking for more passes is asking for smaller ones
         config.given.add("batch_size")
@@ -63,7 +73,8 @@ def load_config(arguments: Sequence[str]) -> Config:
 
 def settings_to_save(config: Config) -> dict[str, Any]:
     values = dataclasses.asdict(config)
-    return {k: v for k, v in values.items() if k not in (*NOT_SAVED, "given", "saved")}
+    kept = {k: v for k, v in values.items() if k not in (*NOT_SAVED, "given", "saved")}
+    return json.loads(json.dumps(kept, default=str))  # plain values, also for a Path
 
 
 def describe_changes(config: Config) -> list[str]:
@@ -84,6 +95,12 @@ def _layers(arguments: Sequence[str]) -> list[list[Entry]]:
     for entry in flags:
         if entry.key == "config" and not any(entry.words):
             raise UsageError("--config needs a file.")
+        if entry.key == "resume":
+            raise UsageError("there is no --resume. To resume a run, give its --output_dir.")
+        if entry.key in SBATCH_OPTIONS:
+            raise UsageError(
+                f"--{entry.key.replace('_', '-')} is sbatch's, and goes before the script."
+            )
         files += [Path(word).expanduser() for word in entry.words if entry.key == "config"]
     flags = [entry for entry in flags if entry.key != "config"]
     return [*(split_file(file, GROUPS) for file in files), flags]
@@ -108,6 +125,11 @@ def _saved_entries(run_dir: Path) -> list[Entry]:
         raise UsageError(f"output_dir {run_dir} is a file, not a folder.")
     if os.path.exists(run_dir / "model.pt"):
         raise UsageError(f"{run_dir} is a checkpoint. Give its run's folder, or use --init_from.")
+    if inner := next(run_dir.glob("*/starts.jsonl"), None):
+        raise UsageError(
+            f"output_dir {run_dir} holds runs, but is none. Give one of them, such as "
+            f"{inner.parent}, or a new folder."
+        )
     if any(run_dir.glob("checkpoints/step_*")):
         raise UsageError(
             f"{run_dir} has checkpoints but no config.yaml. Restore it (each checkpoint's "

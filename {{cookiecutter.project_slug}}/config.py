@@ -1,5 +1,8 @@
 """Every setting, with its default and its help. A new field here is a new flag and YAML key.
 
+A field can be a bool, a number, text, a Path or a Literal; a list or dict of those; or any of them
+or None. The docstring below it is its help.
+
 Imports no torch, so that `--help` and a wrong flag answer at once.
 """
 
@@ -101,7 +104,8 @@ class Config:
     """Steps between checkpoints. null: as eval_every, and at most 1000. The last step, a new
     best and a stop always save."""
     log_every: Count = 10
-    """Steps between log lines. Each gives the average loss since the one before."""
+    """Steps between log lines, which give the average loss since the one before. On a terminal
+    they go to the files alone, and the progress bar shows the loss."""
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints stay. The best stays too."""
     best_metric: str | None = None

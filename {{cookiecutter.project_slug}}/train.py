@@ -114,11 +114,11 @@ def main(cfg: Config, stop: StopRequest) -> int:
         return 0
 
     # ---- Model and optimizer ----
+    task.setup(world.device)
     model = build_model(cfg, task, resuming=checkpoint is not None)
     if world.is_logger and checkpoint is None:
         print_networks(model, task.example_input())
     model.to(world.device)
-    task.setup(world.device)
     ema = ModelEmaV3(model, cfg.ema_decay, use_warmup=True) if cfg.ema_decay else None
     optimizer, scheduler = set_optim(
         model,
@@ -131,8 +131,8 @@ def main(cfg: Config, stop: StopRequest) -> int:
         decay_share=cfg.scheduler.decay_share,
     )
     precision = resolve_precision(cfg.precision, world.device)
-    autocast = get_autocast("native", precision, world.device)
-    scaler = get_loss_scaler("native", precision, world.device)
+    autocast = get_autocast(precision=precision, device=world.device)
+    scaler = get_loss_scaler(precision=precision, device=world.device)
     wrapped = wrap_model(
         model,
         parallel,
@@ -234,7 +234,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
 
     # ---- The loop ----
     with reporter:
-        if progress.pending_row is not None:
+        if progress.pending_row is not None:  # the last start was stopped in an evaluation
             report(progress.pending_row, with_evaluation=True)
             save()
         while progress.step < last_step and progress.pending_row is None:
@@ -258,7 +258,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
         if saved_step != progress.step:
             save()
 
-    _, stop_signal = agree_on_step(0, stop.received)
+    _, stop_signal = agree_on_step(0, stop.received)  # one may have come in an evaluation
     if progress.finished_step < total_steps:
         log.info("Stopped at step %d. To go on: --output_dir %s", progress.step, run_dir)
     else:

@@ -58,6 +58,11 @@ def main(snapshot: Path, flags: list[str]) -> None:
 
 
 def array_commands(flags: list[str], job_dir: Path) -> dict[int, list[str]]:
+    if (job_dir / "config.yaml").exists():
+        raise UsageError(
+            f"{job_dir} is a single run, but an array's --output_dir is the folder that holds "
+            f"task_0, task_1 and so on. Did you mean {job_dir.parent}?"
+        )
     first, last = (int(os.environ[f"SLURM_ARRAY_TASK_{end}"]) for end in ("MIN", "MAX"))
     # The job's folder keeps the sweep, for an index that is submitted again without SWEEP.
     kept = job_dir / "sweep.txt"

@@ -94,7 +94,7 @@ class Task(ABC):
         return None
 
     def setup(self, device: torch.device) -> None:
-        """Build what lives on the device beside the model, such as a teacher."""
+        """Runs before `build_model`. Build what else lives on the device, such as a teacher."""
 
     def after_update(self, model: nn.Module, step: int) -> None:
         """Runs on every rank after each update. `step` is the number of finished updates."""

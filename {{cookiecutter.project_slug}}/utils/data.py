@@ -96,7 +96,8 @@ def plan_batches(
         if "micro_batch_size" in given or not fitting:
             raise _misfit(batch_size, micro_batch_size, replicas, fitting, even)
         smaller = max(size for size in fitting if size < micro_batch_size)
-        log.info(
+        log.log(
+            logging.INFO if smaller > 1 else logging.WARNING,  # slow, and hard on BatchNorm
             "micro_batch_size shrinks from %d to %d, to fit batch_size %d on %d device(s).",
             *(micro_batch_size, smaller, batch_size, replicas),
         )

@@ -1,6 +1,7 @@
 """End a process: the right status, one error message for all ranks, and no process left over."""
 
 import contextlib
+import errno
 import gc
 import logging
 import multiprocessing
@@ -42,7 +43,8 @@ def run_and_exit(main: Callable[[], int]) -> NoReturn:
 
 
 def _fail(error: Exception) -> NoReturn:
-    explained = isinstance(error, UsageError | RunError)
+    disk_is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    explained = disk_is_full or isinstance(error, UsageError | RunError)
     log.error("%s", error, exc_info=not explained, extra=FILE_ONLY)
     if _is_first_to_fail():
         if not explained:

@@ -85,16 +85,17 @@ class Schema:
             add_help=False,
         )
         for prefix, cls in self._sections():
-            group = page.add_argument_group(docstring_parser.parse(cls.__doc__).short_description)
-            for base in reversed(cls.__mro__[:-1]):
-                for attribute in docstring_parser.parse_from_object(base).params:
-                    key = prefix + attribute.arg_name
-                    if key in self.hints:
-                        text = f"{attribute.description} (default: {show(defaults[key])})"
-                        metavar = _metavar(self.hints[key])
-                        group.add_argument(
-                            f"--{key}", metavar=metavar, help=text.replace("%", "%%")
-                        )
+            group = page.add_argument_group(cls.__doc__.splitlines()[0])
+            docstrings = {
+                prefix + attribute.arg_name: attribute.description
+                for base in reversed(cls.__mro__[:-1])
+                for attribute in docstring_parser.parse_from_object(base).params
+            }
+            for key in (prefix + field.name for field in dataclasses.fields(cls)):
+                if key in self.hints:
+                    text = f"{docstrings.get(key, '')} (default: {show(defaults[key])})"
+                    metavar = _metavar(self.hints[key])
+                    group.add_argument(f"--{key}", metavar=metavar, help=text.replace("%", "%%"))
         return page.format_help()
 
     def _sections(self) -> list[tuple[str, Any]]:

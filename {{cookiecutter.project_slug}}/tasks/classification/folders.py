@@ -13,7 +13,11 @@ from utils.errors import UsageError, unknown
 log = logging.getLogger(__name__)
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
-SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
 
 
 def read_folder(root: Path) -> tuple[list[str], dict[str, Split]]:
@@ -41,6 +45,14 @@ def read_folder(root: Path) -> tuple[list[str], dict[str, Split]]:
             f"{folders['train']} needs a folder of images for each of at least two classes, as in "
             f"cat/1.jpg and dog/1.jpg, but has {len(classes)}."
         )
+    for name, found in files["train"].items():
+        if all(path.count("/") > 1 for path in found):
+            log.warning(
+                "%s counts as one class, though its images all lie in folders below it, as in %s. "
+                "If those are the classes, point --task.data further down, or name it train.",
+                *(name, found[0]),
+            )
+            break
     if "val" in files and not files["val"]:
         raise UsageError(f"{folders['val']} has no images in class folders.")
     if "test" in files and not files["test"]:

@@ -37,6 +37,8 @@ def describe_model(settings: Settings) -> dict[str, Any]:
     try:
         return dict(_outline(name, settings.model_args).pretrained_cfg)
     except Exception as error:  # a model's constructor can raise anything at a wrong argument
+        if not settings.model_args and ":" not in name:
+            raise  # no setting is to blame, and the traceback leads to the model's code
         raise UsageError(
             f"cannot build task.model {name} with task.model_args {settings.model_args}: {error}"
         ) from error
@@ -59,7 +61,7 @@ def create_model(settings: Settings, facts: dict[str, Any], size: int, classes: 
     arguments = _arguments(settings, facts, size)
     arguments["num_classes"] = classes
     try:
-        model = timm.create_model(settings.model, pretrained=settings.pretrained, **arguments)
+        return timm.create_model(settings.model, pretrained=settings.pretrained, **arguments)
     except Exception as error:  # each hub and HTTP client has errors of its own
         if not settings.pretrained:
             raise
@@ -67,17 +69,38 @@ def create_model(settings: Settings, facts: dict[str, Any], size: int, classes: 
             f"could not load the weights of {settings.model}. If this machine is offline, run "
             f"`hf download {facts.get('hf_hub_id')}` on a login node first. ({error})"
         ) from error
-    if settings.channels_last:
-        with contextlib.suppress(RuntimeError):  # a few models hold tensors that have no such form
-            model.to(memory_format=torch.channels_last)
-    return model
 
 
-def find_heads(model: Any) -> list[str]:
-    """The dotted names of a timm model's classifiers. Distilled models have two."""
-    heads = model.get_classifier()
-    heads = heads if isinstance(heads, tuple) else (heads,)
-    return [name for name, module in model.named_modules() if module in heads]
+def suits_channels_last(model: nn.Module, device: torch.device) -> bool:
+    if any(tensor.ndim == 5 for tensor in model.state_dict().values()):  # torch cannot convert it
+        return False
+    # On CPUs, the backward pass of such a layer corrupts memory. RepVGG and FastViT begin with one.
+    # https://github.com/uxlfoundation/oneDNN/issues/6035
+    return device.type != "cpu" or not any(
+        isinstance(layer, nn.Conv2d)
+        and layer.kernel_size == (1, 1)
+        and max(layer.stride) > 1
+        and layer.in_channels < 16
+        for layer in model.modules()
+    )
+
+
+def find_heads(model: Any, classes: int) -> list[str]:
+    """The dotted names of the layers that give the logits. Distilled models have two.
+
+    timm's "classifier" can be more than that, and hold pretrained layers too.
+    """
+    classifier = model.get_classifier()
+    inside = set(
+        nn.ModuleList(classifier if isinstance(classifier, tuple) else [classifier]).modules()
+    )
+    return [
+        name
+        for name, layer in model.named_modules()
+        if layer in inside
+        and isinstance(layer, nn.Linear | nn.Conv2d)
+        and len(layer.weight) == classes
+    ]
 
 
 def _arguments(settings: Settings, facts: dict[str, Any], size: int) -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """A compact network for small images, and the example of adding a model of your own.
 
-`@register_model` makes a function's name a timm model, and so a value for `--task.model`.
+`@register_model` makes a function's name a timm model, and so a value for `--task.model`. Give the
+name an entry in `default_cfgs`, and build the class with `build_model_with_cfg`, which passes on
+`num_classes`, `in_chans` and `--task.model_args`. A model in another file needs an import in
+models.py.
 """
 
 from collections.abc import Sequence

@@ -1,5 +1,6 @@
 """The settings of image classification. Imports no torch."""
 
+import difflib
 import os
 import re
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tasks.settings import TaskSettings
-from utils.errors import UsageError, missing_path, unknown
+from utils.errors import UsageError, missing_path
 from utils.settings import AboveZero, BelowOne, Count, Index, NonNegative, Positive, Share
 
 NAMED_DATASETS = ("fashion_mnist", "mnist", "cifar10", "cifar100")
@@ -86,7 +87,6 @@ def _locate(data: str) -> str:
             return name
     if os.path.exists(path):
         raise UsageError(f"task.data {path} is a file. Give the folder that holds the images.")
-    error = missing_path("task.data", path)
-    if os.sep not in data and "Did you mean" not in str(error):
-        raise unknown("task.data: no such folder or data set as", data, NAMED_DATASETS)
-    raise error
+    if names := difflib.get_close_matches(data.lower(), NAMED_DATASETS, 1):
+        raise UsageError(f"task.data {data} is no folder or data set. Did you mean {names[0]!r}?")
+    raise missing_path("task.data", Path(os.path.abspath(path)))

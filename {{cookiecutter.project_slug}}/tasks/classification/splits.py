@@ -35,5 +35,6 @@ def load_splits(settings: Settings) -> tuple[list[str], dict[str, Split]]:
         fraction = settings.val_fraction or 0.1
         splits["train"], splits["val"] = splits["train"].hold_out(fraction, settings.split_seed)
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
-    log.info("Data: %d classes; %s", len(classes), sizes)
+    names = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
+    log.info("Data: %s; %d classes: %s", sizes, len(classes), names)
     return classes, splits

@@ -1,6 +1,7 @@
 """Image classification with any timm model."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,12 @@ from torch import Tensor, nn
 from tasks.base import Recipe, Task
 from tasks.classification.images import ImageDataset
 from tasks.classification.inputs import resolve_inputs
-from tasks.classification.models import create_model, describe_model, find_heads
+from tasks.classification.models import (
+    create_model,
+    describe_model,
+    find_heads,
+    suits_channels_last,
+)
 from tasks.classification.settings import Settings
 from tasks.classification.splits import load_splits
 from tasks.classification.transforms import BatchAugment, image_transform
@@ -27,26 +33,32 @@ class Classification(Task):
         self.inputs = resolve_inputs(settings, self.facts, self.splits["train"])
         self.augment = BatchAugment(settings, len(self.classes))
         self.has_top5 = len(self.classes) > 5
-        # timm keeps a pretrained head that happens to have the right size.
-        self.has_new_head = settings.pretrained and len(self.classes) != self.facts["num_classes"]
+        self.layout = torch.contiguous_format
         self.setup(torch.device("cpu"))
 
     def setup(self, device: torch.device) -> None:
+        self.device = device
         self.mean = 255 * torch.tensor(self.inputs.mean, device=device).view(-1, 1, 1)
         self.std = 255 * torch.tensor(self.inputs.std, device=device).view(-1, 1, 1)
 
     def build_model(self) -> nn.Module:
         model = create_model(self.settings, self.facts, self.inputs.size, len(self.classes))
-        if self.has_new_head:  # a random one would send noise into the pretrained layers
-            for name in find_heads(model):
-                for parameter in get_params(model, name)[-2:]:
-                    nn.init.zeros_(parameter)
+        if self.settings.channels_last and suits_channels_last(model, self.device):
+            self.layout = torch.channels_last
+            model.to(memory_format=self.layout)  # type: ignore[call-overload]
+        for parameter in get_params(model, self.new_heads(model)):
+            nn.init.zeros_(parameter)  # a random head would send noise into the pretrained layers
         return model
+
+    def new_heads(self, model: nn.Module) -> list[str]:
+        """Of a pretrained model. timm keeps a head that happens to have the right size."""
+        replaced = self.settings.pretrained and len(self.classes) != self.facts["num_classes"]
+        return find_heads(model, len(self.classes)) if replaced else []
 
     def recipe(self, model: nn.Module, optimizer: str) -> Recipe:
         if not self.settings.pretrained:
             return super().recipe(model, optimizer)
-        heads = find_heads(model) if self.has_new_head else []
+        heads = self.new_heads(model)
         lr, head_lr = {"adamw": (5e-5, 5e-3), "sgd": (3e-3, 0.09)}[optimizer]
         return Recipe(
             lr,
@@ -73,11 +85,13 @@ class Classification(Task):
     def example_input(self) -> Tensor:
         return torch.zeros(1, self.inputs.channels, self.inputs.size, self.inputs.size)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Nothing to resume from, but whoever uses the weights needs the outputs' names."""
+        return {"classes": self.classes}
+
     def normalize(self, images: Tensor) -> Tensor:
         """Images travel as uint8, a quarter of the bytes, and become floats on the device."""
-        if self.settings.channels_last:
-            images = images.to(memory_format=torch.channels_last)
-        return (images - self.mean) / self.std
+        return (images.to(memory_format=self.layout) - self.mean) / self.std
 
     def loss(self, model: nn.Module, batch: Batch, step: int) -> tuple[Tensor, dict[str, Tensor]]:
         images, targets = self.augment(self.normalize(batch[0]), batch[1])
