@@ -8,7 +8,13 @@ import subprocess
 import pytest
 
 from support.processes import TIMEOUT, live_processes, wait_for
-from support.projects import EVERYTHING, assert_same_run, meta, rows
+from support.projects import EVERYTHING, assert_same_run, generate, meta, rows
+
+STUCK = """
+    def after_update(self, model, step):
+        open("is stuck", "w").close()
+        __import__("threading").Event().wait()
+"""
 
 
 @pytest.fixture
@@ -16,7 +22,7 @@ def launch(project, images, tmp_path):
     """From another folder, with a relative run folder that has a space in its name."""
     started = []
 
-    def launch(*flags, **variables):
+    def launch(*flags, project=project, **variables):
         flags = ["--task.data", images, "--output_dir", "my run", *EVERYTHING, *flags]
         started.append(
             subprocess.Popen(
@@ -85,13 +91,34 @@ def test_a_signal_reaches_the_workers_and_their_status_comes_back(launch, tmp_pa
     assert not live_processes(tmp_path)
 
 
-@pytest.mark.parametrize("victim", ["launcher", "rank"])
-def test_a_kill_leaves_no_orphans(launch, tmp_path, victim):
+def test_a_killed_launcher_leaves_no_orphans(launch, tmp_path):
     process = launch("--steps", 10**6, "--num_workers", 0, NPROC=2)
     wait_for_a_row(tmp_path / "my run")
-    worker = max(set(live_processes(tmp_path)) - {process.pid})
-    os.kill(process.pid if victim == "launcher" else worker, signal.SIGKILL)
+    assert len(live_processes(tmp_path)) == 3
+    process.kill()
     wait_for(lambda: not live_processes(tmp_path), "all processes to end", timeout=60)
-    output = process.communicate()[0]
-    assert process.returncode != 0
-    assert victim == "launcher" or "was killed by SIGKILL" in output
+
+
+@pytest.fixture
+def stuck(launch, tmp_path):
+    """Two ranks that hang, as they would in a collective on GPUs."""
+    project = generate(tmp_path / "stuck")
+    with (project / "tasks/classification/task.py").open("a") as file:
+        file.write(STUCK)
+    process = launch("--num_workers", 0, project=project, NPROC=2)
+    wait_for((tmp_path / "is stuck").exists, "the workers to get stuck")
+    return process
+
+
+def test_a_stuck_rank_ends_within_a_minute_of_another_ones_death(stuck, tmp_path):
+    os.kill(max(set(live_processes(tmp_path)) - {stuck.pid}), signal.SIGKILL)
+    wait_for(lambda: not live_processes(tmp_path), "all processes to end", timeout=60)
+    assert "was killed by SIGKILL" in finish(stuck, 1)
+
+
+def test_a_second_ctrl_c_ends_ranks_that_are_stuck(stuck, tmp_path):
+    stuck.send_signal(signal.SIGINT)
+    assert any("Ctrl-C again" in line for line in stuck.stdout)
+    stuck.send_signal(signal.SIGINT)
+    wait_for(lambda: not live_processes(tmp_path), "all processes to end", timeout=20)
+    assert stuck.wait() == 130

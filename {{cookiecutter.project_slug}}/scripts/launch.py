@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parent.parent
@@ -19,6 +20,21 @@ from utils.launcher import Launch, cpus_per_process
 from utils.signals import EXIT_STATUS, stop_signals
 
 SECONDS_TO_SAVE = 600  # torchrun would kill its workers 30 seconds after a signal
+
+
+def quit_on_second_ctrl_c() -> None:
+    """torchrun's handlers would only start waiting anew. The workers end when this process does."""
+
+    def watch() -> None:
+        interrupts = 0
+        while interrupts < 2:
+            interrupts += os.read(reader, 1)[0] == signal.SIGINT
+        os._exit(EXIT_STATUS[signal.SIGINT])
+
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)  # gets the number of every signal, whoever handles it
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def main(torchrun_flags: list[str], train_flags: list[str]) -> int:
@@ -46,6 +62,7 @@ def main(torchrun_flags: list[str], train_flags: list[str]) -> int:
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
     logging.disable(logging.ERROR)  # the workers say what went wrong, and say it once
 
+    quit_on_second_ctrl_c()
     try:
         torchrun.run(arguments)
     except SignalException as error:
