@@ -22,6 +22,14 @@ def pytest_runtest_setup(item):
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cookiecutter_config(tmp_path_factory):
+    """The developer's own default answers and replay files stay out of it."""
+    folder = tmp_path_factory.mktemp("cookiecutter")
+    (folder / "config.yaml").write_text(f"replay_dir: {folder}")
+    os.environ["COOKIECUTTER_CONFIG"] = str(folder / "config.yaml")
+
+
 @pytest.fixture(scope="session")
 def project(tmp_path_factory):
     """The default answers. Tests share it, and so never edit it."""

@@ -164,9 +164,7 @@ def test_a_bad_answer_is_refused_in_one_line(tmp_path, answers):
 
 def test_at_the_prompts(tmp_path):
     def answer(typed):
-        config = tmp_path / "config.yaml"
-        config.write_text(f"replay_dir: {tmp_path}/replay")
-        command = [sys.executable, "-m", "cookiecutter", TEMPLATE, "--config-file", config]
+        command = [sys.executable, "-m", "cookiecutter", TEMPLATE]
         return subprocess.run(command, cwd=tmp_path, input=typed, capture_output=True, text=True)
 
     refused = answer("\nnot a slug\n").stdout
@@ -187,7 +185,9 @@ def test_an_existing_project_is_never_overwritten(tmp_path, options):
 def test_from_a_zip_scripts_can_run_and_caches_stay_behind(tmp_path):
     source = tmp_path / "source/template"
     shutil.copytree(
-        TEMPLATE, source, ignore=shutil.ignore_patterns(".venv", ".git", "demo", ".*_cache")
+        TEMPLATE,
+        source,
+        ignore=shutil.ignore_patterns(".venv", ".git", "demo", ".*_cache", "*.pyc*"),
     )
     (source / SOURCES.name / "utils/__pycache__").mkdir(exist_ok=True)
     (source / SOURCES.name / "utils/__pycache__/old.pyc").write_text("{{")
