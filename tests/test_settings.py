@@ -146,6 +146,12 @@ def test_a_setting_of_ones_own(load, run, monkeypatch, capsys):
         load(f"--output_dir {run}/new")
 
 
+def test_a_setting_of_ones_own_may_be_called_like_an_sbatch_option(load, monkeypatch):
+    mine = dataclasses.make_dataclass("Mine", [("nodes", int, 1)], bases=(Config,))
+    monkeypatch.setattr(cli, "Config", mine)
+    assert load("--nodes 3").nodes == 3
+
+
 def test_a_folder_of_runs_is_no_run(load, tmp_path):
     (tmp_path / "runs/run_1").mkdir(parents=True)
     (tmp_path / "runs/run_1/starts.jsonl").touch()

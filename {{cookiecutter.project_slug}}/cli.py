@@ -46,6 +46,7 @@ def load_config(arguments: Sequence[str]) -> Config:
     saved = _saved_entries(run_dir) if run_dir else []
     task = find_settings_class(_last("task.name", defaults, saved, *given))
     schema = Schema(Config, GROUPS | {"task": task})
+    _explain_foreign_flags([entry.key for entry in given[-1] if entry.key not in schema.hints])
     default_values, *given_values = map(schema.read, [defaults, *given])
     try:
         saved_values = schema.read(saved)
@@ -59,11 +60,12 @@ def load_config(arguments: Sequence[str]) -> Config:
         sys.exit(0)
 
     config.output_dir = str(run_dir) if run_dir else None
-    if saved:  # a setting that was added since has had its default
+    config.given = {key for values in given_values for key in values}
+    if saved:
+        # A setting that was added since has had its default.
         before = schema.values(schema.build(_merge(default_values, saved_values)))
         config.saved = {key: value for key, value in before.items() if key not in NOT_SAVED}
-    config.given = {key for values in given_values for key in values}
-    if saved:  # a run keeps its sizes; but asking for more passes is asking for smaller ones
+        # A run keeps its sizes; but asking for more passes is asking for smaller ones.
         config.given.add("batch_size")
         if config.accumulation_steps is None:
             config.given.add("micro_batch_size")
@@ -95,15 +97,18 @@ def _layers(arguments: Sequence[str]) -> list[list[Entry]]:
     for entry in flags:
         if entry.key == "config" and not any(entry.words):
             raise UsageError("--config needs a file.")
-        if entry.key == "resume":
-            raise UsageError("there is no --resume. To resume a run, give its --output_dir.")
-        if entry.key in SBATCH_OPTIONS:
-            raise UsageError(
-                f"--{entry.key.replace('_', '-')} is sbatch's, and goes before the script."
-            )
         files += [Path(word).expanduser() for word in entry.words if entry.key == "config"]
     flags = [entry for entry in flags if entry.key != "config"]
     return [*(split_file(file, GROUPS) for file in files), flags]
+
+
+def _explain_foreign_flags(unknown_keys: list[str]) -> None:
+    """For these, the nearest setting by spelling would be no help."""
+    for key in unknown_keys:
+        if key == "resume":
+            raise UsageError("there is no --resume. To resume a run, give its --output_dir.")
+        if key in SBATCH_OPTIONS:
+            raise UsageError(f"--{key.replace('_', '-')} is sbatch's, and goes before the script.")
 
 
 def _last(key: str, *layers: list[Entry]) -> str | None:
