@@ -6,28 +6,20 @@ python benchmarks/accuracy.py fine_tuning --data PATH_TO_ANTS_AND_BEES
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-from generated import generate_project
+from generated import generate_project, train
 
 
 def measure(project: Path, flags: list[str], processes: int, seeds: int) -> None:
     """Print the last step's top-1, which unlike the best step's is not picked on the result."""
-    launcher = [sys.executable, "train.py"] if processes == 1 else ["scripts/torchrun.sh"]
-    environment = os.environ | {"NPROC": str(processes), "PYTHON": sys.executable}
     results = []
     for seed in range(seeds):
         run, start = project / f"runs/{processes}_{seed}", time.perf_counter()
-        command = [*launcher, *flags, "--seed", str(seed), "--output_dir", str(run), "--quiet"]
-        subprocess.run(command, cwd=project, env=environment, check=True)
-        last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+        last = train(project, run, *flags, "--seed", seed, processes=processes)[-1]
         results.append(last["val/top1"])
         print(
             f"{processes} process(es), seed {seed}: top-1 {last['val/top1']:.4f} on "

@@ -1,13 +1,31 @@
-"""Generate the project that a benchmark drives."""
+"""Generate the project that a benchmark drives, and run it."""
 
+import json
+import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 TEMPLATE = Path(__file__).resolve().parent.parent
 
 
-def generate_project(folder: Path) -> Path:
+def generate_project(folder: Path, **answers: str) -> Path:
     command = [sys.executable, "-m", "cookiecutter", str(TEMPLATE), "--no-input", "-o", str(folder)]
+    command += [f"{name}={answer}" for name, answer in answers.items()]
     subprocess.run([*command, "project_slug=project"], check=True, stdout=subprocess.DEVNULL)
     return folder / "project"
+
+
+def start(project: Path, run: Path, *flags: object, processes: int = 1) -> subprocess.Popen[bytes]:
+    launcher = [sys.executable, "train.py"] if processes == 1 else ["scripts/torchrun.sh"]
+    environment = os.environ | {"NPROC": str(processes), "PYTHON": sys.executable}
+    command = [*launcher, *map(str, flags), "--output_dir", str(run), "--quiet"]
+    return subprocess.Popen(command, cwd=project, env=environment)
+
+
+def train(project: Path, run: Path, *flags: object, processes: int = 1) -> list[dict[str, Any]]:
+    """The rows of the run's metrics.jsonl."""
+    if status := start(project, run, *flags, processes=processes).wait():
+        sys.exit(status)
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

@@ -19,8 +19,24 @@ def remove_what_was_not_chosen() -> None:
     for task in Path("tasks").iterdir():
         if task.is_dir() and task.name != ANSWERS["task"]:
             shutil.rmtree(task)
+    if ANSWERS["task"] != "classification":
+        Path("configs/fashion_mnist.yaml").unlink()
     for cache in [*Path().rglob("__pycache__"), *Path().glob(".*_cache")]:
         shutil.rmtree(cache)  # left by tools that ran in the template's own folder
+
+
+def remove_unneeded_requirements() -> None:
+    """A line that ends in `# for ANSWER=VALUE` stays only with that answer.
+
+    With Jinja instead, pip could not read the file in the template's own folder.
+    """
+    kept = []
+    for line in Path("requirements.txt").read_text().splitlines():
+        requirement, _, condition = line.partition("  # for ")
+        name, _, value = condition.partition("=")
+        if not condition or ANSWERS[name] == value:
+            kept.append(f"{requirement}\n")
+    Path("requirements.txt").write_text("".join(kept))
 
 
 def set_run_bits() -> None:
@@ -45,5 +61,6 @@ def print_summary() -> None:
 
 if __name__ == "__main__":
     remove_what_was_not_chosen()
+    remove_unneeded_requirements()
     set_run_bits()
     print_summary()

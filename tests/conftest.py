@@ -14,6 +14,7 @@ import torch  # noqa: E402
 
 from support.processes import start_training  # noqa: E402
 from support.projects import generate, write_dataset  # noqa: E402
+from support.texts import prose, write_hf_model  # noqa: E402
 
 
 def pytest_runtest_setup(item):
@@ -65,3 +66,36 @@ def resume(project):
         return start_training(project, ["--output_dir", run, *flags], ranks, before).wait()
 
     return resume
+
+
+@pytest.fixture(scope="session")
+def custom_project(tmp_path_factory):
+    return generate(tmp_path_factory.mktemp("custom"), task="custom")
+
+
+@pytest.fixture(scope="session")
+def text_project(tmp_path_factory):
+    return generate(tmp_path_factory.mktemp("text"), task="language_model")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    file = tmp_path_factory.mktemp("corpus") / "prose.txt"
+    file.write_text(prose(3000))
+    return file
+
+
+@pytest.fixture(scope="session")
+def hf_model(tmp_path_factory):
+    return write_hf_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def train_text(text_project, corpus):
+    """Start or resume a language-model run on the test corpus, and wait for it."""
+
+    def train_text(run, *flags, ranks=None, before=()):
+        flags = ["--output_dir", run, "--task.data", corpus, *flags]
+        return start_training(text_project, flags, ranks, before).wait()
+
+    return train_text

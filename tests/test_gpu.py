@@ -10,6 +10,7 @@ from torch import nn
 from support.faults import in_update, send
 from support.processes import on_ranks
 from support.projects import EVERYTHING, assert_same_run, parameter_distance, rows
+from support.texts import TINY_GPT, TINY_HF
 from utils.distributed import reduce_tensor
 from utils.parallel import _DataParallel
 from utils.seeding import set_random_seed
@@ -24,10 +25,12 @@ ON_GPU = [*EVERYTHING, "--device", "cuda", "--deterministic"]
         (None, []),
         (None, ["--precision", "fp16", "--optimizer.name", "sgd", "--parallel", "dp"]),
         (1, ["--precision", "fp32"]),
+        (1, ["--parallel", "fsdp", "--clip.mode", "agc"]),
+        (1, ["--parallel", "fsdp", "--precision", "fp16"]),
         (3, ["--device", "cuda:0"]),
         (3, ["--device", "cuda:0", "--batch_norm", "sync"]),
     ],
-    ids=["bf16", "fp16 dp", "nccl", "3 ranks on one GPU", "SyncBatchNorm"],
+    ids=["bf16", "fp16 dp", "nccl", "fsdp", "fsdp fp16", "3 ranks on one GPU", "SyncBatchNorm"],
 )
 def test_a_deterministic_run_resumes_exactly(train, resume, run, tmp_path, ranks, flags):
     output = train(tmp_path / "unbroken", *ON_GPU, *flags, ranks=ranks).expect().output
@@ -52,6 +55,18 @@ def test_any_number_of_processes_draws_the_same_masks(train, tmp_path, monkeypat
 def test_the_defaults_learn(train, run, flags):
     train(run, "--steps", 40, "--eval_every", 40, *flags).expect()
     assert rows(run)[-1]["train/loss"] < 0.6 * rows(run)[0]["train/loss"]
+
+
+@pytest.mark.parametrize("kind", ["gpt", "pretrained"])
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+def test_a_language_model_resumes_exactly(train_text, hf_model, run, tmp_path, kind, mode):
+    flags = [*TINY_GPT, "--dropout", 0.1] if kind == "gpt" else [*TINY_HF, "--task.model", hf_model]
+    flags += ["--device", "cuda", "--deterministic", "--parallel", mode, "--ema_decay", 0.9]
+    flags += ["--task.activation_checkpointing", "--num_workers", 1]
+    train_text(tmp_path / "unbroken", *flags, ranks=1).expect_clean()
+    train_text(run, *flags, "--stop_at", 7, ranks=1).expect()
+    train_text(run, ranks=1).expect()
+    assert_same_run(run, tmp_path / "unbroken")
 
 
 def _reduce(world):

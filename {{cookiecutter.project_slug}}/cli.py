@@ -69,7 +69,7 @@ def load_config(arguments: Sequence[str]) -> Config:
         config.given.add("batch_size")
         if config.accumulation_steps is None:
             config.given.add("micro_batch_size")
-    _check(config, schema.values(config))
+    _check(config, schema)
     return config
 
 
@@ -153,9 +153,11 @@ def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _check(config: Config, values: dict[str, Any]) -> None:
+def _check(config: Config, schema: Schema) -> None:
     if config.steps is None and config.epochs is None:
         raise UsageError("the run has no length. Give --steps or --epochs.")
+    config.task.check()
+    values = schema.values(config)
     for key in FIXED_FOR_A_RUN:
         if key in config.saved and values.get(key) != config.saved[key]:
             raise UsageError(
@@ -168,4 +170,3 @@ def _check(config: Config, values: dict[str, Any]) -> None:
         if not config.saved and not path.exists():
             raise missing_path("init_from", path)
         config.init_from = os.path.abspath(path)
-    config.task.check()

@@ -100,6 +100,8 @@ class Config:
 
     eval_every: Count | None = None
     """Steps between evaluations. null: about an epoch. The last step always evaluates."""
+    eval_at_start: bool = False
+    """Also evaluate at step 0, to see what pretrained or loaded weights start from."""
     save_every: Count | None = None
     """Steps between checkpoints. null: as eval_every, and at most 1000. The last step, a new
     best and a stop always save."""
@@ -128,8 +130,9 @@ class Config:
 
     device: str = "auto"
     """cpu, cuda, cuda:N or mps. auto: a GPU if there is one."""
-    parallel: Literal["auto", "ddp", "dp"] = "auto"
-    """auto: DDP under a launcher, and DataParallel for plain python with several GPUs."""
+    parallel: Literal["auto", "ddp", "dp", "fsdp"] = "auto"
+    """auto: DDP under a launcher, and DataParallel for plain python with several GPUs. fsdp
+    shards the model and the optimizer over a launcher's processes."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """auto: bf16 on GPUs that have it, fp16 on older ones, fp32 on the CPU."""
     deterministic: bool = False
@@ -166,7 +169,7 @@ class Config:
 
 
 # A resume refuses another value for these, as the result would be neither run.
-FIXED_FOR_A_RUN = ("seed", "optimizer.name", "task.name", "task.model")
+FIXED_FOR_A_RUN = ("seed", "optimizer.name", "task.name", "task.model", "task.tokenizer")
 
 # These belong to one start, and are left out of the run folder's config.yaml.
 NOT_SAVED = ("output_dir", "stop_at", "accumulation_steps", "dist_url", "quiet")

@@ -14,7 +14,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
 from config import Config
@@ -23,7 +22,9 @@ from utils.checkpoint import Stateful, check_finite, load_checkpoint, save_check
 from utils.clipping import dispatch_clip_grad
 from utils.data import SampleStream, plan_batches
 from utils.distributed import NoOp, agree_on_step, distribute_bn, init_training, run_on_rank
-from utils.evaluation import evaluate
+from utils.ema import MovingAverage
+from utils.errors import check_choice
+from utils.evaluation import evaluate, preview
 from utils.exits import run_and_exit
 from utils.init import init_modules
 from utils.loading import Loaders, Step, accumulate
@@ -31,7 +32,7 @@ from utils.logs import init_logger
 from utils.metrics import Speedometer, WeightedAvgStats
 from utils.modules import freeze_batch_norm, freeze_parts, set_dropout
 from utils.optim import set_optim
-from utils.parallel import choose_parallel, wrap_model
+from utils.parallel import choose_parallel, place_model, wrap_model
 from utils.precision import get_autocast, get_loss_scaler, resolve_precision
 from utils.reporting import Reporter, log_banner
 from utils.resume import find_checkpoint
@@ -96,7 +97,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
     best_metric, direction = choose_best_metric(task, cfg.best_metric)
     stream = SampleStream(lambda generator: task.epoch_indices(train_set, generator), cfg.seed)
     workers = None if cfg.num_workers == "auto" else cfg.num_workers
-    loaders = Loaders(task.collate, world, cfg.seed, workers)
+    loaders = Loaders(task.collate, world, cfg.seed, workers, fill=parallel == "fsdp")
     steps = loaders.training(train_set, stream, plan, progress.position)
     val_loader = loaders.evaluation(val_set, cfg.eval_batch_size or plan.micro_batch_size)
 
@@ -108,6 +109,8 @@ def main(cfg: Config, stop: StopRequest) -> int:
     save_every = cfg.save_every or min(eval_every, 1000)
     if cfg.scheduler.warmup_steps is None:
         cfg.scheduler.warmup_steps = min(total_steps // 10, 2000)
+    if cfg.eval_at_start and checkpoint is None:
+        progress.pending_row = {}
     if progress.finished_step >= last_step:
         more = "--stop_at" if last_step < total_steps else "--steps or --epochs"
         log.info("%s has finished step %d. A larger %s goes on.", output_dir, progress.step, more)
@@ -118,8 +121,17 @@ def main(cfg: Config, stop: StopRequest) -> int:
     model = build_model(cfg, task, resuming=checkpoint is not None)
     if world.is_logger and checkpoint is None:
         print_networks(model, task.example_input())
-    model.to(world.device)
-    ema = ModelEmaV3(model, cfg.ema_decay, use_warmup=True) if cfg.ema_decay else None
+    ema = MovingAverage(model, cfg.ema_decay) if cfg.ema_decay else None
+    if ema:
+        place_model(ema.module, parallel, world.device)
+    wrapped = wrap_model(
+        model,
+        parallel,
+        device=world.device,
+        sync_bn=cfg.batch_norm == "sync",
+        find_unused_parameters=cfg.find_unused_parameters,
+        compile=cfg.compile,
+    )
     optimizer, scheduler = set_optim(
         model,
         **asdict(cfg.optimizer),
@@ -133,15 +145,8 @@ def main(cfg: Config, stop: StopRequest) -> int:
     precision = resolve_precision(cfg.precision, world.device)
     autocast = get_autocast(precision=precision, device=world.device)
     scaler = get_loss_scaler(precision=precision, device=world.device)
-    wrapped = wrap_model(
-        model,
-        parallel,
-        sync_bn=cfg.batch_norm == "sync",
-        find_unused_parameters=cfg.find_unused_parameters,
-        compile=cfg.compile,
-    )
     parameters = [p for p in model.parameters() if p.requires_grad]
-    losses, speed = WeightedAvgStats(), Speedometer()
+    losses, speed = WeightedAvgStats(), Speedometer(task.unit)
 
     # ---- What a checkpoint holds: add anything that has state_dict and load_state_dict ----
     state: dict[str, Stateful] = {
@@ -186,8 +191,9 @@ def main(cfg: Config, stop: StopRequest) -> int:
             with autocast():
                 loss, terms = task.loss(wrapped, batch, progress.step)
             # A sum over the step's count, never a mean of means. DDP divides by the ranks itself.
-            scaler.scale(loss * (world.world_size / (total_count or 1))).backward()
-            losses.add_sums({"loss": loss, **terms}, count)
+            scaler.scale(loss * (world.world_size / total_count if count else 0)).backward()
+            if count:
+                losses.add_sums({"loss": loss, **terms}, count)
         scaler.unscale_(optimizer)
         grad_norm = dispatch_clip_grad(parameters, cfg.clip.threshold, cfg.clip.mode)
         scaler.step(optimizer)
@@ -205,15 +211,18 @@ def main(cfg: Config, stop: StopRequest) -> int:
     def report(row: dict[str, float], with_evaluation: bool) -> None:
         """Log this step. If a signal cuts the evaluation short, the row waits for the resume."""
         val: dict[str, float] | None = {}
+        evaluated = ema.module if ema else model
         if with_evaluation:
-            val = evaluate(task, ema.module if ema else model, val_loader, autocast, stop)
+            val = evaluate(task, evaluated, val_loader, autocast, stop)
         if val is None:
             progress.pending_row = row
             return
         progress.pending_row = None
         reporter.write(progress.step, progress.position / stream.epoch_length, row, val)
         if val:
+            check_choice("best_metric, by the task's summarize():", best_metric, val)
             progress.record(best_metric, val[best_metric], direction)
+            reporter.show(progress.step, preview(task, evaluated, autocast))
         if not math.isfinite(row.get("loss", 0)):
             check_finite(model, progress.step)
         speed.restart()
@@ -234,18 +243,18 @@ def main(cfg: Config, stop: StopRequest) -> int:
 
     # ---- The loop ----
     with reporter:
-        if progress.pending_row is not None:  # the last start was stopped in an evaluation
+        if progress.pending_row is not None:  # eval_at_start, or a stop cut an evaluation short
             report(progress.pending_row, with_evaluation=True)
             save()
         while progress.step < last_step and progress.pending_row is None:
             step = next(steps)
-            counts = [task.count(batch.data) for batch in step.micro_batches]
+            counts = [batch.count_with(task.count) for batch in step.micro_batches]
             total_count, stop_signal = agree_on_step(sum(counts), stop.received)
             if stop_signal:
                 break
             lr = scheduler.get_last_lr()[0]
             grad_norm = update(step, counts, total_count)
-            speed.add(plan.batch_size, step.wait_seconds)
+            speed.add(plan.batch_size, total_count, step.wait_seconds)
             reporter.advance(progress.step)
 
             evaluation_is_due = progress.step % eval_every == 0 or progress.step == total_steps

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import re
 import runpy
 import signal
 import sys
@@ -15,7 +16,11 @@ from pathlib import Path
 TIMEOUT = 240
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.utils.tensorboard", "timm", "fvcore.nn", "pytest"]
+    [
+        *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.utils.tensorboard"),
+        *("timm", "fvcore.nn", "transformers.models.llama.modeling_llama", "pytest"),
+        "transformers.models.auto.tokenization_auto",
+    ]
 )
 
 
@@ -58,6 +63,11 @@ class Result:
 
     def expect(self, status=0):
         assert self.status == status, self.output
+        return self
+
+    def expect_clean(self):
+        """Status 0, and no warning from the project or from a library."""
+        assert not re.search(r"\bwarning|Warning", self.expect().output), self.output
         return self
 
     def expect_mistake(self, *words):

@@ -1,10 +1,12 @@
 # The project's defaults. Flags and --config files override them, and
 # `python train.py --help` lists every setting that could stand here.
-{% set gpus = [cookiecutter.gpus_per_node | int, 1] | max %}
-epochs: 10
+{% set gpus = [cookiecutter.gpus_per_node | int, 1] | max -%}
+{% set is_text = cookiecutter.task == "language_model" -%}
+{% set micro = 16 if is_text else 32 %}
+{{ "steps: 300" if is_text else "epochs: 10" }}
 seed: {{ cookiecutter.seed }}
-batch_size: {{ 32 * gpus * cookiecutter.nodes | int }}  # samples an update, over all processes
-micro_batch_size: 32  # samples a forward pass on one device
+batch_size: {{ micro * gpus * cookiecutter.nodes | int }}  # samples an update, over all processes
+micro_batch_size: {{ micro }}  # samples a forward pass on one device
 parallel: {{ cookiecutter.parallel }}
 precision: {{ cookiecutter.precision }}
 deterministic: {{ cookiecutter.deterministic | lower }}
@@ -13,6 +15,9 @@ weight_init: {{ cookiecutter.weight_init }}
 optimizer:
   name: {{ cookiecutter.optimizer }}
   lr: null  # the task picks one that suits the optimizer and the model
+{%- if is_text %}
+  betas: [0.9, 0.95]
+{%- endif %}
 
 scheduler:
   name: {{ cookiecutter.scheduler }}
@@ -23,6 +28,12 @@ clip:
 
 task:
   name: {{ cookiecutter.task }}
+{%- if cookiecutter.task == "classification" %}
   model: {{ cookiecutter.model | quoted }}
   pretrained: false
   data: null  # an image folder or a data set's name; null is a drawn sample
+{%- elif is_text %}
+  model: {{ cookiecutter.model | quoted }}
+  context_length: 128
+  data: null  # text or JSON Lines, a file or a folder; null is Python's help texts
+{%- endif %}

@@ -35,8 +35,12 @@ class Task(ABC):
     your own: the loop seeds those for every batch, which is what makes a run repeatable.
     """
 
+    unit = "samples"
+    """What `count` counts. The speed is logged in it."""
+
     def __init__(self, settings: TaskSettings) -> None:
         """What the task writes into `settings` here is saved with the run."""
+        self.settings: Any = settings
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -66,14 +70,13 @@ class Task(ABC):
         """`min` or `max` for each metric that `best` can follow. The first is the default."""
         return {"loss": "min"}
 
-    def count(self, batch: Any) -> float:
-        """What the loss is averaged over: samples, or say tokens. The batch is on the CPU."""
-        while not isinstance(batch, Tensor):
-            parts = list(batch.values() if isinstance(batch, Mapping) else batch)
-            batch = next((part for part in parts if isinstance(part, Tensor)), parts[0])
-            if isinstance(batch, str):
-                return len(parts)
-        return len(batch)
+    def preview(self, model: nn.Module) -> dict[str, str]:
+        """Named texts for the log and TensorBoard, made on every rank after each evaluation."""
+        return {}
+
+    def count(self, batch: Any) -> float | None:
+        """What the loss is averaged over, say tokens, in a batch on the CPU. None: its samples."""
+        return None
 
     def collate(self, samples: list[Any]) -> Any:
         return default_collate(samples)

@@ -12,14 +12,16 @@ class TaskSettings:
     """The task"""
 
     name: str = ""
-    """The folder under tasks/ that holds the task's settings.py and task.py."""
+    """The folder under tasks/ that holds the task's task.py, and perhaps its settings.py."""
 
     def check(self) -> None:
         """Raise UsageError for what is wrong at a glance. It runs before torch is imported."""
 
 
 def find_settings_class(name: str | None) -> type[TaskSettings]:
-    """The class `Settings` in `tasks/<name>/settings.py`."""
-    names = sorted(file.parent.name for file in Path(__file__).parent.glob("*/settings.py"))
-    check_choice("task.name", name or "", names)
+    """The class `Settings` in `tasks/<name>/settings.py`, if the task has that file."""
+    folders = {file.parent.name: file.parent for file in Path(__file__).parent.glob("*/task.py")}
+    check_choice("task.name", name or "", sorted(folders))
+    if not (folders[name or ""] / "settings.py").exists():
+        return TaskSettings
     return importlib.import_module(f"tasks.{name}.settings").Settings

@@ -8,7 +8,7 @@ log_every: 1
 eval_every: 4
 device: cpu
 precision: fp32
-parallel: auto
+parallel: {{ "fsdp" if cookiecutter.parallel == "fsdp" else "auto" }}
 num_threads: 1
 num_workers: 0
 batch_norm: auto
@@ -22,3 +22,9 @@ clip:
   mode: none
 
 task:
+{%- if cookiecutter.task == "language_model" %}
+  model: gpt
+  context_length: 32
+  max_val_tokens: 4000
+  sample_length: 8
+{%- endif %}

@@ -44,6 +44,7 @@ def test_two_processes_make_the_same_updates(task, unbroken, on_two_processes):
     for key in ("train/loss", "train/grad_norm"):
         assert column(on_two_processes, key) == pytest.approx(column(unbroken, key), rel=1e-2), hint
     one, two = weights(unbroken), weights(on_two_processes)
+    task.setup(torch.device("cpu"))
     for name, _ in task.build_model().named_parameters():
         torch.testing.assert_close(two[name], one[name], rtol=0, atol=1e-5, msg=hint)
 

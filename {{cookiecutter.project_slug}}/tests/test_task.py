@@ -51,7 +51,7 @@ def test_evaluation_adds_up(task):
     def sums(indices):
         seed_cpu(0)
         batch = load(task, "val", indices)
-        return {**task.evaluate(model, batch), "count": torch.as_tensor(task.count(batch))}
+        return {**task.evaluate(model, batch), "count": torch.as_tensor(task.count(batch) or 0)}
 
     model = build(task)
     whole, first, rest = sums(range(6)), sums([0]), sums(range(1, 6))

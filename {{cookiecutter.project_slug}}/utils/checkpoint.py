@@ -5,6 +5,7 @@ trainer.pt   the state dicts of all the other objects, by name
 meta.json    the format version, the step, the objects' names, and whatever the caller adds
 """
 
+import copy
 import json
 import logging
 import os
@@ -18,11 +19,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from utils.distributed import run_on_rank
+from utils.distributed import gather_objects, get_rank, run_on_rank
 from utils.errors import RunError, UsageError
 from utils.files import sync_folder, synced_file, write_atomically
 from utils.optim import load_optimizer_state
 from utils.parallel import plain_key, unwrap_model
+from utils.sharding import gather_state, is_sharded, local_part, shard_like
 
 log = logging.getLogger(__name__)
 
@@ -49,13 +51,13 @@ def save_checkpoint(
     Then link `latest` to it and `best` to `best_step`, and prune all but the last `keep` and
     the best. State dicts may hold tensors, numbers, text, None, lists, tuples and plain dicts.
     """
-    states = {name: _state_dict(item) for name, item in state.items()}
+    for item in state.values():
+        if isinstance(item, nn.Module):
+            check_finite(item, step)
+    states = {name: _state_dict(item, get_rank() == writer_rank) for name, item in state.items()}
     folder = step_folder(Path(directory), step)
 
     def write() -> None:
-        for item in state.values():
-            if isinstance(item, nn.Module):
-                check_finite(item, step)
         header = {"format_version": FORMAT_VERSION, "step": step, "contents": list(state)}
         _write_folder(folder, states, {**header, **(meta or {})})
         update_links(folder, best_step)
@@ -75,8 +77,10 @@ def load_checkpoint(
     """
     folder = resolve_checkpoint(path)
     meta = read_meta(folder)
-    saved = {} if reset_params else _read(folder / "trainer.pt")
-    saved["model"] = _read(folder / "model.pt")
+    # A rank that needs only its shards reads only those.
+    mmap = any(isinstance(item, nn.Module) and is_sharded(item) for item in state.values())
+    saved = {} if reset_params else _read(folder / "trainer.pt", mmap)
+    saved["model"] = _read(folder / "model.pt", mmap)
     # Optimizers go first, so that a scheduler has the last word on the learning rate.
     for name, item in sorted(state.items(), key=lambda pair: not isinstance(pair[1], Optimizer)):
         if name not in saved:
@@ -87,7 +91,7 @@ def load_checkpoint(
         elif isinstance(item, nn.Module):
             _load_module(unwrap_model(item), saved[name], f"the {name} in {folder}")
         else:
-            item.load_state_dict(saved[name])
+            item.load_state_dict(copy.deepcopy(saved[name]))  # so that nothing holds the file
     return meta
 
 
@@ -139,15 +143,22 @@ def read_meta(folder: Path) -> dict[str, Any]:
 
 
 def check_finite(module: nn.Module, step: int) -> None:
-    """Raise on NaN and infinity. A buffer may hold minus infinity, as attention masks do."""
-    for key, value in unwrap_model(module).state_dict(keep_vars=True).items():
-        if not isinstance(value, Tensor) or not value.is_floating_point():
-            continue
-        if not (value.isfinite() if isinstance(value, nn.Parameter) else value < torch.inf).all():
-            raise RunError(
-                f"training has diverged: at step {step}, {key} is not finite. These weights were "
-                "not saved. Try a lower --optimizer.lr."
-            )
+    """Raise on all ranks if any has NaN or infinity. Every rank must call it."""
+    tensors = unwrap_model(module).state_dict(keep_vars=True)
+    first = next((key for key, value in tensors.items() if not _is_finite(value)), None)
+    if key := next(filter(None, gather_objects(first)), None):
+        raise RunError(
+            f"training has diverged: at step {step}, {key} is not finite. These weights were "
+            "not saved. Try a lower --optimizer.lr."
+        )
+
+
+def _is_finite(value: object) -> bool:
+    """A buffer may hold minus infinity, as attention masks do."""
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return True
+    own = local_part(value)
+    return bool((own.isfinite() if isinstance(value, nn.Parameter) else own < torch.inf).all())
 
 
 def update_links(latest: Path, best_step: int | None) -> None:
@@ -161,16 +172,20 @@ def update_links(latest: Path, best_step: int | None) -> None:
         symlink_force(target.name, link)
 
 
-def _state_dict(item: Stateful) -> Mapping[str, Any]:
+def _state_dict(item: Stateful, is_writer: bool) -> Mapping[str, Any]:
     if isinstance(item, nn.Module):
-        return {plain_key(key): value for key, value in unwrap_model(item).state_dict().items()}
-    return item.state_dict()
+        weights = {plain_key(key): value for key, value in unwrap_model(item).state_dict().items()}
+        return gather_state(weights, is_writer)
+    state = item.state_dict()
+    return gather_state(state, is_writer) if isinstance(item, Optimizer) else state
 
 
 def _load_module(module: nn.Module, weights: Mapping[str, Any], what: str) -> None:
-    own_keys = {plain_key(key): key for key in module.state_dict()}
+    own = module.state_dict()
+    own_keys = {plain_key(key): key for key in own}
+    weights = {own_keys.get(key, key): value for key, value in weights.items()}
     try:
-        module.load_state_dict({own_keys.get(key, key): value for key, value in weights.items()})
+        module.load_state_dict({k: shard_like(value, own.get(k)) for k, value in weights.items()})
     except RuntimeError as error:
         raise UsageError(
             f"{what} does not fit today's. To start a new run from the parts that do, use "
@@ -178,8 +193,8 @@ def _load_module(module: nn.Module, weights: Mapping[str, Any], what: str) -> No
         ) from error
 
 
-def _read(file: Path) -> dict[str, Any]:
-    return torch.load(file, map_location="cpu", weights_only=True)
+def _read(file: Path, mmap: bool) -> dict[str, Any]:
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
 
 
 def _write_folder(folder: Path, states: Mapping[str, Any], meta: Mapping[str, Any]) -> None:

@@ -165,6 +165,7 @@ class Draw(NamedTuple):
 
     position: int
     indices: list[int]
+    is_filler: bool = False
 
 
 @dataclass

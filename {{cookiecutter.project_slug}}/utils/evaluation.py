@@ -8,19 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from utils.distributed import gather_objects
+from utils.distributed import gather_objects, reduce_tensor
 from utils.loading import iterate, to_device
 from utils.metrics import widen
 from utils.modules import eval_mode
 from utils.parallel import unwrap_model
 from utils.seeding import seed_device
+from utils.sharding import is_sharded, reshard
 from utils.signals import StopRequest
 
 
 class Evaluates(Protocol):
-    def count(self, batch: Any) -> float: ...
+    def count(self, batch: Any) -> float | None: ...
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor]: ...
     def summarize(self, totals: Mapping[str, Tensor]) -> dict[str, float]: ...
+    def preview(self, model: nn.Module) -> Mapping[str, str]: ...
 
 
 @torch.no_grad()
@@ -38,12 +40,17 @@ def evaluate(
     stopped = False
     with eval_mode(model):
         for batch in iterate(loader):
-            if stopped := bool(stop):
+            # The ranks of a sharded model can only leave together.
+            stopped = reduce_tensor(bool(stop), "or") if is_sharded(model) else bool(stop)
+            if stopped:
                 break
             seed_device(device, "evaluate", batch.position)
             with autocast():
                 sums = task.evaluate(model, to_device(batch.data, device))
-            _add(totals, {**sums, "count": task.count(batch.data), "samples": batch.samples})
+            if batch.samples:
+                count = torch.tensor(batch.count_with(task.count), dtype=torch.float64)
+                _add(totals, {**sums, "count": count, "samples": batch.samples})
+    reshard(model)
 
     shares = gather_objects(None if stopped else {k: v.cpu() for k, v in totals.items()})
     totals = {}
@@ -51,7 +58,22 @@ def evaluate(
         if share is None:
             return None
         _add(totals, share)
-    return {**task.summarize(totals), "samples": int(totals["samples"])}
+    metrics = {key: float(value) for key, value in task.summarize(totals).items()}
+    return {**metrics, "samples": int(totals["samples"])}
+
+
+@torch.no_grad()
+def preview(
+    task: Evaluates, model: nn.Module, autocast: Callable[[], AbstractContextManager[Any]]
+) -> Mapping[str, str]:
+    """The task's examples of what the model does, always under one seed. Every rank must ask."""
+    model = unwrap_model(model)
+    seed_device(next(model.parameters()).device, "preview")
+    # Generation changes its shapes at every call, and each would be compiled anew.
+    with eval_mode(model), autocast(), torch.compiler.set_stance("force_eager"):
+        examples = task.preview(model)
+    reshard(model)
+    return examples
 
 
 def _add(totals: dict[str, Tensor], sums: Mapping[str, Tensor | float]) -> None:

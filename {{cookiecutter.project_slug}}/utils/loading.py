@@ -25,8 +25,14 @@ MOST_DEFAULT_WORKERS = 8
 class Batch(NamedTuple):
     position: int
     samples: int
+    """0 for a filler: a batch of weight zero, that keeps a rank in step with the others."""
     data: Any
     """What `collate` made, still on the CPU."""
+
+    def count_with(self, count: Callable[[Any], float | None]) -> float:
+        """What a task's `count` makes of the batch; its None stands for the samples."""
+        counted = count(self.data) if self.samples else 0
+        return self.samples if counted is None else float(counted)
 
 
 @dataclass
@@ -54,7 +60,7 @@ class _Batches(Dataset[Batch | UsageError]):
             data = self.collate([self.dataset[index] for index in draw.indices])
         except UsageError as error:
             return error  # if raised in a worker, it would come back wrapped in a traceback
-        return Batch(draw.position, len(draw.indices), data)
+        return Batch(draw.position, 0 if draw.is_filler else len(draw.indices), data)
 
 
 @dataclass
@@ -65,6 +71,8 @@ class Loaders:
     world: World
     seed: int
     num_workers: int | None = None
+    fill: bool = False
+    """Give all ranks equally many batches, as FSDP2 needs, by adding fillers."""
 
     def training(
         self, dataset: Dataset[Any], stream: SampleStream, plan: BatchPlan, position: int
@@ -76,12 +84,16 @@ class Loaders:
         while True:
             start = get_timepc()
             micro_batches = list(itertools.islice(batches, passes))
+            if self.fill and passes < plan.accumulation_steps:
+                micro_batches.append(micro_batches[-1]._replace(samples=0))
             position += plan.batch_size
             yield Step(micro_batches, position, get_timepc() - start, self.seed, self.world.device)
 
     def evaluation(self, dataset: Any, batch_size: int) -> DataLoader[Any]:
         """This rank's share of the data set. Go through it with `iterate`."""
         draws = split_evaluation(len(dataset), batch_size, self.world.rank, self.world.world_size)
+        if self.fill and len(draws) * self.world.world_size < len(dataset) / batch_size:
+            draws.append(Draw(0, [0], is_filler=True))
         return self._loader(dataset, draws, "load for evaluation")
 
     def _loader(self, dataset: Dataset[Any], draws: Iterable[Draw], key: str) -> DataLoader[Any]:
@@ -123,11 +135,23 @@ def accumulate(model: nn.Module, step: Step) -> Iterator[Any]:
         with contextlib.ExitStack() as stack:
             if isinstance(model, DistributedDataParallel) and batch is not step.micro_batches[-1]:
                 stack.enter_context(model.no_sync())
+            if not batch.samples:
+                stack.enter_context(_preserve_buffers(model))
             seed_device(step.device, step.seed, "run", batch.position)
             yield to_device(batch.data, step.device)
     check_all_parameters_used(model)
     # What the rest of the update draws is then the same on every rank.
     seed_device(step.device, step.seed, "update", step.end_position)
+
+
+@contextlib.contextmanager
+def _preserve_buffers(model: nn.Module) -> Iterator[None]:
+    """A filler must leave no trace in BatchNorm's statistics."""
+    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    yield
+    for name, buffer in model.named_buffers():
+        if name in before and before[name].shape == buffer.shape:
+            buffer.copy_(before[name])
 
 
 def to_device(data: Any, device: torch.device) -> Any:

@@ -87,20 +87,23 @@ def get_timepc(cuda_synchronize: bool = False) -> float:
 
 
 class Speedometer:
-    """Samples a second since `restart`, and the share of that time spent waiting for data."""
+    """Samples and `unit`s a second since `restart`, and the share spent waiting for data."""
 
-    def __init__(self) -> None:
+    def __init__(self, unit: str = "samples") -> None:
+        self.unit = unit
         self.restart()
 
     def restart(self) -> None:
-        self._start, self._samples, self._wait = get_timepc(), 0, 0.0
+        self._start, self._samples, self._units, self._wait = get_timepc(), 0, 0.0, 0.0
 
-    def add(self, samples: int, wait_seconds: float) -> None:
+    def add(self, samples: int, units: float, wait_seconds: float) -> None:
         self._samples += samples
+        self._units += units
         self._wait += wait_seconds
 
     def read(self) -> dict[str, float]:
         if not self._samples:
             return {}
         seconds = get_timepc(cuda_synchronize=True) - self._start
-        return {"samples_per_s": self._samples / seconds, "data_wait": self._wait / seconds}
+        rates = {f"{self.unit}_per_s": self._units, "samples_per_s": self._samples}
+        return {key: total / seconds for key, total in (rates | {"data_wait": self._wait}).items()}

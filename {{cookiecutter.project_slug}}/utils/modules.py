@@ -107,8 +107,11 @@ def set_dropout(model: nn.Module, p: float) -> None:
 
 def load_hf(cls: Any, name: str, **kwargs: Any) -> Any:
     """`cls.from_pretrained(name)`, from the local cache, or else fetched once a node."""
-    with contextlib.suppress(OSError):
+    try:
         return cls.from_pretrained(name, **kwargs | {"local_files_only": True})
+    except OSError as error:
+        if os.path.isdir(name):
+            raise UsageError(f"cannot load from the folder {name}: {error}") from error
     digest = hashlib.sha256(str(name).encode()).hexdigest()[:16]
     with FileLock(Path(tempfile.gettempdir(), f"load_hf-{os.getuid()}-{digest}.lock")):
         with contextlib.suppress(OSError):  # another rank may have fetched it meanwhile

@@ -1,5 +1,6 @@
 """Build the optimizer and its schedule, and restore an optimizer's state."""
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from utils.errors import UsageError, check_choice
 from utils.modules import get_params
 from utils.parallel import plain_key, unwrap_model
 from utils.schedulers import WarmupScheduler, get_scheduler
+from utils.sharding import is_shard, shard_like
 
 DEFAULT_WEIGHT_DECAY = {"adamw": 0.05, "sgd": 5e-4}
 
@@ -57,7 +59,8 @@ def set_optim(
     if name == "adamw":
         optimizer = torch.optim.AdamW(groups, lr, betas, eps, fused=fused)
     else:
-        optimizer = torch.optim.SGD(groups, lr, momentum, fused=fused)
+        fused = fused and not is_shard(parameters[0])  # torch has no fused SGD for shards
+        optimizer = torch.optim.SGD(groups, lr, momentum, fused=fused or None)
         # Fused SGD leaves momentum uninitialised if the loss scaler skips the first step.
         for parameter in parameters if momentum else []:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
@@ -107,17 +110,21 @@ def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any]) -> None
     """
     today = optimizer.state_dict()
     saved_ids = _ids_by_name(saved["param_groups"])
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for name, index in _ids_by_name(today["param_groups"]).items():
         if saved_ids.get(name) in saved["state"]:
-            today["state"][index] = saved["state"][saved_ids[name]]
+            state = saved["state"][saved_ids[name]]
+            today["state"][index] = {k: _fit(v, parameters[index]) for k, v in state.items()}
     for group, saved_group in zip(today["param_groups"], saved["param_groups"], strict=False):
         group["lr"] = saved_group["lr"]
     optimizer.load_state_dict(today)
-    # Fused kernels assume that the state is laid out in memory like its parameter.
-    for parameter, state in optimizer.state.items():
-        for key, value in state.items():
-            if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
-                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def _fit(value: Any, parameter: Tensor) -> Any:
+    """A copy, sharded and laid out in memory like its parameter, as fused kernels assume."""
+    if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
+        return torch.empty_like(parameter, dtype=value.dtype).copy_(shard_like(value, parameter))
+    return copy.deepcopy(value)
 
 
 def _ids_by_name(groups: list[dict[str, Any]]) -> dict[str | int, int]:

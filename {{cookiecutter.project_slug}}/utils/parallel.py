@@ -1,4 +1,4 @@
-"""Wrap a model for DDP or DataParallel, and get the plain model and its keys back."""
+"""Wrap a model for DDP, DataParallel or FSDP2, and get the plain model and its keys back."""
 
 import inspect
 import logging
@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from utils.distributed import get_world_size
 from utils.errors import UsageError, check_choice
+from utils.sharding import find_blocks, shard_model
 
 log = logging.getLogger(__name__)
 
@@ -19,19 +20,21 @@ T = TypeVar("T")
 
 
 def choose_parallel(mode: str, device: torch.device) -> tuple[str, int]:
-    """The mode that applies here (`ddp`, `dp` or `none`), and the devices this process drives."""
-    check_choice("parallel mode", mode, ["auto", "ddp", "dp", "none"])
+    """The mode that applies here (`ddp`, `fsdp`, `dp` or `none`), and this process's devices."""
+    check_choice("parallel mode", mode, ["auto", "ddp", "fsdp", "dp", "none"])
     if mode in ("dp", "none") and get_world_size() > 1:
         raise UsageError(
             f"--parallel {mode} is for one process, but {get_world_size()} were launched. "
             "Use --parallel ddp, or start train.py with plain python."
         )
-    if dist.is_initialized() and mode in ("auto", "ddp"):
-        return "ddp", 1
+    if dist.is_initialized() and mode in ("auto", "ddp", "fsdp"):
+        return "fsdp" if mode == "fsdp" else "ddp", 1
     # DataParallel takes every visible GPU, starting from the first.
     gpus = torch.cuda.device_count() if device == torch.device("cuda", 0) else 1
-    if mode == "ddp" and gpus > 1:
-        log.warning("Using 1 of %d GPUs: DDP needs a launcher, such as scripts/torchrun.sh.", gpus)
+    if mode in ("ddp", "fsdp") and gpus > 1:
+        log.warning(
+            "Using 1 of %d GPUs: %s needs a launcher, like scripts/torchrun.sh.", gpus, mode
+        )
     if mode == "auto" and gpus > 1:
         return "dp", gpus
     # Without any accelerator it passes through; with one, it would move a CPU model there.
@@ -40,31 +43,50 @@ def choose_parallel(mode: str, device: torch.device) -> tuple[str, int]:
     return "none", 1
 
 
+def place_model(model: nn.Module, mode: str, device: torch.device) -> None:
+    """Move a model to the device: whole or, for `fsdp`, this rank's shards alone."""
+    if mode == "fsdp":
+        shard_model(model, device)
+    else:
+        model.to(device)
+
+
 def wrap_model(
     model: nn.Module,
     mode: str = "auto",
     *,
+    device: torch.device | None = None,
     sync_bn: bool = False,
     find_unused_parameters: bool = False,
     compile: bool = False,
 ) -> nn.Module:
-    """Wrap a model that is already on its device, and whose frozen parts are already frozen."""
-    device = next(model.parameters()).device
+    """Move a model to `device`, if given, and wrap it. Freeze parts before, and optimize after."""
+    device = device or next(model.parameters()).device
     mode, _ = choose_parallel(mode, device)
+    if mode == "dp" and (sync_bn or compile):
+        setting = "--batch_norm sync" if sync_bn else "--compile"
+        raise UsageError(f"{setting} does not work with DataParallel. Use --parallel ddp.")
+    if mode == "fsdp" and find_unused_parameters:
+        raise UsageError(
+            "--find_unused_parameters does not work with --parallel fsdp, where all ranks must "
+            "use the same parameters. Use --parallel ddp."
+        )
+    if sync_bn and mode in ("ddp", "fsdp"):
+        model = _convert_to_sync_bn(model, device)
+    place_model(model, mode, device)
+    wrapped = model
     if mode == "dp":
-        if sync_bn or compile:
-            setting = "--batch_norm sync" if sync_bn else "--compile"
-            raise UsageError(f"{setting} does not work with DataParallel. Use --parallel ddp.")
-        return _DataParallel(model)
-    wrapped = _distribute(model, sync_bn, find_unused_parameters) if mode == "ddp" else model
+        wrapped = _DataParallel(model)
+    elif mode == "ddp":
+        wrapped = _distribute(model, find_unused_parameters)
     if compile:
-        unwrap_model(wrapped).compile()  # in place, which keeps the state dict's keys clean
+        blocks = find_blocks(model) if mode == "fsdp" else []  # no graph can span a gather
+        for part in blocks or [model]:
+            part.compile()  # in place, which keeps the state dict's keys clean
     return wrapped
 
 
-def _distribute(model: nn.Module, sync_bn: bool, find_unused_parameters: bool) -> nn.Module:
-    if sync_bn:
-        model = _convert_to_sync_bn(model)
+def _distribute(model: nn.Module, find_unused_parameters: bool) -> nn.Module:
     # DDP's buffer sync would overwrite BatchNorm's statistics; distribute_bn sees to those.
     accepted = inspect.signature(DistributedDataParallel).parameters
     switch = "forward_sync_buffers" if "forward_sync_buffers" in accepted else "broadcast_buffers"
@@ -84,8 +106,8 @@ class _DataParallel(nn.DataParallel):
         return super().parallel_apply(calls, inputs, kwargs)
 
 
-def _convert_to_sync_bn(model: nn.Module) -> nn.Module:
-    if not next(model.parameters()).is_cuda:
+def _convert_to_sync_bn(model: nn.Module, device: torch.device) -> nn.Module:
+    if device.type != "cuda":
         raise UsageError("--batch_norm sync needs GPUs. On the CPU, use --batch_norm reduce.")
     # torch's own converter drops the activation that timm's BatchNormAct2d holds.
     from timm.layers import convert_sync_batchnorm

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import sys
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
@@ -44,7 +45,7 @@ class Reporter:
             run_dir / "tensorboard", logger_rank=rank, purge_step=finished_step + 1
         )
         self.bar = tqdm(
-            initial=finished_step,
+            initial=max(0, finished_step),
             total=total_steps,
             unit="step",
             dynamic_ncols=True,
@@ -74,11 +75,20 @@ class Reporter:
         print(json.dumps({"step": step, "epoch": epoch, **valid}), file=self.rows, flush=True)
 
         where = f"step {step}/{self.total_steps}  epoch {epoch:.2f}"
-        log.info("%s  %s", where, _format(train), extra=None if self.bar.disable else FILE_ONLY)
+        if train:
+            log.info("%s  %s", where, _format(train), extra=None if self.bar.disable else FILE_ONLY)
         if val:
             log.info("%s  val: %s", where, _format(val))
-        shown = {key: train[key] for key in ("loss", "samples_per_s") if key in train}
+        shown = {k: v for k, v in train.items() if k == "loss" or k.endswith("_per_s")}
         self.bar.set_postfix_str(_format(shown), refresh=False)
+
+    def show(self, step: int, examples: Mapping[str, str]) -> None:
+        for name, text in examples.items():
+            # A model can write anything, a terminal's control codes included.
+            text = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
+            block = textwrap.indent(text, "    ")  # which Markdown leaves as it is
+            self.tensorboard.add_text(name, block, step)
+            log.info("%s at step %d:\n%s", name, step, block)
 
     def flush(self) -> None:
         """Call it before a save, so that no checkpoint is ever ahead of the curves."""

@@ -107,5 +107,5 @@ def _git(*arguments: str) -> str | None:
 
 
 def _versions() -> dict[str, str]:
-    libraries = ("torch", "torchvision", "timm", "numpy")
+    libraries = ("torch", "torchvision", "timm", "transformers", "numpy")
     return {name: importlib.metadata.version(name) for name in libraries if name in sys.modules}

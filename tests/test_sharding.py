@@ -1,0 +1,155 @@
+"""--parallel fsdp, against DDP and against one process."""
+
+from signal import SIGTERM, SIGUSR1
+
+import pytest
+import torch
+from torch import nn
+
+from support.faults import in_evaluation, in_update, send
+from support.processes import on_ranks, start_training
+from support.projects import (
+    EVERYTHING,
+    TINY,
+    assert_same_run,
+    parameter_distance,
+    rows,
+    trainer,
+    weights,
+)
+from utils.checkpoint import check_finite
+from utils.clipping import dispatch_clip_grad
+from utils.errors import RunError, UsageError
+from utils.optim import set_optim
+from utils.parallel import wrap_model
+from utils.precision import get_loss_scaler
+from utils.sharding import find_blocks, gather_state, local_part
+
+FSDP = ["--parallel", "fsdp"]
+SGD = [*EVERYTHING, "--optimizer.name", "sgd", "--optimizer.lr", 0.01, "--num_workers", 0]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        (2, ["--clip.mode", "norm", "--clip.threshold", 0.1]),
+        (3, ["--clip.mode", "value", "--clip.threshold", 0.01, "--freeze", "stem"]),
+        # Some shards of the head are empty, and some ranks have nothing to evaluate.
+        (4, ["--clip.mode", "agc", "--micro_batch_size", 2, "--eval_batch_size", 8]),
+    ],
+    ids=["norm", "value", "agc"],
+)
+def test_it_makes_the_updates_of_ddp(train, tmp_path, ranks, flags):
+    ddp, fsdp = tmp_path / "ddp", tmp_path / "fsdp"
+    train(ddp, *SGD, *flags, ranks=ranks).expect()
+    output = train(fsdp, *SGD, *flags, *FSDP, ranks=ranks).expect_clean().output
+    assert "parallel: fsdp" in output
+    close = {"rtol": 0, "atol": 1e-5}
+    torch.testing.assert_close(weights(fsdp), weights(ddp), **close)  # BatchNorm's statistics too
+    torch.testing.assert_close(trainer(fsdp)["ema"], trainer(ddp)["ema"], **close)
+    for ours, theirs in zip(rows(fsdp), rows(ddp), strict=True):
+        for key in ("train/loss", "train/grad_norm", "val/loss", "val/top1", "val/samples"):
+            assert ours.get(key, 0) == pytest.approx(theirs.get(key, 0), rel=1e-4)
+
+
+@pytest.mark.parametrize("flags", [[], ["--precision", "fp16"]], ids=["fp32", "fp16"])
+def test_it_resumes_exactly(train, resume, run, tmp_path, flags):
+    flags = [*EVERYTHING, *FSDP, *flags, "--eval_batch_size", 2, "--steps", 10]
+    train(tmp_path / "unbroken", *flags, ranks=2).expect()
+    train(run, *flags, ranks=2, before=[in_update(3, send(SIGUSR1))]).expect(75)
+    resume(run, ranks=2, before=[in_evaluation(send(SIGTERM, rank=1))]).expect(143)
+    resume(run, ranks=2).expect()
+    assert_same_run(run, tmp_path / "unbroken")
+
+
+def test_checkpoints_go_both_ways_at_any_process_count(train, resume, run, tmp_path):
+    train(tmp_path / "alone", *SGD).expect()
+    train(run, *SGD, "--stop_at", 3).expect()
+    for step, ranks, mode in [(7, 2, "fsdp"), (10, 3, "ddp"), (13, 3, "fsdp"), (16, 1, "fsdp")]:
+        resume(run, "--stop_at", step, "--parallel", mode, ranks=ranks).expect()
+    resume(run).expect()
+    assert parameter_distance(run, tmp_path / "alone") < 1e-5
+
+
+def test_the_custom_task_is_sharded_too(custom_project, tmp_path):
+    for mode in ("ddp", "fsdp"):
+        flags = ["--output_dir", tmp_path / mode, "--parallel", mode, "--device", "cpu"]
+        flags += ["--steps", 20, "--optimizer.name", "sgd", "--batch_size", 96]
+        start_training(custom_project, flags, 2).wait().expect()
+    assert parameter_distance(tmp_path / "ddp", tmp_path / "fsdp") < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (
+            ["--find_unused_parameters"],
+            "--find_unused_parameters does not work with --parallel fsdp",
+        ),
+        (["--batch_norm", "sync", "--batch_size", 8], "--batch_norm sync needs GPUs"),
+    ],
+)
+def test_what_cannot_work_is_refused(train, run, flags, words):
+    train(run, *TINY, *FSDP, *flags, ranks=2).expect_mistake(words)
+    assert not run.exists()
+
+
+def _model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(30, 60), nn.ReLU(inplace=True), nn.Linear(60, 1))
+
+
+def _inspect(world):
+    """All that needs ranks but no run, in one start."""
+    found, plain, inputs = {}, _model(), torch.randn(2, 5, 30)
+    model = wrap_model(_model(), "fsdp")
+    for each in (plain, model):  # on three dimensions Linear returns a view, which ReLU changes
+        each(inputs).sum().backward()
+    found["norms"] = [
+        [dispatch_clip_grad(m.parameters(), 0.01, "agc", kind).item() for m in (plain, model)]
+        for kind in (1.0, torch.inf)
+    ]
+    gradients = gather_state({name: p.grad for name, p in model.named_parameters()}, keep=True)
+    found["gradients"] = gradients, {name: p.grad for name, p in plain.named_parameters()}
+
+    optimizer, _ = set_optim(model, lr=0.1, total_steps=9)
+    optimizer.step()
+    held = [*model.parameters(), *(t for s in optimizer.state.values() for t in s.values())]
+    whole = sum(tensor.nbytes for tensor in plain.parameters()) * 3
+    found["share"] = sum(local_part(t).untyped_storage().nbytes() for t in held) / whole
+
+    scaler, before = get_loss_scaler(precision="fp16", device="cpu"), local_part(held[0]).clone()
+    scaler.scale(model(inputs).sum()).backward()
+    if world.rank == 1:
+        local_part(held[0].grad).fill_(torch.inf)
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    scaler.update()
+    found["skipped"] = torch.equal(before, local_part(held[0])), scaler.get_scale()
+
+    if world.rank == 1:
+        local_part(held[0]).fill_(torch.nan)
+    with pytest.raises(RunError, match=r"0\.weight is not finite"):
+        check_finite(model, 1)
+    plain.scale = nn.Parameter(torch.tensor(1.0))
+    with pytest.raises(UsageError, match="scalar parameter scale"):
+        wrap_model(plain, "fsdp")
+    return found
+
+
+def test_shards_act_as_one_model_in_a_third_of_the_memory():
+    for found in on_ranks(3, _inspect):
+        torch.testing.assert_close(*found["gradients"])
+        assert all(ours == pytest.approx(plain, rel=1e-5) for plain, ours in found["norms"])
+        assert 0.33 < found["share"] < 0.37
+        assert found["skipped"] == (True, 2.0**15)
+
+
+def test_blocks_leave_experts_and_tied_weights_whole():
+    model = nn.Module()
+    model.layers = nn.ModuleList(
+        nn.Sequential(nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])) for _ in range(3)
+    )
+    model.head = nn.Linear(2, 2)
+    model.head.weight = model.layers[2][0][0].weight
+    assert find_blocks(model) == list(model.layers[:2])

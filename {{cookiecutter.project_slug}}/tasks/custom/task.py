@@ -1,0 +1,38 @@
+"""The smallest complete task: a regression on made-up numbers. Overwrite it with your own.
+
+README.md walks through that, and tasks/base.py lists all that a task can do.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset, TensorDataset
+
+from tasks.base import Task
+
+FEATURES = 8
+
+
+class Regression(Task):
+    def build_model(self) -> nn.Module:
+        return nn.Sequential(
+            nn.Linear(FEATURES, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 1)
+        )
+
+    def build_dataset(self, split: str) -> Dataset[Any]:
+        size, seed = {"train": (4096, 0), "val": (512, 1), "test": (512, 2)}[split]
+        # Its own seed, so that the data stays the same whatever --seed is.
+        inputs = torch.randn(size, FEATURES, generator=torch.Generator().manual_seed(seed))
+        targets = inputs[:, 0].sin() + inputs[:, 1] * inputs[:, 2] + inputs[:, 3].abs()
+        return TensorDataset(inputs, targets)
+
+    def loss(self, model: nn.Module, batch: Any, step: int) -> tuple[Tensor, dict[str, Tensor]]:
+        inputs, targets = batch  # already on the device
+        errors = model(inputs).squeeze(1) - targets
+        return errors.square().sum(), {}  # a sum, never a mean: the loop divides
+
+    def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        inputs, targets = batch
+        errors = model(inputs).squeeze(1) - targets
+        return {"loss": errors.square().sum(), "absolute_error": errors.abs().sum()}

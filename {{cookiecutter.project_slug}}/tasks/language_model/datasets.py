@@ -1,0 +1,126 @@
+"""Serve a corpus as (inputs, targets): windows of running text, or prompts with completions."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from tasks.language_model.corpus import Corpus
+from tasks.language_model.settings import Settings
+from utils.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+IGNORED = -100
+"""The target of padding and of prompts, which cross_entropy leaves out."""
+
+Sample = tuple[Tensor, Tensor]
+
+
+@dataclass
+class Windows(Dataset[Sample]):
+    """Side by side, so that each token but the first is a target once. The last may be short."""
+
+    corpus: Corpus
+    span: range
+    context: int
+
+    def __len__(self) -> int:
+        return math.ceil((len(self.span) - 1) / self.context)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.window_at(range(len(self))[index] * self.context)
+
+    def window_at(self, offset: int) -> Sample:
+        part = self.span[offset : offset + self.context + 1]
+        tokens = torch.from_numpy(self.corpus.tokens[part.start : part.stop].astype(np.int64))
+        return tokens[:-1], tokens[1:]
+
+    def describe(self) -> str:
+        return f"{len(self.span):,} tokens"
+
+
+class SlidingWindows(Windows):
+    """For training: a whole window starts at every token, and an epoch picks a grid of them."""
+
+    def __len__(self) -> int:
+        return len(self.span) - self.context
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.window_at(range(len(self))[index])
+
+    def draw_epoch(self, generator: torch.Generator) -> Tensor:
+        """Windows side by side, shuffled. Each epoch cuts the text at other places."""
+        count = max(1, len(self) // self.context)
+        shift = torch.randint(len(self) - (count - 1) * self.context, (), generator=generator)
+        return torch.randperm(count, generator=generator).mul_(self.context).add_(shift)
+
+
+@dataclass
+class Pairs(Dataset[Sample]):
+    """A pair that is too long loses its prompt's start, down to a quarter of the context; then
+    its completion's end.
+    """
+
+    corpus: Corpus
+    span: range
+    context: int
+
+    def __len__(self) -> int:
+        return len(self.span)
+
+    def __getitem__(self, index: int) -> Sample:
+        start, middle, end = self.corpus.pairs[self.span[index]].tolist()
+        room = max(self.context + 1 - (end - middle), self.context // 4, 1)
+        start = max(start, middle - room)
+        end = min(end, start + self.context + 1)
+        tokens = torch.from_numpy(self.corpus.tokens[start:end].astype(np.int64))
+        targets = tokens.clone()
+        targets[: middle - start] = IGNORED
+        return tokens[:-1], targets[1:]
+
+    def describe(self) -> str:
+        return f"{len(self):,} pairs"
+
+
+def make_splits(corpora: dict[str, Corpus], settings: Settings) -> dict[str, Windows | Pairs]:
+    """Without a `val` corpus, the end of the training corpus is held out."""
+    parts = {split: (c, range(len(c.pairs) or len(c.tokens))) for split, c in corpora.items()}
+    if "val" not in parts:
+        corpus, span = parts["train"]
+        cut = max(int(len(span) * (1 - settings.val_fraction)), _first_to_hold(corpus, settings))
+        parts |= {"train": (corpus, span[:cut]), "val": (corpus, span[cut:])}
+    splits = {name: _dataset(name, *part, settings.context_length) for name, part in parts.items()}
+    log.info("Data: %s", "; ".join(f"{name} {data.describe()}" for name, data in splits.items()))
+    return splits
+
+
+def _first_to_hold(corpus: Corpus, settings: Settings) -> int:
+    token = len(corpus.tokens) - settings.max_val_tokens
+    if not len(corpus.pairs):
+        return token
+    return min(int(corpus.pairs[:, 0].searchsorted(token)), len(corpus.pairs) - 1)
+
+
+def _dataset(split: str, corpus: Corpus, span: range, context: int) -> Windows | Pairs:
+    if len(corpus.pairs):
+        if not span:
+            raise UsageError(f"{corpus.source} has too few pairs to hold some out for validation.")
+        start, _, end = corpus.pairs[span.start : span.stop].T
+        if cut := np.count_nonzero(end - start > context + 1):
+            log.warning(
+                "%d of %d %s pairs are cut to fit task.context_length %d. The longest needs %d.",
+                *(cut, len(span), split, context, (end - start).max() - 1),
+            )
+        return Pairs(corpus, span, context)
+    if len(span) <= (context if split == "train" else 1):
+        raise UsageError(
+            f"{corpus.source} gives {len(span)} {split} token(s), shorter than one window of "
+            f"task.context_length {context} and the token after it. Give more text, or a shorter "
+            "context."
+        )
+    return (SlidingWindows if split == "train" else Windows)(corpus, span, context)

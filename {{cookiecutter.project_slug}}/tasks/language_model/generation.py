@@ -1,0 +1,45 @@
+"""Let a model write."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@torch.no_grad()
+def generate(
+    model: Any, prompt: Tensor, length: int, context: int, end: int, temperature: float
+) -> list[int]:
+    """Up to `length` ids that follow a (1, time) prompt, until `end`. Temperature 0 is greedy."""
+    if hasattr(model, "generate"):
+        written = _with_transformers(model, prompt, length, end, temperature)
+    else:
+        tokens = prompt
+        for _ in range(length):  # past `end` too: under FSDP2 all ranks must make equal passes
+            logits = model(tokens[:, -context:])[:, -1].float().nan_to_num()
+            # The largest of the logits plus Gumbel noise is a draw from their softmax.
+            noise = -torch.empty_like(logits).exponential_().log()
+            tokens = torch.cat([tokens, (logits + temperature * noise).argmax(1, True)], dim=1)
+        written = tokens[0, prompt.shape[1] :].tolist()
+    return written[: written.index(end)] if end in written else written
+
+
+def _with_transformers(
+    model: Any, prompt: Tensor, length: int, end: int, temperature: float
+) -> list[int]:
+    """Its own loop keeps keys and values, which a large model needs to be quick."""
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
+    if limit > 0:
+        prompt = prompt[:, -max(limit - length, limit // 2) :]
+        length = min(length, limit - prompt.shape[1])
+    output = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=length,
+        eos_token_id=end,
+        pad_token_id=end,
+        remove_invalid_values=True,  # a run that has diverged says so itself
+        do_sample=temperature > 0,
+        **({"temperature": temperature} if temperature else {}),
+    )
+    return output[0, prompt.shape[1] :].tolist()

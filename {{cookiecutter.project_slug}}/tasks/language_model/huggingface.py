@@ -1,0 +1,104 @@
+"""Hugging Face models and tokenizers. transformers is imported only when one is asked for."""
+
+import os
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from tasks.language_model.settings import Settings
+from utils.errors import UsageError, unknown
+from utils.modules import load_hf
+
+
+def load_tokenizer(name: str) -> Any:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # loader workers never tokenise
+    auto = _transformers().AutoTokenizer
+
+    class WithVocabulary:
+        """Given a model's configuration but no tokenizer files, transformers makes an empty one."""
+
+        @staticmethod
+        def from_pretrained(name: str, **options: Any) -> Any:
+            try:
+                tokenizer = auto.from_pretrained(name, **options)
+            except ValueError as error:
+                raise OSError(error) from error
+            if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
+                raise OSError("it has no tokenizer files")
+            return tokenizer
+
+    return load_hf(WithVocabulary, name)
+
+
+def load_configuration(settings: Settings) -> Any:
+    """Checked against the settings, before any time goes into the data or the weights."""
+    transformers, name = _transformers(), settings.model
+    try:
+        configuration = load_hf(transformers.AutoConfig, name)
+    except UsageError:
+        raise
+    except ValueError as error:
+        raise UsageError(f"transformers cannot read task.model {name}: {error}") from error
+    classes = configuration.architectures or []
+    # transformers would also load BERT as a causal model, one that sees the token it predicts.
+    if (
+        type(configuration) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        or configuration.is_encoder_decoder
+        or (
+            not getattr(configuration, "is_decoder", True)
+            and any("Causal" not in kind and "LMHead" not in kind for kind in classes)
+        )
+    ):
+        kind = ", ".join(classes) or configuration.model_type
+        raise UsageError(f"task.model {name} is no causal language model, but a {kind}.")
+    for key, value in settings.model_args.items():
+        if not hasattr(configuration, key):
+            raise unknown("key in task.model_args", key, configuration.to_dict())
+        setattr(configuration, key, value)
+    limit = getattr(configuration.get_text_config(), "max_position_embeddings", None)
+    if limit and 0 < limit < settings.context_length:
+        raise UsageError(f"{name} takes a task.context_length of at most {limit}.")
+    return configuration
+
+
+def load_model(
+    settings: Settings, configuration: Any, vocabulary: int, pretrained: bool
+) -> nn.Module:
+    auto = _transformers().AutoModelForCausalLM
+    text = configuration.get_text_config()
+    if not pretrained:
+        text.vocab_size = vocabulary
+        for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
+            if isinstance(token := getattr(text, name, None), int) and token >= vocabulary:
+                setattr(text, name, None)
+    elif text.vocab_size < vocabulary:
+        raise UsageError(
+            f"the tokenizer has {vocabulary} tokens, but {settings.model} only {text.vocab_size}."
+        )
+    # Published weights often have 16 bits, in which small updates round to nothing.
+    if pretrained:
+        model = load_hf(auto, settings.model, config=configuration, dtype=torch.float32)
+    else:
+        model = auto.from_config(configuration, dtype=torch.float32)
+    if settings.activation_checkpointing:
+        # Newer versions of transformers have the first name, and older ones the second.
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        try:
+            (enable or model.gradient_checkpointing_enable)()
+        except ValueError as error:
+            raise UsageError(f"no task.activation_checkpointing: {error}") from error
+    return model
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise UsageError(
+            "Hugging Face models and tokenizers need `pip install transformers`."
+        ) from error
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    return transformers

@@ -1,0 +1,56 @@
+"""List a user's folders: in one order on any file system, and without what systems leave there."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from utils.errors import UsageError
+
+LITTER = {
+    *("__macosx", "icon\r"),
+    *("thumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
+    *("@eadir", "lost+found", "__pycache__"),
+}
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+
+
+def normal_name(name: str) -> str:
+    """macOS writes an accent as a character of its own, and other systems do not."""
+    return unicodedata.normalize("NFC", name)
+
+
+def list_entries(folder: Path | str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            shown = [e for e in entries if e.name[0] != "." and e.name.lower() not in LITTER]
+    except OSError as error:
+        raise UsageError(f"cannot read the folder {folder}: {error.strerror}.") from error
+    return sorted(shown, key=lambda entry: (normal_name(entry.name), entry.name))
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    """A link to nowhere may have been a class or half of a corpus, so it is not passed over."""
+    if entry.is_symlink() and not os.path.exists(entry) and not Path(entry).suffix:
+        raise UsageError(f"{entry.path} is a link to {os.readlink(entry)}, which is not there.")
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+
+
+def walk_files(folder: Path | str, above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """The paths below a folder, with `/` between their parts.
+
+    Links are followed, unless they lead back to a folder that holds them.
+    """
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    above |= {real, *map(str, Path(real).parents)}
+    for entry in list_entries(folder):
+        if is_folder(entry):
+            yield from (f"{entry.name}/{path}" for path in walk_files(entry.path, above))
+        else:
+            yield entry.name
