@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -65,6 +66,14 @@ def test_every_value_of_every_choice(tmp_path, turn):
     assert (project / "scripts/slurm.sbatch").exists() == slurm
     assert (project / "scripts/snapshot.py").exists() == slurm
     assert ("sbatch" in (project / "README.md").read_text()) == slurm
+    task, requirements = answers["task"], (project / "requirements.txt").read_text()
+    assert [folder.name for folder in project.glob("tasks/[a-z]*/")] == [task]
+    assert ("transformers" in requirements) == (
+        task == "language_model"
+    ) and "#" not in requirements
+    assert (project / "configs/fashion_mnist.yaml").exists() == (task == "classification")
+    for path in re.findall(r"`(tasks/[a-z_]+/\w+\.py)`", (project / "README.md").read_text()):
+        assert (project / path).exists() or path == "tasks/custom/settings.py"
     shellcheck(project)
 
 
@@ -216,8 +225,9 @@ def test_imports_point_one_way():
                 assert not {name.partition(".")[0] for name in names} & forbidden, source
 
 
-def test_a_fresh_project_passes_its_own_checks(tmp_path):
-    project = generate(tmp_path)
+@pytest.mark.parametrize("task", CHOICES["task"])
+def test_a_fresh_project_passes_its_own_checks(tmp_path, task):
+    project = generate(tmp_path, task=task, parallel="fsdp" if task == "language_model" else "auto")
     check(project, "ruff", "check", ".")
     check(project, "ruff", "format", "--check", ".")
     check(project, "mypy", "--cache-dir", TEMPLATE / ".mypy_cache/project")
