@@ -17,11 +17,13 @@ from slugify import slugify
 
 COUNT = (r"[1-9][0-9]*", "a whole number from 1 up")
 INDEX = (r"0|[1-9][0-9]*", "a whole number from 0 up")
-LINE = (r"[^\r\n]*", "a single line")
+# All but control characters, line breaks and bytes that are no text.
+PRINTABLE = r"[^\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]"
+LINE = (rf"{PRINTABLE}*", "a single line of text")
 RULES = {
-    "project_name": (r"[^\r\n]*\S[^\r\n]*", "a single line that is not empty"),
+    "project_name": (rf"(?=.*\S){PRINTABLE}+", "a single line of text that is not empty"),
     "project_slug": (r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", "a folder name of letters, digits, . _ -"),
-    "model": (r"\S+", "a model's name, such as resnet18"),
+    "model": (rf"(?!.*\s){PRINTABLE}+", "a model's name, such as resnet18"),
     "nodes": COUNT,
     "gpus_per_node": INDEX,
     "seed": INDEX,
@@ -35,6 +37,13 @@ RULES = {
     "env_setup": LINE,
     "description": LINE,
     "author": LINE,
+}
+
+TEMPLATE = Path(__file__).parent
+OWN_STRINGS = {
+    *map(str, json.loads((TEMPLATE / "cookiecutter.json").read_text("utf-8")).values()),
+    *(path.name for path in TEMPLATE.iterdir()),
+    *(hook.read_text("utf-8") for hook in TEMPLATE.glob("hooks/*.py")),
 }
 
 
@@ -70,7 +79,9 @@ def quoted(text: str) -> str:
 
 
 def markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>#|~&$])", r"\\\1", text)
+    """Also what would begin a list, a rule or a block of code."""
+    text = re.sub(r"([\\`*_\[\]<>#|~&$])", r"\\\1", text.strip())
+    return re.sub(r"^(\d*)([-+=.)])", r"\1\\\2", text)
 
 
 def warning_seconds(time_limit: str) -> int:
@@ -96,3 +107,12 @@ class Filters(Extension):
             warning_seconds,
         ):
             environment.filters[function.__name__] = function
+
+    def preprocess(self, source: str, name: str | None, filename: str | None = None) -> str:
+        """cookiecutter renders an answer from the command line as if it were one of the defaults.
+
+        Whatever is neither a file of the template nor one of its own strings stays as it is.
+        """
+        if name is not None or "{" not in source or source in OWN_STRINGS:
+            return source
+        return f"{{{{ {source!a} }}}}"

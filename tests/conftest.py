@@ -9,12 +9,18 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
     del os.environ[name]
 
+import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
 from support.processes import start_training  # noqa: E402
 from support.projects import generate, write_dataset  # noqa: E402
 from support.texts import prose, write_hf_model  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=["too_slow"]
+)
+hypothesis.settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):

@@ -15,7 +15,6 @@ from torchvision.datasets import cifar
 
 from support.projects import write_images
 from tasks.classification import named
-from tasks.classification.images import read_image
 from tasks.classification.models import find_heads
 from tasks.classification.settings import Settings
 from tasks.classification.task import Classification
@@ -75,15 +74,6 @@ def test_a_folder_one_level_too_high_gets_a_warning(tmp_path, caplog):
     assert "counts as one class" not in caplog.text
     make_task(tmp_path)
     assert "first counts as one class" in caplog.text
-
-
-def test_images_are_turned_upright_and_scaled(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (4, 2)).save(tmp_path / "turned.jpg", exif=exif)
-    Image.fromarray(np.full((2, 2), 0x8000, np.uint16)).save(tmp_path / "deep.png")
-    assert read_image(tmp_path / "turned.jpg").size == (2, 4)
-    assert read_image(tmp_path / "deep.png").getpixel((0, 0)) == 128
 
 
 def write_idx_archives(folder):

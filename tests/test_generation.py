@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 
 from support.projects import SOURCES, TEMPLATE, cookiecutter, files, generate
 
@@ -131,15 +130,6 @@ def test_one_task_a_node(tmp_path, answers, expected):
     assert [options.get(key) for key in ("ntasks-per-node", "gpus-per-node", "signal")] == expected
 
 
-def test_text_stays_text(tmp_path):
-    text = "O'Neil's \"\"\" ''' $(touch x) `y` #1: \\ 鳥 🐦"
-    model = "local-dir:/a'b\"#🐦"
-    project = generate(tmp_path, project_name=text, author=text, description=text, model=model)
-    assert text in (project / "LICENSE").read_text()
-    assert r"\$(touch x) \`y\` \#1" in (project / "README.md").read_text()
-    assert yaml.safe_load((project / "configs/default.yaml").read_text())["task"]["model"] == model
-
-
 def test_it_prints_the_answers_used_and_the_next_commands(tmp_path):
     output = cookiecutter(tmp_path, project_name="Größe 2", optimiser="sgd").stdout
     lines = [" ".join(line.split()) for line in output.splitlines()]
@@ -158,6 +148,9 @@ def test_it_prints_the_answers_used_and_the_next_commands(tmp_path):
         {"gpus_per_node": "two"},
         {"cpus_per_task": 1.5},
         {"seed": -1},
+        {"author": "two\nlines"},
+        {"description": "\x1b[2J"},
+        {"project_slug": "{{ 1 }}"},
         {"slurm_time": "4h"},
         {"slurm_partition": "a b"},
         {"slurm_account": "$(id)"},

@@ -77,6 +77,26 @@ def test_the_walkthrough_gives_a_task_with_settings(own, run):
     assert 0.8 < rows(run)[-1]["val/accuracy"] <= 1  # so the 50 was not taken for the samples
 
 
+@pytest.mark.parametrize(
+    ("code", "settings", "words"),
+    [
+        (
+            "def summarise(self, totals): ...\n"
+            "    def evaluate(self, *_): return {'iou': torch.ones(3)}",
+            "",
+            ["Did you mean summarize?", "'iou' has 3 values"],
+        ),
+        ("", "    hidden = 32", ["hidden in tasks/custom/settings.py", "needs a type"]),
+        ("def directions(self): return {'iou': 'max'}", "", ["summarize()", "'iou'"]),
+    ],
+    ids=["misspelt", "no type", "no such metric"],
+)
+def test_a_newcomers_mistake_is_explained(own, run, code, settings, words):
+    (own / "tasks/custom/task.py").write_text(f"{IMPORTS}{snippet(own, 'class Mine')}    {code}")
+    (own / "tasks/custom/settings.py").write_text(snippet(own, "from dataclasses") + settings)
+    train(own, run, *FLAGS).expect_mistake(*words)
+
+
 def test_a_second_optimizer_keeps_the_guarantees(own, run, tmp_path):
     (own / "tasks/custom/task.py").write_text(IMPORTS + GAN)
     source = (own / "train.py").read_text()

@@ -116,7 +116,8 @@ def test_saved_settings_read_back_whole_without_those_of_the_moment(load, run):
         ("--config a", "a, line 2: unknown setting 'optimizer.lrr'"),
         ("--config twice", "twice, line 2: seed is set twice"),
         ("--task.data cifar1", "Did you mean 'cifar10'"),
-        ("--task.data a", "is a file"),
+        ("--seed 1:30", "seed must be"),
+        ("--steps 1.5e0", "steps must be"),
         ("--output_dir a", "is a file"),
         ("--init_from ./nowhere", "does not exist"),
     ],
@@ -124,6 +125,63 @@ def test_saved_settings_read_back_whole_without_those_of_the_moment(load, run):
 def test_mistakes(load, flags, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         load(flags, a="optimizer:\n  lrr: 1", twice="seed: 1\nseed: 2")
+
+
+def test_names_that_look_like_numbers_stay_text(load, tmp_path):
+    for name in ("2024", "695e0514"):
+        (tmp_path / name).mkdir()
+        config = load(f"--config a --task.data {name}", a=f"output_dir: {name}")
+        assert (config.output_dir, config.task.data) == (name, str(tmp_path / name))
+    config = load("--freeze 0,1.10 --config a", a="optimizer:\n  lr_scales: {0: 2, 1.10: 3}")
+    assert (config.freeze, config.optimizer.lr_scales) == (["0", "1.10"], {"0": 2, "1.10": 3})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_files_as_editors_save_them(load, tmp_path, encoding):
+    text = "steps: 1e4\r\nsave-every: 10_000\r\nquiet: True\r\noutput_dir: café"
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    config = load("--config a --config empty", empty="")
+    assert [config.steps, config.save_every, config.quiet, config.output_dir] == [
+        10_000,
+        10_000,
+        True,
+        "café",
+    ]
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("optimizer:\n\tlr: 1", r"line 2: .*lr: 1.*not tabs"),
+        ("optimizer:\n  lr: 0,001", "line 2: optimizer.lr must be"),
+        ("dropout: NaN", "line 1: dropout must be"),
+        ("batch_size: -4", "line 1: batch_size must be"),
+        ("optimizer:\n  lr_scales: {fc: 1, fc: 2}", "line 2: fc is set twice"),
+        ("optimizer.lr: 1\noptimizer:\n  lr: 2", "line 3: optimizer.lr is set twice"),
+        ("task:\n  model_args: {drop_rate: 0,1}", "line 2: write numbers with a point"),
+        ("seed: !!python/object/apply:os.getpid []", "line 1: seed must be"),
+        ("# note\n" * 100_000, "over 500,000 bytes"),
+        ("seed: " + "[" * 5000, "more than 20 levels"),
+        (LAUGHS, "over 20,000 values"),
+        ("seed: &a [*a]", "over 20,000 values"),
+    ],
+    ids=lambda value: value[:25],
+)
+def test_a_bad_file_is_refused_with_its_name(load, text, message):
+    with pytest.raises(UsageError, match=rf"^mine\b.*{message}"):
+        load("--config mine", mine=text)
+
+
+def test_weights_from_a_run_bring_its_input_along(load, run):
+    save_run(load("--task.mean 0.25 --task.image_size 48"), run)
+    (run / "checkpoints/best").mkdir(parents=True)
+    (run / "starts.jsonl").touch()
+    task = load(f"--init_from {run}/checkpoints/best --task.image_size 64").task
+    assert (task.mean, task.image_size) == ([0.25], 64)
+    assert load(f"--init_from {run} --task.model resnet18").task.mean is None
 
 
 def test_a_setting_of_ones_own(load, run, monkeypatch, capsys):

@@ -217,4 +217,6 @@ def test_asking_for_a_missing_gpu_fails(train, run):
 def test_an_unreadable_image_is_named_from_inside_a_worker(train, images, run, tmp_path):
     data = shutil.copytree(images, tmp_path / "data")
     (data / "val/red/2.png").write_bytes(b"")
-    train(run, *TINY, "--task.data", data, "--num_workers", 1).expect_mistake("val/red/2.png")
+    train(
+        run, *TINY, "--task.data", data, "--num_workers", 1, "--unreadable", "stop"
+    ).expect_mistake("val/red/2.png")

@@ -42,7 +42,7 @@ def read_command_line() -> Config:
 def load_config(arguments: Sequence[str]) -> Config:
     defaults, *given = _layers(arguments)
     output_dir = _last("output_dir", defaults, *given) or _folder_of_slurm_job()
-    run_dir = Path(output_dir).expanduser() if output_dir else None
+    run_dir = Path(os.path.expanduser(output_dir)) if output_dir else None
     saved = _saved_entries(run_dir) if run_dir else []
     task = find_settings_class(_last("task.name", defaults, saved, *given))
     schema = Schema(Config, GROUPS | {"task": task})
@@ -97,7 +97,7 @@ def _layers(arguments: Sequence[str]) -> list[list[Entry]]:
     for entry in flags:
         if entry.key == "config" and not any(entry.words):
             raise UsageError("--config needs a file.")
-        files += [Path(word).expanduser() for word in entry.words if entry.key == "config"]
+        files += [Path(os.path.expanduser(word)) for word in entry.words if entry.key == "config"]
     flags = [entry for entry in flags if entry.key != "config"]
     return [*(split_file(file, GROUPS) for file in files), flags]
 
@@ -166,7 +166,23 @@ def _check(config: Config, schema: Schema) -> None:
                 f"for a new run (--init_from {config.output_dir} starts it from these weights)."
             )
     if config.init_from:
-        path = Path(config.init_from).expanduser()
+        path = Path(os.path.expanduser(config.init_from))
         if not config.saved and not path.exists():
             raise missing_path("init_from", path)
         config.init_from = os.path.abspath(path)
+        if not config.saved:
+            _inherit(config, schema, Path(config.init_from))
+
+
+def _inherit(config: Config, schema: Schema, weights: Path) -> None:
+    """Weights from a run mean nothing without its normalisation, or its alphabet."""
+    folders = [weights, *weights.parents[:3]]  # up from checkpoints/step_N/model.pt
+    run = next((folder for folder in folders if (folder / "starts.jsonl").is_file()), None)
+    if run is None or (run != weights and not weights.is_relative_to(run / "checkpoints")):
+        return
+    theirs = schema.read(entry for entry in _saved_entries(run) if entry.key in schema.hints)
+    ours = schema.values(config)
+    if all(theirs.get(key) == ours.get(key) for key in ("task.name", "task.model")):
+        for name in config.task.INHERITED:
+            if ours[f"task.{name}"] is None and f"task.{name}" not in config.given:
+                setattr(config.task, name, theirs.get(f"task.{name}"))

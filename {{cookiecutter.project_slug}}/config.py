@@ -83,6 +83,8 @@ class Config:
     """The length in passes over the data. Of epochs and steps, the one given later counts."""
     steps: Count | None = None
     """The length in updates."""
+    check: bool = False
+    """Train nothing, but look for all that would stop or corrupt the run. It needs no GPU."""
     stop_at: Count | None = None
     """Save and exit after this step, without changing the schedule."""
     seed: Index = 0
@@ -97,6 +99,9 @@ class Config:
     or micro_batch_size when batch_size is given too."""
     eval_batch_size: Count | None = None
     """Samples an evaluation batch, in each process. null: micro_batch_size."""
+    unreadable: Literal["skip", "stop"] = "skip"
+    """For a broken sample, such as a truncated image. skip names and counts it, trains on the
+    next one in its place, and evaluates without it."""
 
     eval_every: Count | None = None
     """Steps between evaluations. null: about an epoch. The last step always evaluates."""
@@ -114,8 +119,8 @@ class Config:
     """The validation metric that checkpoints/best follows. null: the task's main one."""
 
     init_from: str | None = None
-    """Start from the weights of a run (its best), a checkpoint or a state-dict file. Step and
-    optimizer start afresh. Ignored once the run has a checkpoint of its own."""
+    """Start from the weights of a run (its best), a checkpoint, or a .pt, .pth or .safetensors
+    file. Step and optimizer start afresh. Ignored once the run has a checkpoint of its own."""
     weight_init: WeightInit = "default"
     """default keeps the model's own. Pretrained and loaded weights are never overwritten."""
     dropout: Share | None = None
@@ -172,4 +177,4 @@ class Config:
 FIXED_FOR_A_RUN = ("seed", "optimizer.name", "task.name", "task.model", "task.tokenizer")
 
 # These belong to one start, and are left out of the run folder's config.yaml.
-NOT_SAVED = ("output_dir", "stop_at", "accumulation_steps", "dist_url", "quiet")
+NOT_SAVED = ("output_dir", "check", "stop_at", "accumulation_steps", "dist_url", "quiet")

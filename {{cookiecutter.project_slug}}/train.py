@@ -11,12 +11,14 @@ if __name__ == "__main__":
 import logging
 import math
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from config import Config
+from preflight import check_run
 from tasks.base import Task, choose_best_metric, create_task
 from utils.checkpoint import Stateful, check_finite, load_checkpoint, save_checkpoint
 from utils.clipping import dispatch_clip_grad
@@ -74,7 +76,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
         timeout_minutes=cfg.timeout_minutes,
         num_threads=None if cfg.num_threads == "auto" else cfg.num_threads,
     )
-    init_logger(logger_rank=cfg.logger_rank, quiet=cfg.quiet)
+    init_logger(logger_rank=cfg.logger_rank, quiet=cfg.quiet, mute_others=True)
     parallel, devices = choose_parallel(cfg.parallel, world.device)
     plan = plan_batches(
         cfg.batch_size,
@@ -97,9 +99,11 @@ def main(cfg: Config, stop: StopRequest) -> int:
     best_metric, direction = choose_best_metric(task, cfg.best_metric)
     stream = SampleStream(lambda generator: task.epoch_indices(train_set, generator), cfg.seed)
     workers = None if cfg.num_workers == "auto" else cfg.num_workers
-    loaders = Loaders(task.collate, world, cfg.seed, workers, fill=parallel == "fsdp")
+    fill, skip = parallel == "fsdp", cfg.unreadable == "skip"
+    loaders = Loaders(task.collate, world, cfg.seed, workers, fill, skip)
     steps = loaders.training(train_set, stream, plan, progress.position)
-    val_loader = loaders.evaluation(val_set, cfg.eval_batch_size or plan.micro_batch_size)
+    eval_batch_size = cfg.eval_batch_size or plan.micro_batch_size
+    val_loader = loaders.evaluation(val_set, eval_batch_size, one_batch=cfg.check)
 
     # ---- Length ----
     steps_left = stream.steps_until(cfg.epochs or 0, progress.position, plan.batch_size)
@@ -230,6 +234,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
     def save() -> None:
         nonlocal saved_step
         reporter.flush()
+        progress.count_skipped(loaders.skipped)
         save_checkpoint(
             run_dir / "checkpoints",
             progress.step,
@@ -261,7 +266,9 @@ def main(cfg: Config, stop: StopRequest) -> int:
             if evaluation_is_due or progress.step % cfg.log_every == 0:
                 row = losses.average_stats | {"lr": float(lr), "grad_norm": grad_norm.item()}
                 losses.reset()
-                report(row | speed.read(), evaluation_is_due)
+                report(
+                    row | speed.read() | progress.count_skipped(loaders.skipped), evaluation_is_due
+                )
             if progress.step % save_every == 0 or progress.step == progress.best_step:
                 save()
         if saved_step != progress.step:
@@ -276,4 +283,5 @@ def main(cfg: Config, stop: StopRequest) -> int:
 
 
 if __name__ == "__main__":
-    run_and_exit(lambda: main(config, stop_request))
+    train = partial(main, stop=stop_request)
+    run_and_exit(lambda: check_run(config, train) if config.check else train(config))

@@ -81,6 +81,17 @@ def test_a_broken_file_is_named(load, tmp_path, name, content, words):
         load(tmp_path / name).build_dataset("train")
 
 
+def test_a_line_has_a_limit_and_plain_text_has_none(load, tmp_path):
+    for name in ("a.jsonl.gz", "a.txt.gz"):
+        (tmp_path / name).write_bytes(gzip.compress(b"\n" + b"[" * 33_000_000, 1))
+    with pytest.raises(UsageError, match="line 2: longer than 32,000,000 bytes"):
+        load(tmp_path / "a.jsonl.gz").build_dataset("train")
+    assert len(load(tmp_path / "a.txt.gz").splits["train"].corpus.tokens) == 33_000_001
+    (tmp_path / "a.jsonl").write_text("[" * 100_000)
+    with pytest.raises(UsageError, match=r"line 1: .*nesting too deep"):
+        load(tmp_path / "a.jsonl").build_dataset("train")
+
+
 def test_a_folder_is_read_in_order_and_without_its_litter(load, tmp_path):
     for name in ["b.txt", "a/z.md", "train-robbery.txt", "test.txt", ".DS_Store", "Thumbs.db"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)

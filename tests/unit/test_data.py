@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from utils.data import SampleStream, StreamSampler, plan_batches, split_evaluation
+from utils.data import Draw, SampleStream, StreamSampler, plan_batches, split_evaluation
 from utils.errors import UsageError
 
 
@@ -66,7 +66,7 @@ def test_ranks_share_each_step_whole(ranks):
     for rank in range(ranks):
         sampler = StreamSampler(stream(), plan, rank, start=7)
         draws += itertools.islice(sampler, 3 * len(plan.passes(rank)))
-    assert sorted(draws) == [(start, stream().take(start, 2)) for start in range(7, 43, 2)]
+    assert sorted(draws) == [Draw(start, stream().take(start, 2)) for start in range(7, 43, 2)]
 
 
 def test_data_parallel_takes_a_micro_batch_for_each_gpu():
@@ -84,3 +84,14 @@ def test_evaluation_deals_the_batches_of_one_process(length, ranks):
     dealt = sorted(d for rank in range(ranks) for d in split_evaluation(length, 4, rank, ranks))
     assert dealt == split_evaluation(length, 4)
     assert [index for draw in dealt for index in draw.indices] == list(range(length))
+
+
+def test_an_order_that_forgets_its_generator_is_keyed_all_the_same():
+    def stream():
+        return SampleStream(lambda _: torch.utils.data.WeightedRandomSampler([1, 2, 3], 50), 0)
+
+    before = torch.get_rng_state()
+    first = stream().take(0, 150)
+    assert torch.equal(before, torch.get_rng_state()) and first[:50] != first[50:100]
+    torch.manual_seed(1)
+    assert stream().take(100, 50) == first[100:]

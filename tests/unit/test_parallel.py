@@ -65,7 +65,7 @@ def test_parallel_modes(monkeypatch):
     assert (
         choose_parallel("ddp", gpu) == choose_parallel("auto", torch.device("cpu")) == ("none", 1)
     )
-    with pytest.raises(ValueError, match="auto, ddp, dp"):
+    with pytest.raises(ValueError, match="auto, ddp, fsdp, dp"):
         choose_parallel("dpp", gpu)
 
 

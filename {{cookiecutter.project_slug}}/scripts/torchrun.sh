@@ -12,6 +12,7 @@
 # shellcheck disable=SC1090,SC1091
 set_up_environment() {
     {{ cookiecutter.env_setup }}
+    return
 }
 set_up_environment
 {% endif %}

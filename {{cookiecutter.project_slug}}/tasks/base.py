@@ -1,9 +1,12 @@
 """What train.py asks of a task. A task fills in four methods; the others have defaults."""
 
+import difflib
 import importlib
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,7 +14,10 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, default_collate
 
 from tasks.settings import TaskSettings
-from utils.errors import check_choice
+from utils.errors import UsageError, unknown
+from utils.scanning import scan
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -61,10 +67,10 @@ class Task(ABC):
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         """Tensors that add up across batches, one of them the summed `loss`."""
 
-    def summarize(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
-        """Metrics from the totals of `evaluate`, which `count` and `samples` have joined."""
+    def summarize(self, totals: Mapping[str, Tensor]) -> Mapping[str, float | Tensor]:
+        """All metrics, from the undivided totals of `evaluate` and of `count` and `samples`."""
         sums = {key: value for key, value in totals.items() if key not in ("count", "samples")}
-        return {key: float(value.double() / totals["count"]) for key, value in sums.items()}
+        return {key: value.double() / totals["count"] for key, value in sums.items()}
 
     def directions(self) -> dict[str, str]:
         """`min` or `max` for each metric that `best` can follow. The first is the default."""
@@ -89,6 +95,14 @@ class Task(ABC):
         """Cheap, and different for different data. A resume refuses a change of it."""
         return f"{len(dataset)} samples"
 
+    @classmethod
+    def audit(cls, settings: Any) -> Iterator[Exception | str]:
+        """For `--check`: read all the data, and yield whatever is wrong with it."""
+        task = cls(settings)
+        for split in ("train", "val"):
+            dataset: Any = task.build_dataset(split)
+            yield from filter(None, scan(partial(_read_sample, dataset), len(dataset), split))
+
     def recipe(self, model: nn.Module, optimizer: str) -> Recipe:
         return Recipe(lr={"adamw": 1e-3, "sgd": 0.05}[optimizer])
 
@@ -110,19 +124,33 @@ class Task(ABC):
         """Take back what `state_dict` gave."""
 
 
+def _read_sample(dataset: Any, index: int) -> None:
+    dataset[index]
+
+
 def create_task(settings: TaskSettings) -> Task:
+    cls = find_task_class(settings.name)
+    left_alone = [name for name in vars(Task) if getattr(cls, name) == getattr(Task, name)]
+    for name in vars(cls).keys() - vars(Task).keys():
+        for meant in difflib.get_close_matches(name, left_alone, 1, 0.82) if name[0] != "_" else []:
+            log.warning("%s.%s overrides nothing. Did you mean %s?", cls.__name__, name, meant)
+    return cls(settings)
+
+
+def find_task_class(name: str) -> type[Task]:
     """The one subclass of Task that `tasks/<name>/task.py` defines."""
-    module = importlib.import_module(f"tasks.{settings.name}.task")
+    module = importlib.import_module(f"tasks.{name}.task")
     classes = [item for item in vars(module).values() if isinstance(item, type)]
     tasks = [c for c in classes if issubclass(c, Task) and c.__module__ == module.__name__]
     if len(tasks) != 1:
         raise TypeError(f"{module.__file__} must define one subclass of Task, not {len(tasks)}.")
-    return tasks[0](settings)
+    return tasks[0]
 
 
 def choose_best_metric(task: Task, name: str | None) -> tuple[str, str]:
     """The metric that `best` follows, and its direction."""
     directions = task.directions()
     name = name.removeprefix("val/") if name else next(iter(directions))
-    check_choice("best_metric", name, directions)
+    if name not in directions:
+        raise UsageError(f"{unknown('best_metric', name, directions)} directions() lists those.")
     return name, directions[name]

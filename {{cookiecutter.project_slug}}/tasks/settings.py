@@ -1,15 +1,19 @@
 """What the settings of every task share, and how a task's own are found. Imports no torch."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import ClassVar
 
-from utils.errors import check_choice
+from utils.errors import UsageError, check_choice
 
 
 @dataclass
 class TaskSettings:
     """The task"""
+
+    INHERITED: ClassVar[tuple[str, ...]] = ()
+    """What the weights depend on. Left open, these follow the run that `--init_from` names."""
 
     name: str = ""
     """The folder under tasks/ that holds the task's task.py, and perhaps its settings.py."""
@@ -24,4 +28,13 @@ def find_settings_class(name: str | None) -> type[TaskSettings]:
     check_choice("task.name", name or "", sorted(folders))
     if not (folders[name or ""] / "settings.py").exists():
         return TaskSettings
-    return importlib.import_module(f"tasks.{name}.settings").Settings
+    cls = importlib.import_module(f"tasks.{name}.settings").Settings
+    known = {field.name for field in fields(cls)}
+    for key, value in {**vars(cls), **dict.fromkeys(cls.__annotations__)}.items():
+        is_plain = isinstance(value, int | float | str | list | dict | None)
+        if is_plain and key.islower() and key[0] != "_" and key not in known:
+            raise UsageError(
+                f"{key} in tasks/{name}/settings.py is no setting yet. It needs a type, as in "
+                "`width: int = 64`, and the class needs @dataclass."
+            )
+    return cls

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from utils.errors import UsageError
-from utils.seeding import derive_seed
+from utils.seeding import derive_seed, preserve_rng, seed_cpu
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ class SampleStream:
     so a position in the stream is all there is to save.
     """
 
-    def __init__(self, order: Callable[[torch.Generator], Tensor | Sequence[int]], seed: int):
+    def __init__(self, order: Callable[[torch.Generator], Tensor | Iterable[int]], seed: int):
         self.order, self.seed = order, seed
         self._epoch, self._indices = 0, self._draw(0)
         self.epoch_length = len(self._indices)
@@ -157,7 +157,10 @@ class SampleStream:
 
     def _draw(self, epoch: int) -> Tensor:
         generator = torch.Generator().manual_seed(derive_seed(self.seed, "epoch", epoch))
-        return torch.as_tensor(self.order(generator))
+        with preserve_rng():
+            seed_cpu(self.seed, "global epoch", epoch)  # in case `order` forgets its generator
+            order = self.order(generator)
+            return torch.as_tensor(order if hasattr(order, "shape") else list(order))
 
 
 class Draw(NamedTuple):

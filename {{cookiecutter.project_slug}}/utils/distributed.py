@@ -145,6 +145,14 @@ def _start_group(launch: Launch, use_nccl: bool, url: str, timeout: timedelta) -
     _store = store
 
 
+def end_training() -> None:
+    """Undo `init_training`'s joining, so that this process is alone again."""
+    global _store
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    _store = None
+
+
 def get_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
@@ -170,7 +178,9 @@ def run_on_rank(rank: int, function: Callable[[], T]) -> T:
             outcome = function()
         except (UsageError, RunError) as error:
             outcome = error
-    outcome = gather_objects(outcome)[rank]
+    if dist.is_initialized():
+        dist.broadcast_object_list(parcel := [outcome], src=rank)
+        outcome = parcel[0]
     if isinstance(outcome, UsageError | RunError):
         raise outcome
     return outcome

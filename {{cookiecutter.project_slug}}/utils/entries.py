@@ -1,5 +1,6 @@
 """Split flags and YAML files into entries. Values stay text: only a type says what `2024` is."""
 
+import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +8,12 @@ from typing import NamedTuple
 import yaml
 
 from utils.errors import UsageError, missing_path
+from utils.textfiles import guess_encoding, read_blocks
+
+MOST_BYTES = 500_000
+MOST_NESTING = 20
+MOST_VALUES = 20_000
+"""With each alias counted as all that it stands for."""
 
 
 class Entry(NamedTuple):
@@ -34,16 +41,6 @@ def split_flags(arguments: Sequence[str]) -> list[Entry]:
 
 def split_file(path: Path, groups: Collection[str]) -> list[Entry]:
     """The entries of a YAML file. Those nested under one of the `groups` get dotted keys."""
-    try:
-        with path.open("rb") as file:
-            root = yaml.compose(file, yaml.SafeLoader)
-    except FileNotFoundError:
-        raise missing_path("the settings file", path) from None
-    except OSError as error:
-        raise UsageError(f"cannot read the settings file {path}: {error.strerror}.") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-
     entries: dict[str, Entry] = {}
 
     def visit(mapping: yaml.Node | None, prefix: str) -> None:
@@ -53,7 +50,8 @@ def split_file(path: Path, groups: Collection[str]) -> list[Entry]:
             line = mapping.start_mark.line + 1
             raise UsageError(f"{path}, line {line}: expected `name: value` pairs.")
         for name, node in mapping.value:
-            key, where = f"{prefix}{name.value}", f"{path}, line {name.start_mark.line + 1}: "
+            key = f"{prefix}{_text(name)}".replace("-", "_")
+            where = f"{path}, line {name.start_mark.line + 1}: "
             if key in entries:
                 raise UsageError(f"{where}{key} is set twice.")
             if key in groups:
@@ -61,8 +59,82 @@ def split_file(path: Path, groups: Collection[str]) -> list[Entry]:
             else:
                 entries[key] = Entry(key, [_text(node)], where)
 
-    visit(root, "")
+    visit(parse_yaml(_read(path), str(path)), "")
     return list(entries.values())
+
+
+def parse_yaml(text: str, source: str) -> yaml.Node | None:
+    """The tree of nodes, within the limits above and with no key twice."""
+    try:
+        _check_limits(text, source)
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        number = error.problem_mark.line if error.problem_mark else 0
+        line = "".join(text.split("\n")[number : number + 1])
+        problem = "YAML takes spaces, not tabs" if "\t" in line else error.problem
+        raise UsageError(
+            f"{source}, line {number + 1}: not valid YAML at {line[:80]!r}: {problem}."
+        ) from error
+    except yaml.YAMLError as error:
+        raise UsageError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error
+    _check_keys(root, source)
+    return root
+
+
+def _read(path: Path) -> str:
+    if not path.exists():
+        raise missing_path("the settings file", path)
+    # A pipe can be read only once, and a large file is about to be refused.
+    can_look_ahead = path.is_file() and path.stat().st_size <= MOST_BYTES
+    text = ""
+    for block in read_blocks(path, guess_encoding(path) if can_look_ahead else None):
+        text += block
+        if len(text.encode()) > MOST_BYTES:
+            raise UsageError(f"{path} is over {MOST_BYTES:,} bytes, too large for a settings file.")
+    return text
+
+
+def _check_limits(text: str, source: str) -> None:
+    """On the parser's events, before anything recurses or copies what an alias stands for."""
+    values, sizes = 0.0, {}
+    unclosed: list[tuple[str | None, float]] = []
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, values))
+            sizes[event.anchor] = math.inf  # for an alias inside its own anchor
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = unclosed.pop()
+            sizes[anchor] = values - before
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value) // 100
+            values += sizes[event.anchor]
+        elif isinstance(event, yaml.AliasEvent):
+            values += sizes.get(event.anchor, 1)
+        if len(unclosed) > MOST_NESTING:
+            raise UsageError(f"{source} is nested more than {MOST_NESTING} levels deep.")
+        if values > MOST_VALUES:
+            raise UsageError(f"{source} holds over {MOST_VALUES:,} values, with its aliases.")
+
+
+def _check_keys(node: yaml.Node | None, source: str, depth: int = 0) -> None:
+    if depth > MOST_NESTING:  # aliases can nest deeper than the text does
+        raise UsageError(f"{source} is nested more than {MOST_NESTING} levels deep.")
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _check_keys(item, source, depth + 1)
+    elif isinstance(node, yaml.MappingNode):
+        seen = set()
+        for name, value in node.value:
+            where = f"{source}, line {name.start_mark.line + 1}"
+            if not isinstance(name, yaml.ScalarNode):
+                raise UsageError(f"{where}: a key must be a plain name.")
+            if name.value in seen:
+                raise UsageError(f"{where}: {name.value} is set twice.")
+            if node.flow_style and name.value.isdigit() and value.value == "":  # as in {a: 0,001}
+                raise UsageError(f"{where}: write numbers with a point, not as ...,{name.value}.")
+            seen.add(name.value)
+            _check_keys(value, source, depth + 1)
 
 
 def _text(node: yaml.Node) -> str:

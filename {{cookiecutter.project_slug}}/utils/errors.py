@@ -12,6 +12,10 @@ class UsageError(ValueError):
     """A mistake that the user can mend: a wrong flag, name or path. Exit status 2."""
 
 
+class UnreadableSample(UsageError):
+    """Raised by a data set for a sample that is broken for good. A run can skip it."""
+
+
 class RunError(RuntimeError):
     """A run that cannot go on, for a reason that the message gives in full. Exit status 1."""
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from utils.distributed import gather_objects, reduce_tensor
+from utils.errors import UsageError
 from utils.loading import iterate, to_device
 from utils.metrics import widen
 from utils.modules import eval_mode
@@ -21,7 +22,7 @@ from utils.signals import StopRequest
 class Evaluates(Protocol):
     def count(self, batch: Any) -> float | None: ...
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor]: ...
-    def summarize(self, totals: Mapping[str, Tensor]) -> dict[str, float]: ...
+    def summarize(self, totals: Mapping[str, Tensor]) -> Mapping[str, Tensor | float]: ...
     def preview(self, model: nn.Module) -> Mapping[str, str]: ...
 
 
@@ -50,6 +51,8 @@ def evaluate(
             if batch.samples:
                 count = torch.tensor(batch.count_with(task.count), dtype=torch.float64)
                 _add(totals, {**sums, "count": count, "samples": batch.samples})
+            if batch.skipped:
+                _add(totals, {"skipped": len(batch.skipped)})
     reshard(model)
 
     shares = gather_objects(None if stopped else {k: v.cpu() for k, v in totals.items()})
@@ -58,8 +61,11 @@ def evaluate(
         if share is None:
             return None
         _add(totals, share)
-    metrics = {key: float(value) for key, value in task.summarize(totals).items()}
-    return {**metrics, "samples": int(totals["samples"])}
+    skipped = {"skipped": int(totals.pop("skipped"))} if "skipped" in totals else {}
+    if not totals:
+        raise UsageError("the validation data has no readable samples.")
+    metrics = {key: _number(key, value) for key, value in task.summarize(totals).items()}
+    return {**metrics, "samples": int(totals["samples"]), **skipped}
 
 
 @torch.no_grad()
@@ -74,6 +80,15 @@ def preview(
         examples = task.preview(model)
     reshard(model)
     return examples
+
+
+def _number(key: str, value: Tensor | float) -> float:
+    if (size := torch.as_tensor(value).numel()) != 1:
+        raise UsageError(
+            f"the metric {key!r} has {size} values. The task's summarize() must turn the totals "
+            "into single numbers."
+        )
+    return float(value)
 
 
 def _add(totals: dict[str, Tensor], sums: Mapping[str, Tensor | float]) -> None:

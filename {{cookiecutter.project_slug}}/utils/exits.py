@@ -14,9 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-import torch.distributed as dist
-
-from utils.distributed import get_rank, get_store, get_world_size
+from utils.distributed import end_training, get_rank, get_store, get_world_size
 from utils.errors import RunError, UsageError
 from utils.launcher import find_launcher
 from utils.logs import FILE_ONLY
@@ -37,8 +35,7 @@ def run_and_exit(main: Callable[[], int]) -> NoReturn:
         Path(os.environ["REQUEUE_MARKER"]).touch()  # for scripts/slurm.sbatch
     gc.collect()  # loaders that nothing holds any more shut their workers down in good order
     _kill_children()
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    end_training()
     sys.exit(status)
 
 

@@ -1,10 +1,12 @@
 """Load batches under keyed seeds, and run a step's micro-batches under theirs."""
 
 import contextlib
+import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -13,13 +15,16 @@ from torch.utils.data import DataLoader, Dataset
 
 from utils.data import BatchPlan, Draw, SampleStream, StreamSampler, split_evaluation
 from utils.distributed import World
-from utils.errors import UsageError
+from utils.errors import UnreadableSample, UsageError
 from utils.metrics import get_timepc
 from utils.parallel import check_all_parameters_used
 from utils.seeding import seed_cpu, seed_device
 from utils.signals import shield_children
 
+log = logging.getLogger(__name__)
+
 MOST_DEFAULT_WORKERS = 8
+MOST_UNREADABLE_IN_A_ROW = 100
 
 
 class Batch(NamedTuple):
@@ -28,6 +33,8 @@ class Batch(NamedTuple):
     """0 for a filler: a batch of weight zero, that keeps a rank in step with the others."""
     data: Any
     """What `collate` made, still on the CPU."""
+    skipped: tuple[tuple[int, str], ...] = ()
+    """The index of each unreadable sample, and what is wrong with it."""
 
     def count_with(self, count: Callable[[Any], float | None]) -> float:
         """What a task's `count` makes of the batch; its None stands for the samples."""
@@ -50,17 +57,38 @@ class Step:
 class _Batches(Dataset[Batch | UsageError]):
     """Loads a whole batch under its own seed, so it is the same in any worker of any rank."""
 
-    dataset: Dataset[Any]
+    dataset: Any
     collate: Callable[[list[Any]], Any]
     keys: tuple[int | str, ...]
+    unreadable: Literal["replace", "drop", "stop"]
 
     def __getitem__(self, draw: Draw) -> Batch | UsageError:
         seed_cpu(*self.keys, draw.position)
+        skipped: dict[int, str] = {}
         try:
-            data = self.collate([self.dataset[index] for index in draw.indices])
+            samples = [self._first_readable(index, skipped) for index in draw.indices]
+            kept = samples
+            if skipped and self.unreadable == "drop":
+                kept = [s for s, i in zip(samples, draw.indices, strict=True) if i not in skipped]
+            data = self.collate(kept or samples)
         except UsageError as error:
             return error  # if raised in a worker, it would come back wrapped in a traceback
-        return Batch(draw.position, 0 if draw.is_filler else len(draw.indices), data)
+        if draw.is_filler:
+            return Batch(draw.position, 0, data)
+        named = tuple((index, skipped[index]) for index in draw.indices if index in skipped)
+        return Batch(draw.position, len(kept), data, named)
+
+    def _first_readable(self, index: int, skipped: dict[int, str]) -> Any:
+        """Which one that is depends on the data alone, so a run that skips stays exact."""
+        for _ in range(MOST_UNREADABLE_IN_A_ROW):
+            try:
+                return self.dataset[index]
+            except UnreadableSample as error:
+                if self.unreadable == "stop":
+                    raise UsageError(f"cannot read {error}. Mend or remove it.") from error
+                skipped[index] = last = str(error)
+                index = (index + 1) % len(self.dataset)
+        raise UsageError(f"{MOST_UNREADABLE_IN_A_ROW} samples in a row are unreadable; {last}.")
 
 
 @dataclass
@@ -73,36 +101,49 @@ class Loaders:
     num_workers: int | None = None
     fill: bool = False
     """Give all ranks equally many batches, as FSDP2 needs, by adding fillers."""
+    skip_unreadable: bool = True
+    skipped: set[int] = field(default_factory=set)
+    """The unreadable training samples that this rank has met."""
 
     def training(
         self, dataset: Dataset[Any], stream: SampleStream, plan: BatchPlan, position: int
     ) -> Iterator[Step]:
         """One step after another from `position` on, without end."""
         sampler = StreamSampler(stream, plan, self.world.rank, position)
-        batches = iterate(self._loader(dataset, sampler, "load"))
+        batches = iterate(self._loader(dataset, sampler, "load", "replace"))
         passes = len(plan.passes(self.world.rank))
         while True:
             start = get_timepc()
             micro_batches = list(itertools.islice(batches, passes))
+            self.skipped.update(index for batch in micro_batches for index, _ in batch.skipped)
             if self.fill and passes < plan.accumulation_steps:
                 micro_batches.append(micro_batches[-1]._replace(samples=0))
             position += plan.batch_size
             yield Step(micro_batches, position, get_timepc() - start, self.seed, self.world.device)
 
-    def evaluation(self, dataset: Any, batch_size: int) -> DataLoader[Any]:
+    def evaluation(self, dataset: Any, batch_size: int, one_batch: bool = False) -> DataLoader[Any]:
         """This rank's share of the data set. Go through it with `iterate`."""
         draws = split_evaluation(len(dataset), batch_size, self.world.rank, self.world.world_size)
         if self.fill and len(draws) * self.world.world_size < len(dataset) / batch_size:
             draws.append(Draw(0, [0], is_filler=True))
-        return self._loader(dataset, draws, "load for evaluation")
+        draws = draws[:1] if one_batch else draws
+        return self._loader(dataset, draws, "load for evaluation", "drop")
 
-    def _loader(self, dataset: Dataset[Any], draws: Iterable[Draw], key: str) -> DataLoader[Any]:
+    def _loader(
+        self,
+        dataset: Dataset[Any],
+        draws: Iterable[Draw],
+        key: str,
+        policy: Literal["replace", "drop"],
+    ) -> DataLoader[Any]:
         workers = self.num_workers
         if workers is None:  # on the CPU, workers would only take cores from the model
             on_cpu = self.world.device.type == "cpu"
             workers = 0 if on_cpu else min(MOST_DEFAULT_WORKERS, self.world.cpus - 1)
         return DataLoader(
-            _Batches(dataset, self.collate, (self.seed, key)),
+            _Batches(
+                dataset, self.collate, (self.seed, key), policy if self.skip_unreadable else "stop"
+            ),
             batch_size=None,
             sampler=draws,
             collate_fn=_unchanged,
@@ -123,7 +164,14 @@ def iterate(loader: DataLoader[Any]) -> Iterator[Batch]:
     for batch in batches:
         if isinstance(batch, UsageError):
             raise batch
+        for _, reason in batch.skipped:
+            _warn_once(reason)
         yield batch
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    log.warning("Skipping the unreadable %s", reason)
 
 
 def accumulate(model: nn.Module, step: Step) -> Iterator[Any]:

@@ -30,11 +30,13 @@ def init_logger(
     logger_rank: int = 0,
     stdout_only: bool = False,
     quiet: bool = False,
+    mute_others: bool = False,
 ) -> logging.Logger:
     """Log to the console, to `logs/rank_N.log` and, on the logging rank, to `run.log`.
 
-    From other ranks, or with `quiet`, only warnings reach the console. What is logged after a
-    call without `run_dir` is kept, and written to the files by a later call that has one.
+    From other ranks, or with `quiet`, only warnings reach the console. `mute_others` is for the
+    set-up, where all ranks warn alike: it leaves the logging rank and rank 0. What is logged
+    after a call without `run_dir` is kept, and written to the files by a later call that has one.
     """
     root, rank = logging.getLogger(), get_rank()
     kept = [record for h in _handlers if isinstance(h, MemoryHandler) for record in h.buffer]
@@ -44,6 +46,8 @@ def init_logger(
 
     console = _Console("" if rank == logger_rank else f"[rank {rank}] ")
     console.setLevel(logging.INFO if rank == logger_rank and not quiet else logging.WARNING)
+    if mute_others and rank not in (0, logger_rank):
+        console.setLevel(logging.ERROR)
     if run_dir is None and not stdout_only:
         _handlers.append(MemoryHandler(capacity=0))  # with no target it never lets go
     elif run_dir is not None and not stdout_only:

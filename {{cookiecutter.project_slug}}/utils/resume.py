@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from utils.checkpoint import list_checkpoints, read_meta, update_links
+from utils.distributed import gather_objects
 from utils.errors import UsageError
 from utils.runs import lock_run_dir
 
@@ -30,6 +31,8 @@ class Progress:
     best_step: int | None = None
     data: dict[str, str] = field(default_factory=dict)
     """A fingerprint for each split."""
+    skipped: list[int] = field(default_factory=list)
+    """The unreadable training samples met so far."""
 
     @property
     def finished_step(self) -> int:
@@ -43,6 +46,11 @@ class Progress:
         best = self.best_value if metric == self.best_metric else None
         if best is None or (value > best if direction == "max" else value < best):
             self.best_metric, self.best_value, self.best_step = metric, value, self.step
+
+    def count_skipped(self, on_this_rank: set[int]) -> dict[str, float]:
+        """Take in what all ranks have met, and give the row's entry. Every rank must ask."""
+        self.skipped = sorted(set(self.skipped).union(*gather_objects(on_this_rank)))
+        return {"skipped": len(self.skipped)} if self.skipped else {}
 
     def describe_best(self) -> str:
         if self.best_value is None:

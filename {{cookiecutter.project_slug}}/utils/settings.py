@@ -4,14 +4,16 @@ import argparse
 import dataclasses
 import json
 import math
+import re
 import types
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import docstring_parser
 import jsonargparse
+import yaml
 
-from utils.entries import Entry
+from utils.entries import Entry, parse_yaml
 from utils.errors import UsageError, unknown
 
 
@@ -116,7 +118,9 @@ class Schema:
         if str in _options(hint) and text != "null":
             return text
         try:
-            value = self.parser.parse_args([f"--{key}={text}"], defaults=False)[key]
+            value = self.parser.parse_args(
+                [f"--{key}={_disambiguate(key, text, hint)}"], defaults=False
+            )[key]
             if _in_bounds(value, hint):
                 return value
         except jsonargparse.ArgumentError:
@@ -147,6 +151,22 @@ def _join(key: str, words: list[str], options: tuple[Any, ...]) -> str:
         return text if already_yaml else f"[{', '.join(text.replace(',', ' ').split())}]"
     if len(words) > 1 and str in options:
         raise UsageError(f"{key} takes one value, but got {words}. Put quotes around spaces.")
+    return text
+
+
+def _disambiguate(key: str, text: str, hint: Any) -> str:
+    """YAML alone would take the names in `[0, 1.10]` for numbers, and `1:30` for 90."""
+    node, kind = parse_yaml(text, key), _options(hint)[0]
+    if isinstance(node, yaml.ScalarNode):
+        if re.fullmatch(r"\d(\.\d+)?[eE]\+?\d", text) and float(text).is_integer():
+            return str(int(float(text)))
+        return json.dumps(text) if ":" in text else text
+    if isinstance(node, yaml.CollectionNode) and get_args(kind)[:1] == (str,):
+        for item in node.value:
+            name = item[0] if isinstance(node, yaml.MappingNode) else item
+            if isinstance(name, yaml.ScalarNode):
+                name.tag, name.style = "tag:yaml.org,2002:str", '"'
+        return yaml.serialize(node)
     return text
 
 

@@ -12,6 +12,8 @@ from typing import Any
 from utils.errors import UsageError
 
 BLOCK_BYTES = 1 << 18
+LONGEST_LINE = 32_000_000
+"""In bytes, for formats that are read a line at a time. Plain text may have any."""
 NOT_TEXT = {
     b"PK\x03\x04": "a zip archive, or an Office file",
     b"\xd0\xcf\x11\xe0": "an Office file",
@@ -60,6 +62,19 @@ def read_blocks(
         raise UsageError(f"cannot read {path}: {reason}.") from error
 
 
+def guess_encoding(path: Path) -> str | None:
+    """Windows-1252, as Excel and Notepad write it, for a file that is no Unicode."""
+    try:
+        for _ in split_lines(path, read_blocks(path)):
+            pass
+    except EncodingError:
+        with path.open("rb") as file:
+            if json.detect_encoding(file.read(4)) != "utf-8":  # its BOM says that it is broken
+                raise
+        return "cp1252"
+    return None
+
+
 def _detect_encoding(path: Path, start: bytes) -> str:
     for signature, what in NOT_TEXT.items():
         if start.startswith(signature):
@@ -67,33 +82,41 @@ def _detect_encoding(path: Path, start: bytes) -> str:
     return json.detect_encoding(start)  # by the BOM, or else by where the zero bytes are
 
 
-def split_lines(blocks: Iterable[str]) -> Iterator[str]:
+def split_lines(path: Path, blocks: Iterable[str]) -> Iterator[str]:
     """Unlike `str.splitlines`, at `\\n` alone: JSON may hold the other separators as they are."""
     unfinished: list[str] = []
+    number, size = 1, 0
     for block in blocks:
-        *lines, rest = block.split("\n")
-        for line in lines:
-            yield "".join([*unfinished, line])
-            unfinished = []
-        unfinished.append(rest)
+        first, *others = block.split("\n")
+        unfinished.append(first)
+        if (size := size + len(first.encode())) > LONGEST_LINE:
+            raise UsageError(f"{path}, line {number}: longer than {LONGEST_LINE:,} bytes.")
+        if others:
+            yield "".join(unfinished)
+            yield from others[:-1]
+            unfinished, number, size = others[-1:], number + len(others), len(others[-1].encode())
     yield "".join(unfinished)
 
 
+def stop(error: UsageError) -> None:
+    raise error
+
+
 def parse_json_lines(
-    path: Path, blocks: Iterable[str], **options: Any
-) -> Iterator[tuple[int, Any]]:
+    path: Path, blocks: Iterable[str], on_error: Callable[[UsageError], None] = stop, **options: Any
+) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each line's number and object. Blank lines are skipped. `options` are JSONDecoder's."""
     decoder = json.JSONDecoder(**options)
-    for number, line in enumerate(split_lines(blocks), 1):
+    for number, line in enumerate(split_lines(path, blocks), 1):
         if not (line := line.strip().lstrip("\ufeff")):  # `cat` leaves each file's BOM
             continue
         try:
-            record = decoder.decode(line)
+            record, fault = decoder.decode(line), ""
         except json.JSONDecodeError as error:
-            raise UsageError(
-                f"{path}, line {number}: not valid JSON ({error.msg}, column {error.colno}). "
-                "Each line must hold one whole object."
-            ) from error
-        if not isinstance(record, dict):
-            raise UsageError(f"{path}, line {number}: each line must hold one object, {{...}}.")
-        yield number, record
+            record, fault = None, f"not valid JSON ({error.msg}, column {error.colno}); "
+        except (ValueError, RecursionError):
+            record, fault = None, "a number is too long, or the nesting too deep; "
+        if isinstance(record, dict):
+            yield number, record
+        else:
+            on_error(UsageError(f"{path}, line {number}: {fault}each line must hold one object."))

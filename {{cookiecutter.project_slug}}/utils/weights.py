@@ -1,9 +1,14 @@
 """Start a new run from the weights of another run, a checkpoint or a state-dict file."""
 
+import argparse
 import logging
-from collections.abc import Mapping
+import zipfile
+from collections import Counter
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -13,43 +18,101 @@ from utils.parallel import trans_state_dict
 
 log = logging.getLogger(__name__)
 
+CONTAINERS = ("model", "state_dict", "model_state_dict")
+USUAL_PREFIXES = ("model.", "model.module.", "module.", "net.")
+
 
 def load_weights(model: nn.Module, path: Path | str) -> None:
     """Load the tensors that fit by name and shape, and report the rest. A run gives its best."""
-    file = _find_file(Path(path))
-    try:
-        content = torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # other formats, broken files and pickled code all end here
-        raise UsageError(f"{file} is not a state dict that torch can load safely.") from error
-    for key in ("model", "state_dict"):
-        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
-            content = content[key]
-    items = content.items() if isinstance(content, Mapping) else []
-    found = trans_state_dict({str(key): value for key, value in items if isinstance(value, Tensor)})
-
-    own = model.state_dict()
+    file, own = _find_file(Path(path)), model.state_dict(keep_vars=True)
+    found = _match_prefix(_read_tensors(file), own, file)
     fitting = {k: v for k, v in found.items() if k in own and own[k].shape == v.shape}
     if not any(value.ndim for value in fitting.values()):
-        raise UsageError(f"no weight in {file} fits this model by name and shape.")
+        example = f" It has names like {next(iter(found))}." if found else ""
+        raise UsageError(f"no weight in {file} fits this model by name and shape.{example}")
     model.load_state_dict(fitting, strict=False)
     log.info("Loaded %d of the model's %d tensors from %s", len(fitting), len(own), file)
-    for what, keys in [
-        (
-            "Of another shape there, so left as they were",
-            own.keys() & found.keys() - fitting.keys(),
-        ),
-        ("Missing there, so left as they were", own.keys() - found.keys()),
-        ("Not in the model, so ignored", found.keys() - own.keys()),
-    ]:
-        if keys:
-            more = f" and {len(keys) - 6} more" if len(keys) > 6 else ""
-            log.warning("%s: %s%s", what, ", ".join(sorted(keys)[:6]), more)
+
+    loaded = {id(own[key]) for key in fitting}  # a file may hold tied weights only once
+    left = {key for key, value in own.items() if id(value) not in loaded}
+    _report("Of another shape there, so they start afresh", left & found.keys())
+    _report("Missing there, so left as they were", left - found.keys())
+    _report("Not in the model, so ignored", found.keys() - own.keys())
+
+
+def _report(what: str, keys: Collection[str]) -> None:
+    if keys:
+        more = f" and {len(keys) - 6} more" if len(keys) > 6 else ""
+        log.warning("%s: %s%s", what, ", ".join(sorted(keys)[:6]), more)
 
 
 def _find_file(path: Path) -> Path:
     for candidate in (path / "checkpoints/best", path / "checkpoints/latest", path):
-        candidate = resolve_checkpoint(candidate)
-        file = candidate / "model.pt" if candidate.is_dir() else candidate
-        if file.is_file():
-            return file
+        place = resolve_checkpoint(candidate)
+        for file in (place, place / "model.pt", place / "model.safetensors"):
+            if file.is_file():
+                return file
     raise UsageError(f"{path} is neither a run with a checkpoint, a checkpoint nor a file.")
+
+
+def _read_tensors(file: Path) -> dict[str, Tensor]:
+    content: Any
+    try:
+        with file.open("rb") as opened:
+            if opened.read(9)[8:] == b"{":  # its header's length, then JSON
+                content = safetensors.torch.load_file(file)
+            else:
+                opened.seek(0)
+                # Many scripts save their flags beside the weights; a Namespace runs no code.
+                with torch.serialization.safe_globals([argparse.Namespace]):
+                    content = torch.load(opened, map_location="cpu", weights_only=True)
+    except Exception as error:  # other formats, broken files and pickled code all end here
+        raise UsageError(f"{file} cannot be loaded safely: {_why_not(file, error)}") from error
+    while isinstance(content, Mapping):
+        inner = [content[key] for key in CONTAINERS if isinstance(content.get(key), Mapping)]
+        if not inner:
+            tensors = {str(k): v for k, v in content.items() if isinstance(v, Tensor)}
+            if tensors:
+                return trans_state_dict(tensors)
+            raise UsageError(
+                f"{file} has no tensors, at the top or under model or state_dict. "
+                f"Its keys are {list(content)[:8]}."
+            )
+        content = inner[0]
+    raise UsageError(f"{file} holds a {type(content).__name__}, not a state dict.")
+
+
+def _why_not(file: Path, error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}."
+    try:
+        if zipfile.is_zipfile(file):
+            name = torch.serialization.get_unsafe_globals_in_checkpoint(file)[0]
+            return f"it holds a pickled {name}, which could run code. Save state_dict() alone."
+    except (RuntimeError, ValueError, IndexError):
+        pass
+    return "it is cut short, or neither a state dict of torch.save nor a safetensors file."
+
+
+def _match_prefix(
+    found: dict[str, Tensor], own: Mapping[str, Tensor], file: Path
+) -> dict[str, Tensor]:
+    """Take off what a wrapper put before the names: the prefix under which most of them match."""
+    matches = Counter(
+        key[:cut]
+        for key, value in found.items()
+        for cut in [0, *(index + 1 for index, letter in enumerate(key) if letter == ".")]
+        if key[cut:] in own and own[key[cut:]].shape == value.shape
+    )
+    most = max(matches.values(), default=0)
+    # A few can match by chance, as layer1.0.conv1.weight does conv1.weight.
+    if most == matches[""] or most < len(own) / 2:
+        return found
+    best = [prefix for prefix, count in matches.items() if count == most]
+    best = [prefix for prefix in best if prefix in USUAL_PREFIXES][:1] or best
+    if len(best) > 1:
+        raise UsageError(
+            f"{file} holds this model several times, under {' and '.join(best)} Save one of them."
+        )
+    log.info("Taking the prefix %s off the names in %s", best[0], file)
+    return {key.removeprefix(best[0]): value for key, value in found.items()}

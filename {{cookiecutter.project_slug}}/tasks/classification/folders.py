@@ -2,48 +2,26 @@
 
 import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
-from tasks.classification.images import Split
+from tasks.classification.decoding import FOREIGN_EXTENSIONS, is_image, suffix
+from tasks.classification.images import Split, make_splits
 from utils.errors import UsageError, unknown
+from utils.listing import SPLIT_NAMES, is_folder, list_entries, normal_name, walk_files
 
 log = logging.getLogger(__name__)
 
-EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
-SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
+TABLE_HINT = "If the labels are in a table, give that file as --task.data."
 
 
 def read_folder(root: Path) -> tuple[list[str], dict[str, Split]]:
     """The class names, which come from the training images, and the splits that are there."""
-    folders: dict[str, Path] = {}
-    children = [Path(entry) for entry in _entries(root) if entry.is_dir()]
-    for child in children:
-        if split := SPLIT_NAMES.get(child.name.lower()):
-            if split in folders:
-                raise UsageError(f"{root} has both {folders[split].name} and {child.name}.")
-            folders[split] = child
-    if "train" not in folders:
-        if "val" in folders:
-            raise unknown(
-                f"split in {root}: no folder is called", "train", [c.name for c in children]
-            )
-        folders = {"train": root}
-    elif others := [child.name for child in children if child not in folders.values()]:
-        log.warning("Ignoring in %s what is not train, val or test: %s", root, ", ".join(others))
-
+    folders = _find_splits(root)
     files = {split: _files_by_class(folder) for split, folder in folders.items()}
-    classes = list(files["train"])
-    if len(classes) < 2:
+    if len(files["train"]) < 2:
         raise UsageError(
             f"{folders['train']} needs a folder of images for each of at least two classes, as in "
-            f"cat/1.jpg and dog/1.jpg, but has {len(classes)}."
+            f"cat/1.jpg and dog/1.jpg, but has {len(files['train'])}. {TABLE_HINT}"
         )
     for name, found in files["train"].items():
         if all(path.count("/") > 1 for path in found):
@@ -57,52 +35,57 @@ def read_folder(root: Path) -> tuple[list[str], dict[str, Split]]:
         raise UsageError(f"{folders['val']} has no images in class folders.")
     if "test" in files and not files["test"]:
         log.warning("Ignoring %s, which has no images in class folders.", folders["test"])
-    return classes, {
-        split: _label(found, classes, folders[split]) for split, found in files.items() if found
-    }
+    return make_splits({split: found for split, found in files.items() if found}, folders)
 
 
-def _label(files: dict[str, list[str]], classes: list[str], folder: Path) -> Split:
-    numbers = {name: number for number, name in enumerate(classes)}
-    for name in files.keys() - numbers.keys():
-        raise unknown(f"class in {folder}: no training images are of", name, classes)
-    paths = [path.encode(errors="surrogateescape") for found in files.values() for path in found]
-    labels = [numbers[name] for name, found in files.items() for _ in found]
-    return Split(np.array(paths), np.array(labels), folder)
+def _find_splits(root: Path) -> dict[str, Path]:
+    children = _subfolders(root)
+    named = [child for child in children if child.name.lower() in SPLIT_NAMES]
+    others = [child.name for child in children if child not in named]
+    # A class may be called train or valid too, but holds images where a split holds folders.
+    if others and not any(map(_subfolders, named)):
+        return {"train": root}
+    folders: dict[str, Path] = {}
+    for child in named:
+        if (split := SPLIT_NAMES[child.name.lower()]) in folders:
+            raise UsageError(f"{root} has both {folders[split].name} and {child.name}.")
+        folders[split] = child
+    if named and "train" not in folders:
+        raise unknown(f"split in {root}: no folder is called", "train", [c.name for c in children])
+    if others:
+        log.warning("Ignoring in %s what is not train, val or test: %s", root, ", ".join(others))
+    return folders or {"train": root}
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in list_entries(folder) if is_folder(entry)]
 
 
 def _files_by_class(folder: Path) -> dict[str, list[str]]:
-    files = {}
-    entries = _entries(folder)
-    for entry in entries:
-        if not entry.is_dir():
+    images: dict[str, list[str]] = {}
+    loose, foreign, notes = [], [], []
+    above = frozenset([os.path.realpath(folder)])
+    for entry in list_entries(folder):
+        if not is_folder(entry):
+            loose += [entry.path] if is_image(entry.path) else []
             continue
-        if found := list(_walk(Path(entry), entry.name, {folder.resolve()})):
-            files[entry.name] = found
+        found = []
+        for name in walk_files(entry.path, above):
+            if is_image(path := f"{entry.path}/{name}"):
+                found.append(f"{entry.name}/{name}")
+            elif suffix(name) in FOREIGN_EXTENSIONS:
+                foreign.append(path)
+            else:
+                notes.append(path)
+        if found:
+            images.setdefault(normal_name(entry.name), []).extend(found)
         else:
             log.warning("Ignoring %s, which has no images.", entry.path)
-    loose = sum(entry.name.lower().endswith(EXTENSIONS) and entry.is_file() for entry in entries)
-    if files and loose:
-        log.warning("Ignoring %d image(s) in %s that are in no class folder.", loose, folder)
-    return files
-
-
-def _walk(folder: Path, relative: str, parents: set[Path]) -> Iterator[str]:
-    real = folder.resolve()
-    if real in parents:  # a link that leads back up
-        return
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from _walk(Path(entry), f"{relative}/{entry.name}", parents | {real})
-        elif entry.name.lower().endswith(EXTENSIONS):
-            yield f"{relative}/{entry.name}"
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    """Sorted, so that the order never depends on the file system, and without hidden ones."""
-    try:
-        with os.scandir(folder) as entries:
-            shown = [e for e in entries if not e.name.startswith(".") and e.name != "__MACOSX"]
-    except OSError as error:
-        raise UsageError(f"cannot read the folder {folder}: {error.strerror}.") from error
-    return sorted(shown, key=lambda entry: entry.name)
+    for level, skipped, what in [
+        (logging.WARNING, loose if images else [], "image(s) in no class folder"),
+        (logging.WARNING, foreign, "image(s) that must be converted to JPEG or PNG first"),
+        (logging.INFO, notes, "file(s) that are no images"),
+    ]:
+        if skipped:
+            log.log(level, "Ignoring %d %s, such as %s", len(skipped), what, skipped[0])
+    return images

@@ -1,18 +1,20 @@
 """Labelled images, as files or in memory, and the data set that serves them."""
 
 import hashlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from utils.errors import UsageError
-from utils.seeding import derive_seed
+from tasks.classification.decoding import read_image
+from utils.errors import UsageError, unknown
+from utils.listing import normal_name
 
 
 @dataclass(frozen=True)
@@ -23,14 +25,23 @@ class Split:
     """Paths below `root`, as bytes; or, without a root, the pixels."""
     labels: np.ndarray
     root: Path | None = None
+    groups: np.ndarray | None = None
+    """A number for each image. Those with the same one stay in one split."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    def path(self, index: int) -> Path:
+        return Path(self.root or "", os.fsdecode(self.images[index]))
+
     def open(self, index: int) -> Image.Image:
         if self.root is None:
             return Image.fromarray(self.images[index])
-        return read_image(self._path(index))
+        return read_image(self.path(index))
+
+    def select(self, chosen: np.ndarray) -> Self:
+        groups = None if self.groups is None else self.groups[chosen]
+        return replace(self, images=self.images[chosen], labels=self.labels[chosen], groups=groups)
 
     def spread(self, most: int) -> list[int]:
         """Up to `most` indices, evenly spaced."""
@@ -41,45 +52,36 @@ class Split:
         digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
         if self.root is None:
             digest.update(self.images[self.spread(32)].tobytes())
-        else:
-            digest.update(self.images.tobytes())
-            for index in self.spread(32):
-                with self._path(index).open("rb") as file:
+            return f"{len(self)} images, {digest.hexdigest()[:12]}"
+        names = self.images
+        if names.view(np.uint8).max() > 127:  # a copy from another system may spell them otherwise
+            names = np.array([os.fsencode(normal_name(os.fsdecode(name))) for name in names])
+        digest.update(names.data)
+        for index in self.spread(32):
+            try:
+                with self.path(index).open("rb") as file:
                     digest.update(file.read(1 << 16))
+            except OSError as error:
+                raise UsageError(f"cannot read {self.path(index)}: {error.strerror}.") from error
         return f"{len(self)} images, {digest.hexdigest()[:12]}"
 
-    def hold_out(self, fraction: float, seed: int) -> tuple[Self, Self]:
-        """The rest, and `fraction` of each class. A class of two or more is in both."""
-        held = np.zeros(len(self), dtype=bool)
-        # Unlike default_rng, RandomState promises the same numbers in every NumPy version.
-        generator = np.random.RandomState(derive_seed(seed, "split") >> 31)
-        for label in np.unique(self.labels):
-            members = generator.permutation(np.flatnonzero(self.labels == label))
-            held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
-        if not held.any():
-            raise UsageError("no class has two images, so none can be held out for validation.")
-        return (
-            replace(self, images=self.images[~held], labels=self.labels[~held]),
-            replace(self, images=self.images[held], labels=self.labels[held]),
-        )
 
-    def _path(self, index: int) -> Path:
-        return Path(self.root or "", self.images[index].decode(errors="surrogateescape"))
-
-
-def read_image(path: Path) -> Image.Image:
-    """The image the right way up, as 8-bit grey (mode L) or colour (mode RGB)."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UsageError(f"cannot read the image {path}: {error}. Mend or remove it.") from error
-    if image.mode.startswith("I;16"):  # `convert` would clip nearly all of it to white
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.mode == "P":  # a palette with transparency warns unless it goes through RGBA
-        image = image.convert("RGBA")
-    mode = "L" if image.mode in ("1", "L", "LA", "I", "F") else "RGB"
-    return image if image.mode == mode else image.convert(mode)
+def make_splits(
+    files: Mapping[str, Mapping[str, list[str]]], roots: Mapping[str, Path]
+) -> tuple[list[str], dict[str, Split]]:
+    """From each split's paths by class name. The classes are the training split's, sorted."""
+    classes = sorted(files["train"])
+    numbers, splits = {name: number for number, name in enumerate(classes)}, {}
+    for split, by_class in files.items():
+        if strange := sorted(by_class.keys() - numbers.keys()):
+            error = unknown(f"class in {split} of {roots[split]}:", strange[0], classes)
+            others = f", nor of {', '.join(strange[1:9])}" if strange[1:] else ""
+            raise UsageError(f"{error} No training image is of that class{others}.")
+        names = sorted(by_class)
+        paths = np.array([os.fsencode(path) for name in names for path in by_class[name]])
+        labels = np.repeat([numbers[name] for name in names], [len(by_class[n]) for n in names])
+        splits[split] = Split(paths, labels, roots[split])
+    return classes, splits
 
 
 @dataclass

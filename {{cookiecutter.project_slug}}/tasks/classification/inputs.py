@@ -9,7 +9,7 @@ import numpy as np
 from tasks.classification.images import Split
 from tasks.classification.models import takes_size
 from tasks.classification.settings import Settings
-from utils.errors import UsageError
+from utils.errors import UnreadableSample, UsageError
 
 IMAGES_SURVEYED = 128
 
@@ -54,10 +54,16 @@ def _survey(split: Split) -> tuple[int, int, list[float], list[float]]:
     """The usual short side, the channels, and each colour's mean and standard deviation."""
     sides, samples = [], []
     for index in split.spread(IMAGES_SURVEYED):
-        image = split.open(index)
+        try:
+            image = split.open(index)
+        except UnreadableSample as error:  # the loader names it when its turn comes
+            reason = error
+            continue
         sides.append(min(image.size))
         stride = max(1, min(image.size) // 32)  # not a resize, which would smooth the spread away
         samples.append(np.asarray(image.convert("RGB"))[::stride, ::stride].reshape(-1, 3) / 255)
+    if not samples:
+        raise UsageError(f"none of the training images that were tried can be read. {reason}")
     pixels = np.concatenate(samples)
     grey = bool((pixels == pixels[:, :1]).all())
     mean, std = pixels.mean(0).round(3), pixels.std(0).round(3).clip(min=0.01)

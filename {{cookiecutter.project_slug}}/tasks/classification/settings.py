@@ -18,6 +18,8 @@ NAMED_DATASETS = ("fashion_mnist", "mnist", "cifar10", "cifar100")
 class Settings(TaskSettings):
     """Image classification"""
 
+    INHERITED = ("image_size", "channels", "mean", "std")
+
     model: str = "compact_cnn"
     """Any timm model, such as resnet18.a1_in1k, or compact_cnn for small images."""
     pretrained: bool = False
@@ -28,8 +30,9 @@ class Settings(TaskSettings):
     """Lay tensors out as most convolution kernels prefer."""
 
     data: str | None = None
-    """A folder with train/, val/ and perhaps test/; a folder of class folders; or fashion_mnist,
-    mnist, cifar10 or cifar100. null: a small sample of drawn shapes."""
+    """A folder with train/, val/ and perhaps test/; a folder of class folders; a table of images
+    and labels (CSV, TSV or JSON Lines); or fashion_mnist, mnist, cifar10 or cifar100. null: a
+    small sample of drawn shapes."""
     data_dir: str = "data"
     """Where the sample is written, and where data sets by name are looked for and downloaded."""
     val_fraction: BelowOne | None = None
@@ -39,6 +42,18 @@ class Settings(TaskSettings):
     """Picks the held-out images. seed never does, so runs stay comparable."""
     balanced_sampling: bool = False
     """Draw every class equally often."""
+
+    image_dir: str | None = None
+    """Where a table's paths start. null: the table's folder, or the one below that has them."""
+    path_column: str | None = None
+    """A table's column of paths or ids. null: one with a name like path, file, image or id."""
+    label_column: str | None = None
+    """Its column of labels. null: one with a name like label or class, or the only other one."""
+    split_column: str | None = None
+    """Its column of train, val or test; or none. null: one with a name like split or set."""
+    group_column: str | None = None
+    """Its column of groups, which no split cuts through; or none. null: one called group,
+    patient or subject."""
 
     image_size: Count | None = None
     """The side of the model's input. null: the model's own, or the images' if they are smaller
@@ -75,18 +90,20 @@ class Settings(TaskSettings):
             raise UsageError("task.val_fraction must be above 0: a run needs validation images.")
         if self.data is not None:
             self.data = _locate(self.data)
+        if self.image_dir is not None:
+            self.image_dir = os.path.abspath(os.path.expanduser(self.image_dir))
+            if not os.path.isdir(self.image_dir):
+                raise missing_path("task.image_dir", Path(self.image_dir))
 
 
 def _locate(data: str) -> str:
     """An absolute path, so that a resume works from any folder; or the name of a data set."""
-    path = Path(data).expanduser()
-    if os.path.isdir(path):
+    path = Path(os.path.expanduser(data))
+    if os.path.exists(path):
         return os.path.abspath(path)
     for name in NAMED_DATASETS:
         if re.sub("[-_ ]", "", data.lower()) == name.replace("_", ""):
             return name
-    if os.path.exists(path):
-        raise UsageError(f"task.data {path} is a file. Give the folder that holds the images.")
     if names := difflib.get_close_matches(data.lower(), NAMED_DATASETS, 1):
         raise UsageError(f"task.data {data} is no folder or data set. Did you mean {names[0]!r}?")
     raise missing_path("task.data", Path(os.path.abspath(path)))

@@ -1,6 +1,6 @@
 """Image classification with any timm model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tasks.base import Recipe, Task
+from tasks.classification.audit import audit_images
 from tasks.classification.images import ImageDataset
 from tasks.classification.inputs import resolve_inputs
 from tasks.classification.models import (
@@ -71,6 +72,10 @@ class Classification(Task):
         check_choice("split", split, self.splits)
         transform = image_transform(self.settings, self.inputs, self.facts, split == "train")
         return ImageDataset(self.splits[split], self.inputs.channels, transform)
+
+    @classmethod
+    def audit(cls, settings: Any) -> Iterator[Exception | str]:
+        return audit_images(settings)
 
     def fingerprint(self, dataset: ImageDataset) -> str:
         return dataset.split.fingerprint()

@@ -14,6 +14,8 @@ from utils.settings import BelowOne, Count, Index
 class Settings(TaskSettings):
     """Language modelling"""
 
+    INHERITED = ("tokenizer", "alphabet")
+
     model: str = "gpt"
     """gpt, the compact model in network.py; or a Hugging Face causal model, by name or folder."""
     pretrained: bool | None = None
@@ -66,6 +68,8 @@ class Settings(TaskSettings):
         self.val_data = self.val_data and _locate("task.val_data", self.val_data)
         if self.model != "gpt":
             self.model = _locate_if_local("task.model", self.model)
+            if os.path.exists(f"{self.model}/checkpoints"):
+                raise UsageError(f"{self.model} is a run. Give it as --init_from, with its model.")
         if self.tokenizer and self.tokenizer not in ("bytes", "characters"):
             self.tokenizer = _locate_if_local("task.tokenizer", self.tokenizer)
 

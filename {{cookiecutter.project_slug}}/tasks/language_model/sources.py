@@ -12,7 +12,7 @@ from tqdm import tqdm
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError
 from utils.listing import SPLIT_NAMES, walk_files
-from utils.textfiles import parse_json_lines, read_blocks
+from utils.textfiles import BLOCK_BYTES, parse_json_lines, read_blocks, stop
 
 log = logging.getLogger(__name__)
 
@@ -101,17 +101,27 @@ def _write_sample(folder: Path) -> Path:
     return path
 
 
-def read_passages(files: list[Path], settings: Settings, purpose: str) -> Iterator[Passage]:
-    """Either all have a prompt, or none."""
-    size = sum(file.stat().st_size for file in files)
+def read_passages(
+    files: list[Path],
+    settings: Settings,
+    purpose: str,
+    on_error: Callable[[UsageError], None] = stop,
+) -> Iterator[Passage]:
+    """Either all have a prompt, or none. If `on_error` returns, the reading goes on."""
+    size = sum(file.stat().st_size for file in files if file.exists())
     more = f" and {len(files) - 1:,} more" if files[1:] else ""
-    log.info("%s %s%s (%.1f MB)", purpose, files[0], more, size / 1e6)
+    log.info("%s %s%s (%s)", purpose, files[0], more, tqdm.format_sizeof(size, "B"))
+    fields: list[str] = []
     with tqdm(total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-        if JSON_LINES.search(files[0].name):
-            yield from _read_records(files, settings, bar.update)
-        else:
-            for file in files:
-                yield from _cut_between_words(read_blocks(file, advance=bar.update))
+        for file in files:
+            blocks = read_blocks(file, advance=bar.update)
+            try:
+                if JSON_LINES.search(file.name):
+                    yield from _read_records(file, blocks, settings, fields, on_error)
+                else:
+                    yield from _cut_between_words(blocks)
+            except UsageError as error:
+                on_error(error)
 
 
 def _cut_between_words(blocks: Iterable[str]) -> Iterator[Passage]:
@@ -128,17 +138,29 @@ def _cut_between_words(blocks: Iterable[str]) -> Iterator[Passage]:
 
 
 def _read_records(
-    files: list[Path], settings: Settings, advance: Callable[[int], object]
+    file: Path,
+    blocks: Iterable[str],
+    settings: Settings,
+    fields: list[str],
+    on_error: Callable[[UsageError], None],
 ) -> Iterator[Passage]:
-    fields: list[str] = []
-    for file in files:
-        for line, record in parse_json_lines(file, read_blocks(file, advance=advance)):
-            if not fields:  # the first record decides for all
-                pair = [settings.completion_field, settings.prompt_field]
-                fields = pair if all(name in record for name in pair) else [settings.text_field]
+    """The first record of all files fills in `fields`, and so decides between pairs and texts."""
+    for line, record in parse_json_lines(file, blocks, on_error):
+        if not fields:
+            pair = [settings.completion_field, settings.prompt_field]
+            fields += pair if all(name in record for name in pair) else [settings.text_field]
+        try:
             text, *prompt = (_text_of(record, name, file, line) for name in fields)
-            if text or prompt:
-                yield Passage(text, prompt[0] if prompt else None)
+        except UsageError as error:
+            on_error(error)
+            continue
+        if prompt:
+            yield Passage(text, prompt[0])
+        elif len(text) > BLOCK_BYTES:  # a tokenizer needs a hundred times a text's memory
+            starts = range(0, len(text), BLOCK_BYTES)
+            yield from _cut_between_words(text[start : start + BLOCK_BYTES] for start in starts)
+        elif text:
+            yield Passage(text)
 
 
 def _text_of(record: dict[str, Any], name: str, file: Path, line: int) -> str:

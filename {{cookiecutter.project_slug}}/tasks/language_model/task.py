@@ -1,7 +1,7 @@
 """Predict the next token: with a compact GPT from scratch, or any Hugging Face causal model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from tasks.base import Recipe, Task
+from tasks.language_model.audit import audit_texts
 from tasks.language_model.corpus import Corpus, find_alphabet
 from tasks.language_model.datasets import (
     IGNORED,
@@ -92,6 +93,10 @@ class LanguageModel(Task):
     def build_dataset(self, split: str) -> Windows | Pairs:
         check_choice("split", split, self.splits)
         return self.splits[split]
+
+    @classmethod
+    def audit(cls, settings: Any) -> Iterator[Exception | str]:
+        return audit_texts(settings)
 
     def fingerprint(self, dataset: Windows | Pairs) -> str:
         return f"{dataset.describe()} in a context of {dataset.context}, {dataset.corpus.digest}"

@@ -1,0 +1,77 @@
+"""Measure the index of a large image folder and of its table: time, memory, and workers' growth.
+
+python benchmarks/index.py
+"""
+
+import argparse
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from generated import generate_project
+
+CLASSES = 1000
+
+
+def write_data(folder: Path, files: int) -> None:
+    """Empty files with names as long as ImageNet's. Indexing never opens them."""
+    with (folder.parent / f"{folder.name}.csv").open("w") as table:
+        print("path,label", file=table)
+        for label in (f"n{number:08d}" for number in range(CLASSES)):
+            (folder / label).mkdir(parents=True)
+            for number in range(files // CLASSES):
+                (folder / label / f"{label}_{number:05d}.JPEG").touch()
+                print(f"{folder.name}/{label}/{label}_{number:05d}.JPEG,{label}", file=table)
+
+
+def private_mb() -> float:
+    found = re.findall(r"Private_Dirty:\s*(\d+)", Path("/proc/self/smaps_rollup").read_text())
+    return int(found[0]) / 1000
+
+
+def measure(data: str) -> None:
+    """In a process of its own, inside the generated project."""
+    sys.path.insert(0, ".")
+    from torch.utils.data import DataLoader
+
+    from tasks.classification.settings import Settings
+    from tasks.classification.splits import load_splits
+
+    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    train = load_splits(Settings(data=data))[1]["train"]
+    train.fingerprint()
+    seconds = time.perf_counter() - began
+    peak = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1000
+
+    def read_every_entry(_: Any) -> float:
+        start = private_mb()
+        for index in range(len(train)):
+            train.path(index), train.labels[index]
+        return private_mb() - start
+
+    (growth,) = DataLoader([0], num_workers=1, collate_fn=read_every_entry)  # type: ignore[arg-type,var-annotated]
+    print(f"{Path(data).name}: {seconds:.1f} s, peak +{peak:.0f} MB, a worker +{growth:.1f} MB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Measure the index of large image sets.")
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    if data := parser.parse_args().measure:
+        measure(data)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        project = generate_project(Path(scratch))
+        for files in (130_000, 1_300_000):
+            write_data(folder := Path(scratch, f"{files}_files"), files)
+            for data in (folder, f"{folder}.csv"):
+                command = [sys.executable, Path(__file__).resolve(), "--measure", data]
+                subprocess.run(command, cwd=project, check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""Tell images from other files, and decode them to what a viewer would show."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from utils.errors import UnreadableSample, UsageError
+
+MOST_PIXELS = 250_000_000
+BACKGROUND = "white"
+"""What shows through where an image is transparent."""
+
+# By content, and no others: Pillow would hand an EPS file to Ghostscript, whatever its name.
+FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000"]
+EXTENSIONS = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
+EXTENSIONS |= {".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif"}
+FOREIGN_EXTENSIONS = {".cr2", ".cr3", ".nef", ".arw", ".dng", ".raf", ".orf", ".rw2"}
+FOREIGN_EXTENSIONS |= {".dcm", ".jxl", ".svg", ".psd", ".eps", ".exr", ".tga"}
+"""Images that must be converted first. Of a camera's raw file, Pillow would read the thumbnail."""
+NOTE_EXTENSIONS = {".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".xmp", ".yaml"}
+HEIC_REMEDY = "HEIC needs a plug-in: run `pip install pillow-heif`, or convert it to JPEG"
+
+Image.MAX_IMAGE_PIXELS = MOST_PIXELS
+if importlib.util.find_spec("pillow_heif"):
+    importlib.import_module("pillow_heif").register_heif_opener()
+    FORMATS.append("HEIF")
+
+
+def suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
+def is_image(path: str) -> bool:
+    """By its extension or, if that says nothing, by its content."""
+    extension = suffix(path)
+    if extension in (".heic", ".heif") and "HEIF" not in FORMATS:
+        raise UsageError(f"cannot read {path}. {HEIC_REMEDY}.")
+    if extension in EXTENSIONS:
+        return True
+    if extension in NOTE_EXTENSIONS or extension in FOREIGN_EXTENSIONS or not os.path.isfile(path):
+        return False
+    try:
+        with _open(Path(path)):
+            return True
+    except UnreadableSample:
+        return False
+
+
+def read_image(path: Path) -> Image.Image:
+    """The image the right way up, as 8-bit grey (mode L) or colour (mode RGB)."""
+    with _open(path) as image:
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return _to_8_bits(image)
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[Image.Image]:
+    """A broken file is broken at every start, so a run can skip it and stay exact. A disk's
+    error may pass, so it ends the run.
+    """
+    try:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            start = file.read(12)
+            try:
+                image = Image.open(file, formats=FORMATS)
+                if image.width * image.height > MOST_PIXELS:
+                    raise Image.DecompressionBombError
+                yield image
+            except Exception as error:  # a decoder can raise nearly anything
+                if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (
+                    None,
+                    22,
+                ):
+                    raise  # 22 is a seek to where a broken header points
+                raise UnreadableSample(f"{path}: {_explain(error, start)}") from error
+    except OSError as error:
+        raise UsageError(f"cannot read the image {path}: {error.strerror}.") from error
+
+
+def _explain(error: Exception, start: bytes) -> str:
+    if not start:
+        return "the file is empty"
+    if isinstance(error, Image.DecompressionBombError):
+        return f"it has over {MOST_PIXELS:,} pixels"
+    if isinstance(error, UnidentifiedImageError):
+        is_heic = start[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1") and "HEIF" not in FORMATS
+        return HEIC_REMEDY if is_heic else f"it is no image of a known format, but starts {start!r}"
+    return str(error) or type(error).__name__
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # `convert` would clip nearly all of it to white
+        image = _scale_down(image)
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if not image.has_transparency_data:
+        return image if image.mode == mode else image.convert(mode)
+    # What lies under a transparent pixel is arbitrary, and often the colour of the drawing itself.
+    image = image if image.mode in ("LA", "RGBA") else image.convert("RGBA")
+    flat = Image.new(mode, image.size, BACKGROUND)
+    flat.paste(image, mask=image)
+    return flat
+
+
+def _scale_down(image: Image.Image) -> Image.Image:
+    values, top = np.asarray(image), 1 if image.mode == "F" else 65535
+    if not 0 <= values.min() <= values.max() <= top:
+        raise ValueError(f"its values run from {values.min()} to {values.max()}, not 0 to {top}")
+    grey = (values * 255 + 0.5 if image.mode == "F" else values >> 8).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = Image.new("L", (1, 1), BACKGROUND).tobytes()[0]
+    return Image.fromarray(grey)

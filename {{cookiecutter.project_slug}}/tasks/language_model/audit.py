@@ -1,0 +1,29 @@
+"""For `train.py --check`: read every line, and look for texts that are in two splits."""
+
+from collections.abc import Iterator
+
+from tasks.language_model.settings import Settings
+from tasks.language_model.sources import find_files, read_passages
+from utils.errors import UsageError
+
+SHORTEST_LEAK = 20  # characters; "Yes." may well be in both
+
+
+def audit_texts(settings: Settings) -> Iterator[Exception | str]:
+    files = find_files(settings)
+    held_out: dict[int, str] = {}
+    for split in sorted(files, key="train".__eq__):  # the large one last, so that it is not kept
+        errors: list[UsageError] = []
+        leaks = []
+        for passage in read_passages(files[split], settings, "Reading", errors.append):
+            text = (passage.prompt or "") + passage.text
+            if len(text) < SHORTEST_LEAK or passage.continues:
+                continue
+            if split != "train":
+                held_out[hash(text)] = split
+            elif hash(text) in held_out:
+                leaks.append((held_out[hash(text)], text[:60]))
+        yield from errors
+        if leaks:
+            other, text = leaks[0]
+            yield f"{len(leaks)} text(s) are in both train and {other}, such as {text!r}"
