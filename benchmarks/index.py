@@ -69,7 +69,7 @@ def main() -> None:
         for files in (130_000, 1_300_000):
             write_data(folder := Path(scratch, f"{files}_files"), files)
             for data in (folder, f"{folder}.csv"):
-                command = [sys.executable, Path(__file__).resolve(), "--measure", data]
+                command = [sys.executable, str(Path(__file__).resolve()), "--measure", str(data)]
                 subprocess.run(command, cwd=project, check=True)
 
 

@@ -1,5 +1,6 @@
 """The CUDA paths that one GPU can show."""
 
+from functools import partial
 from signal import SIGUSR1
 
 import pytest
@@ -8,10 +9,10 @@ import torch.distributed as dist
 from torch import nn
 
 from support.faults import in_update, send
-from support.processes import on_ranks
+from support.processes import on_ranks, start_training
 from support.projects import EVERYTHING, assert_same_run, parameter_distance, rows
 from support.texts import TINY_GPT, TINY_HF
-from utils.distributed import reduce_tensor
+from utils.distributed import init_training, reduce_tensor
 from utils.parallel import _DataParallel
 from utils.seeding import set_random_seed
 
@@ -42,7 +43,16 @@ def test_a_deterministic_run_resumes_exactly(train, resume, run, tmp_path, ranks
 
 def test_any_number_of_processes_draws_the_same_masks(train, tmp_path, monkeypatch):
     def flags(name):
-        return [tmp_path / name, *ON_GPU, "--device", "cuda:0", "--precision", "fp32"]
+        return [
+            tmp_path / name,
+            *ON_GPU,
+            "--device",
+            "cuda:0",
+            "--precision",
+            "fp32",
+            "--tf32",
+            "false",
+        ]
 
     for ranks in (1, 2):
         train(*flags(str(ranks)), "--optimizer.name", "sgd", "--steps", 3, ranks=ranks).expect()
@@ -67,6 +77,51 @@ def test_a_language_model_resumes_exactly(train_text, hf_model, run, tmp_path, k
     train_text(run, *flags, "--stop_at", 7, ranks=1).expect()
     train_text(run, ranks=1).expect()
     assert_same_run(run, tmp_path / "unbroken")
+
+
+def _forbid_waiting():
+    """From within step 3 to within step 9, none of which logs."""
+    in_update(3, partial(torch.cuda.set_sync_debug_mode, "error"))()
+    in_update(9, partial(torch.cuda.set_sync_debug_mode, "default"))()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [(None, []), (1, ["--precision", "fp16", "--clip.mode", "agc"]), (1, ["--parallel", "fsdp"])],
+    ids=["bf16", "ddp fp16", "fsdp"],
+)
+def test_a_step_that_does_not_log_never_waits_for_the_gpu(train, run, ranks, flags):
+    flags = [*EVERYTHING, "--device", "cuda", *flags]
+    flags += [word for what in ("log", "eval", "save") for word in (f"--{what}_every", 10)]
+    train(run, *flags, ranks=ranks, before=[_forbid_waiting]).expect()
+    train(run / "logs often", *flags, "--log_every", 5, before=[_forbid_waiting]).expect(1)
+
+
+def test_a_compiled_run_resumes_exactly_and_can_be_profiled(custom_project, run, tmp_path):
+    def train(run, *flags):
+        flags = ["--output_dir", run, "--steps", 20, "--compile", "--deterministic", *flags]
+        return start_training(custom_project, flags).wait().expect()
+
+    assert "Self CUDA" in train(tmp_path / "unbroken", "--profile").output
+    train(run, "--stop_at", 7)
+    train(run)
+    assert_same_run(run, tmp_path / "unbroken")
+
+
+def _rounding_error(world):
+    matrix = torch.randn(512, 512, device=world.device)
+    errors = []
+    for tf32 in (True, False):
+        init_training("cuda", tf32=tf32)
+        errors.append((matrix @ matrix - matrix.double() @ matrix.double()).abs().max().item())
+    return errors
+
+
+def test_tf32_is_a_setting():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs TF32")
+    ((coarse, fine),) = on_ranks(None, _rounding_error, device="cuda")
+    assert coarse > 20 * fine
 
 
 def _reduce(world):

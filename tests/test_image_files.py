@@ -10,7 +10,7 @@ from signal import SIGKILL
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image
 
 from support.faults import in_update, send
 from support.processes import on_ranks
@@ -58,13 +58,15 @@ def encoded(kind="PNG", size=(64, 64)):
 )
 def test_every_format_and_mode_by_content(tmp_path, kind, mode, colour, expected):
     Image.new(mode, (8, 8), colour).save(tmp_path / "wrong.JPG", kind)
-    assert read_image(tmp_path / "wrong.JPG").getpixel((4, 4)) == pytest.approx(expected, abs=3)
+    assert read_image(tmp_path / "wrong.JPG")[4, 4].tolist() == pytest.approx(
+        np.ravel(expected), abs=3
+    )
 
 
 @pytest.mark.parametrize(("mode", "colour"), [("P", 0), ("L", 9), ("RGB", ORANGE), ("I;16", 900)])
 def test_a_transparent_colour_shows_white(tmp_path, mode, colour):
     Image.new(mode, (2, 2), colour).save(tmp_path / "a.png", transparency=colour)
-    assert np.asarray(read_image(tmp_path / "a.png")).min() == 255
+    assert read_image(tmp_path / "a.png").min() == 255
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
@@ -78,7 +80,7 @@ def test_all_eight_orientations_load_upright(tmp_path, kind):
         Image.fromarray(pixels).save(
             tmp_path / "a", kind, exif=exif, quality=95 if kind != "TIFF" else None
         )
-        loaded = np.asarray(ImageOps.grayscale(read_image(tmp_path / "a")))
+        loaded = read_image(tmp_path / "a")[..., 0]
         assert np.abs(loaded.astype(int) - upright).mean() < 2, orientation
 
 
@@ -95,6 +97,7 @@ def png_header(width, height):
         (b"<html>404</html>", "no image of a known format"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "no image of a known format"),
         (b"\0\0\0\x18ftypheic" + bytes(50), "pip install pillow-heif"),
+        (png_header(5000, 2), "over 1000 times the other"),
         (png_header(16_000, 16_000), "over 250,000,000 pixels"),
         (png_header(10**6, 10**6), "over 250,000,000 pixels"),
     ],
@@ -170,7 +173,7 @@ def test_nested_and_oddly_named_images_count_and_others_are_counted(tmp_path, ca
         1,
         2,
     ]
-    assert all(splits["train"].open(index) for index in range(7))
+    assert all(splits["train"].read(index).any() for index in range(7))
     assert "Ignoring 1 image(s) that must be converted" in caplog.text
 
 

@@ -9,7 +9,7 @@ from support.projects import generate
 UNSEEDED = (
     "tasks/classification/images.py",
     "        return self.transform(image),",
-    "        image = image.rotate(np.random.default_rng().uniform(0, 90))\n"
+    "        image = image.roll(int(np.random.default_rng().integers(30)), 1)\n"
     "        return self.transform(image),",
 )
 MEAN_IN_THE_TASK = ("tasks/classification/task.py", 'reduction="sum"', 'reduction="mean"')

@@ -115,6 +115,9 @@ class Config:
     they go to the files alone, and the progress bar shows the loss."""
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints stay. The best stays too."""
+    background_save: bool = True
+    """Write checkpoints while training goes on. It keeps a copy of the state in CPU memory, and
+    so is never done under fsdp."""
     best_metric: str | None = None
     """The validation metric that checkpoints/best follows. null: the task's main one."""
 
@@ -142,6 +145,8 @@ class Config:
     """auto: bf16 on GPUs that have it, fp16 on older ones, fp32 on the CPU."""
     deterministic: bool = False
     """Only kernels that repeat bit for bit. Slower; on GPUs, an exact resume needs it."""
+    tf32: bool = True
+    """Let GPUs since Ampere multiply fp32 numbers with 10 bits of mantissa, much faster."""
     compile: bool = False
     """Run the model through torch.compile."""
     num_workers: Index | Literal["auto"] = "auto"
@@ -157,6 +162,8 @@ class Config:
 
     logger_rank: Index = 0
     """The rank that prints, logs and saves."""
+    profile: bool = False
+    """Trace steps 6 to 10 of this start with torch.profiler, into the run's profile/."""
     quiet: bool = False
     """Print nothing but warnings and errors. The log files stay complete."""
     stdout_only: bool = False
@@ -177,4 +184,4 @@ class Config:
 FIXED_FOR_A_RUN = ("seed", "optimizer.name", "task.name", "task.model", "task.tokenizer")
 
 # These belong to one start, and are left out of the run folder's config.yaml.
-NOT_SAVED = ("output_dir", "check", "stop_at", "accumulation_steps", "dist_url", "quiet")
+NOT_SAVED = ("output_dir", "check", "stop_at", "accumulation_steps", "dist_url", "quiet", "profile")

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from config import Config
 from preflight import check_run
 from tasks.base import Task, choose_best_metric, create_task
+from utils.background import BackgroundWriter
 from utils.checkpoint import Stateful, check_finite, load_checkpoint, save_checkpoint
 from utils.clipping import dispatch_clip_grad
 from utils.data import SampleStream, plan_batches
@@ -36,6 +37,7 @@ from utils.modules import freeze_batch_norm, freeze_parts, set_dropout
 from utils.optim import set_optim
 from utils.parallel import choose_parallel, place_model, wrap_model
 from utils.precision import get_autocast, get_loss_scaler, resolve_precision
+from utils.profiling import get_profiler
 from utils.reporting import Reporter, log_banner
 from utils.resume import find_checkpoint
 from utils.runs import create_run_dir, record_start
@@ -71,6 +73,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
     world = init_training(
         cfg.device,
         deterministic=cfg.deterministic,
+        tf32=cfg.tf32,
         logger_rank=cfg.logger_rank,
         dist_url=cfg.dist_url,
         timeout_minutes=cfg.timeout_minutes,
@@ -92,7 +95,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
     checkpoint, progress = run_on_rank(cfg.logger_rank, lambda: find_checkpoint(output_dir))
 
     # ---- Data ----
-    set_random_seed(cfg.seed)  # the same on all ranks, so that they build the same task and model
+    set_random_seed(cfg.seed)  # the same on all ranks, so that they build the same task
     task = create_task(cfg.task)
     train_set, val_set = task.build_dataset("train"), task.build_dataset("val")
     progress.check_data({"train": task.fingerprint(train_set), "val": task.fingerprint(val_set)})
@@ -121,6 +124,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
         return 0
 
     # ---- Model and optimizer ----
+    set_random_seed(cfg.seed)  # again: one rank may have drawn more, say to build a cache
     task.setup(world.device)
     model = build_model(cfg, task, resuming=checkpoint is not None)
     if world.is_logger and checkpoint is None:
@@ -187,7 +191,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
         record_start(run_dir, settings_to_save(cfg))
         log_banner(world, parallel, banner)
         reporter = Reporter(run_dir, world.rank, progress.finished_step, total_steps, cfg.quiet)
-    saved_step = progress.step
+    saved_step, writer = progress.step, BackgroundWriter()
 
     def update(step: Step, counts: list[float], total_count: float) -> Tensor:
         """One optimizer step. The counts are this rank's micro-batches', and the whole step's."""
@@ -243,11 +247,12 @@ def main(cfg: Config, stop: StopRequest) -> int:
             best_step=progress.best_step,
             keep=cfg.keep_checkpoints,
             writer_rank=cfg.logger_rank,
+            background=writer if cfg.background_save and parallel != "fsdp" else None,
         )
         saved_step = progress.step
 
     # ---- The loop ----
-    with reporter:
+    with reporter, writer, get_profiler(cfg.profile, run_dir, world) as profiler:
         if progress.pending_row is not None:  # eval_at_start, or a stop cut an evaluation short
             report(progress.pending_row, with_evaluation=True)
             save()
@@ -271,10 +276,13 @@ def main(cfg: Config, stop: StopRequest) -> int:
                 )
             if progress.step % save_every == 0 or progress.step == progress.best_step:
                 save()
+            writer.check()
+            profiler.step()
         if saved_step != progress.step:
             save()
 
-    _, stop_signal = agree_on_step(0, stop.received)  # one may have come in an evaluation
+    # No rank exits before the last write is done. A signal may have come in an evaluation.
+    _, stop_signal = agree_on_step(0, stop.received)
     if progress.finished_step < total_steps:
         log.info("Stopped at step %d. To go on: --output_dir %s", progress.step, run_dir)
     else:

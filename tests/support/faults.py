@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from functools import partial
 
 
@@ -46,8 +47,14 @@ def _plant(name, call, actions):
 
 
 def in_update(number, *actions):
-    """In the n-th update of this start."""
-    return before_call("tasks.base.Task.after_update", number, *actions)
+    """In the n-th update of this start, once the saves before it are written."""
+    return before_call("tasks.base.Task.after_update", number, await_saves, *actions)
+
+
+def await_saves():
+    for thread in threading.enumerate():
+        if thread.name == "checkpoint writer":
+            thread.join()
 
 
 def in_evaluation(*actions):
@@ -60,7 +67,16 @@ def in_start_up(*actions):
 
 
 def in_save(*actions):
-    return before_call("torch.save", 2, *actions)
+    """In the middle of this start's first write, which the next step then waits for."""
+    return partial(_in_save, actions)
+
+
+def _in_save(actions):
+    before_call("torch.save", 2, *actions)()
+    from utils.background import BackgroundWriter
+
+    start = BackgroundWriter.start
+    BackgroundWriter.start = lambda *arguments: (start(*arguments), await_saves())
 
 
 def kill_in_save(operation):
@@ -86,6 +102,7 @@ def _kill_in_save(operation):
     def save_checkpoint(*args, **kwargs):
         saving.extend([] if seen else [True])
         original(*args, **kwargs)
+        await_saves()
         saving.clear()
 
     sys.addaudithook(audit)

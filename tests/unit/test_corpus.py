@@ -127,7 +127,7 @@ def test_the_end_is_held_out_and_each_token_counts_once(load, tmp_path, most, he
     firsts = set()
     for seed in range(9):
         order = task.epoch_indices(train, torch.Generator().manual_seed(seed))
-        seen = torch.stack([train[index][1] for index in order.tolist()]).flatten().sort().values
+        seen = torch.stack([train[index][1] for index in order]).flatten().sort().values
         assert (seen.diff() == 1).all() and seen[-1] < 1000 - held < len(seen) + 17
         firsts.add(int(seen[0]))
     assert len(firsts) > 3

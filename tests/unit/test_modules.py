@@ -78,7 +78,7 @@ class Hub:
 
     @staticmethod
     def from_pretrained(name, local_files_only=False):
-        folder = Path(name)
+        folder = Path(name.removeprefix("hub:"))
         if not local_files_only:
             (folder / f"download by {os.getpid()}").touch()
             wait_for(lambda: len(list(folder.glob("miss*"))) == 3, "the other ranks")
@@ -90,7 +90,7 @@ class Hub:
 
 
 def _load(world, folder):
-    return [load_hf(Hub, str(folder)) for _ in range(2)]
+    return [load_hf(Hub, f"hub:{folder}") for _ in range(2)]
 
 
 def test_load_hf_downloads_once_a_node(tmp_path):

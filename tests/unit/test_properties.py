@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from utils.data import SampleStream, StreamSampler, plan_batches, split_evaluation
+from utils.data import SampleStream, Shuffled, StreamSampler, plan_batches, split_evaluation
 from utils.errors import UsageError
 from utils.schedulers import get_scheduler
 
@@ -77,3 +77,16 @@ def test_a_schedule_rises_to_the_peak_and_falls_to_the_floor(name, warmup, decay
     assert all(a < b for a, b in itertools.pairwise(rates[:warmup]))
     assert all(a >= b - 1e-12 for a, b in itertools.pairwise(rates[warmup:]))
     assert rates[total:] == pytest.approx([1 if name == "constant" else floor] * 3)
+
+
+@given(st.integers(1, 300), st.integers(0, 2**32))
+def test_a_lazy_shuffle_is_a_permutation(length, seed):
+    items = range(5, 5 + 3 * length, 3)
+    assert sorted(Shuffled(items, torch.Generator().manual_seed(seed))) == [*items]
+
+
+@pytest.mark.parametrize("length", [10**4, 10**12])
+def test_a_lazy_shuffle_has_no_pattern(length):
+    order = torch.tensor(Shuffled(range(length), torch.Generator().manual_seed(0))[:3001]).double()
+    for values in (order[1:], order.diff() % length):
+        assert (values.histc(10, 0, length) - 300).abs().max() < 60

@@ -4,7 +4,7 @@ import difflib
 import importlib
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -87,7 +87,7 @@ class Task(ABC):
     def collate(self, samples: list[Any]) -> Any:
         return default_collate(samples)
 
-    def epoch_indices(self, dataset: Any, generator: torch.Generator) -> Tensor | Sequence[int]:
+    def epoch_indices(self, dataset: Any, generator: torch.Generator) -> Tensor | Iterable[int]:
         """An epoch's order, drawn from `generator` alone. All epochs have the same length."""
         return torch.randperm(len(dataset), generator=generator)
 
@@ -101,7 +101,9 @@ class Task(ABC):
         task = cls(settings)
         for split in ("train", "val"):
             dataset: Any = task.build_dataset(split)
-            yield from filter(None, scan(partial(_read_sample, dataset), len(dataset), split))
+            yield from filter(
+                None, scan(partial(_read_sample, dataset), len(dataset), f"Reading {split}")
+            )
 
     def recipe(self, model: nn.Module, optimizer: str) -> Recipe:
         return Recipe(lr={"adamw": 1e-3, "sgd": 0.05}[optimizer])

@@ -1,5 +1,7 @@
 """The rules that a task must keep for runs to be repeatable and metrics exact."""
 
+from itertools import islice
+
 import pytest
 import torch
 
@@ -23,7 +25,7 @@ def test_the_seed_decides_the_data_and_the_loss(task):
     for _ in range(2):
         seed_cpu(1)
         order = task.epoch_indices(dataset, torch.Generator().manual_seed(0))
-        batch = task.collate([dataset[int(index)] for index in order[:8]])
+        batch = task.collate([dataset[int(index)] for index in islice(order, 8)])
         losses.append(task.loss(model.train(), batch, 0)[0].item())
         model = build(task)
     assert losses[0] == losses[1], (

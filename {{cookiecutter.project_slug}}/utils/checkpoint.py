@@ -12,6 +12,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from utils.background import BackgroundWriter
 from utils.distributed import gather_objects, get_rank, run_on_rank
 from utils.errors import RunError, UsageError
 from utils.files import sync_folder, synced_file, write_atomically
@@ -45,11 +47,13 @@ def save_checkpoint(
     best_step: int | None = None,
     keep: int | None = None,
     writer_rank: int = 0,
+    background: BackgroundWriter | None = None,
 ) -> Path:
     """Save named objects, one of them `model`, as `directory/step_N`. Every rank must call it.
 
     Then link `latest` to it and `best` to `best_step`, and prune all but the last `keep` and
     the best. State dicts may hold tensors, numbers, text, None, lists, tuples and plain dicts.
+    With `background`, it returns as soon as the state is copied.
     """
     for item in state.values():
         if isinstance(item, nn.Module):
@@ -57,14 +61,18 @@ def save_checkpoint(
     states = {name: _state_dict(item, get_rank() == writer_rank) for name, item in state.items()}
     folder = step_folder(Path(directory), step)
 
-    def write() -> None:
-        header = {"format_version": FORMAT_VERSION, "step": step, "contents": list(state)}
-        _write_folder(folder, states, {**header, **(meta or {})})
+    meta = {"format_version": FORMAT_VERSION, "step": step, "contents": list(state), **(meta or {})}
+
+    def write(states: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
+        _write_folder(folder, states, meta)
         update_links(folder, best_step)
         if keep is not None:
             _prune(folder, keep)
 
-    run_on_rank(writer_rank, write)
+    if background is None:
+        run_on_rank(writer_rank, lambda: write(states, meta))
+    elif get_rank() == writer_rank:
+        background.start(partial(write, *background.copy((states, meta))))
     return folder
 
 
@@ -157,7 +165,9 @@ def _is_finite(value: object) -> bool:
     """A buffer may hold minus infinity, as attention masks do."""
     if not isinstance(value, Tensor) or not value.is_floating_point():
         return True
-    own = local_part(value)
+    own = local_part(value).detach()
+    if own.sum(dtype=torch.float32).isfinite():  # ten times quicker, but it can overflow
+        return True
     return bool((own.isfinite() if isinstance(value, nn.Parameter) else own < torch.inf).all())
 
 

@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -125,6 +125,28 @@ def _multiples_near(number: int, unit: int) -> str:
     return " or ".join(map(str, sorted(multiples)))
 
 
+class Shuffled(Sequence[int]):
+    """A range in random order, at no cost for its length: each item is worked out on demand."""
+
+    def __init__(self, items: range, generator: torch.Generator) -> None:
+        self.items, self.side = items, math.isqrt(len(items)) + 1
+        self.keys = torch.randint(2**62, (4,), generator=generator).tolist()
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, place: Any) -> Any:
+        place = range(len(self))[place]
+        if isinstance(place, range):
+            return [self[each] for each in place]
+        while True:  # a Feistel cipher permutes a square; go on until the result is in range
+            row, column = divmod(place, self.side)
+            for key in self.keys:
+                row, column = column, (row + derive_seed(key, column)) % self.side
+            if (place := row * self.side + column) < len(self):
+                return self.items[place]
+
+
 class SampleStream:
     """The training data as one endless list of indices: epoch after epoch, each in its own order.
 
@@ -147,7 +169,8 @@ class SampleStream:
                 self._epoch, self._indices = epoch, self._draw(epoch)
             if len(self._indices) != self.epoch_length:
                 raise UsageError("epoch_indices must give the same number of indices every epoch.")
-            indices += self._indices[offset : offset + count - len(indices)].tolist()
+            part = self._indices[offset : offset + count - len(indices)]
+            indices += part.tolist() if isinstance(part, Tensor) else part
         return indices
 
     def steps_until(self, epochs: float, position: int, batch_size: int) -> int:
@@ -155,11 +178,13 @@ class SampleStream:
         samples = round(epochs * self.epoch_length, 6)  # 1.1 * 100 is a hair above 110
         return max(0, math.ceil((samples - position) / batch_size))
 
-    def _draw(self, epoch: int) -> Tensor:
+    def _draw(self, epoch: int) -> Tensor | Shuffled:
         generator = torch.Generator().manual_seed(derive_seed(self.seed, "epoch", epoch))
         with preserve_rng():
             seed_cpu(self.seed, "global epoch", epoch)  # in case `order` forgets its generator
             order = self.order(generator)
+            if isinstance(order, Shuffled):
+                return order
             return torch.as_tensor(order if hasattr(order, "shape") else list(order))
 
 

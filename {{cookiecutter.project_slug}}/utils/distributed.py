@@ -61,6 +61,7 @@ def init_training(
     device: str = "auto",
     *,
     deterministic: bool = False,
+    tf32: bool = True,
     logger_rank: int = 0,
     dist_url: str | None = None,
     timeout_minutes: float = 30,
@@ -73,6 +74,7 @@ def init_training(
     chosen = _pick_device(device, launch)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     cpus = cpus_per_process(launch)
     torch.set_num_threads(num_threads or min(cpus, torch.get_num_threads()))
 

@@ -205,7 +205,7 @@ def _preserve_buffers(model: nn.Module) -> Iterator[None]:
 def to_device(data: Any, device: torch.device) -> Any:
     """Move all tensors in a batch, which may be any nest of tuples, lists and dicts."""
     if isinstance(data, torch.Tensor):
-        return data.to(device, non_blocking=device.type == "cuda")
+        return _send(data, device) if device.type == "cuda" and data.is_cpu else data.to(device)
     if hasattr(data, "to"):  # such as a PackedSequence, or a tokenizer's output
         return data.to(device)
     if isinstance(data, Mapping):
@@ -214,3 +214,18 @@ def to_device(data: Any, device: torch.device) -> Any:
         moved = [to_device(value, device) for value in data]
         return type(data)(*moved) if hasattr(data, "_fields") else type(data)(moved)
     return data
+
+
+def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """On a stream of its own, so that the copy overlaps with what the GPU still has to do."""
+    copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(copying):
+        tensor = tensor.to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    tensor.record_stream(computing)  # or the next copy could be given its memory too early
+    return tensor
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,5 +1,7 @@
 """Running averages over batches and ranks, and the clock."""
 
+import resource
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -86,6 +88,15 @@ def get_timepc(cuda_synchronize: bool = False) -> float:
     return time.perf_counter()
 
 
+def peak_memory() -> int:
+    """The most bytes that this process has had on its GPU or, without one, in RAM."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
 class Speedometer:
     """Samples and `unit`s a second since `restart`, and the share spent waiting for data."""
 
@@ -106,4 +117,5 @@ class Speedometer:
             return {}
         seconds = get_timepc(cuda_synchronize=True) - self._start
         rates = {f"{self.unit}_per_s": self._units, "samples_per_s": self._samples}
-        return {key: total / seconds for key, total in (rates | {"data_wait": self._wait}).items()}
+        row = {key: total / seconds for key, total in (rates | {"data_wait": self._wait}).items()}
+        return row | {"memory_gb": peak_memory() / 1e9}

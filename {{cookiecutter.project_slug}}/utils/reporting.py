@@ -6,6 +6,7 @@ import math
 import os
 import sys
 import textwrap
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
@@ -18,6 +19,8 @@ from utils.files import write_atomically
 from utils.logs import FILE_ONLY, init_tb_logger
 
 log = logging.getLogger(__name__)
+
+LARGE_WAIT, SECONDS_BEFORE_HINT = 0.3, 20
 
 
 def log_banner(world: World, parallel: str, facts: Mapping[str, object]) -> None:
@@ -39,6 +42,7 @@ class Reporter:
         self, run_dir: Path, rank: int, finished_step: int, total_steps: int, quiet: bool = False
     ) -> None:
         self.total_steps = total_steps
+        self.starved_since: float | None = None
         _drop_rows_after(finished_step, run_dir / "metrics.jsonl")
         self.rows = (run_dir / "metrics.jsonl").open("a", encoding="utf-8")
         self.tensorboard = init_tb_logger(
@@ -81,6 +85,22 @@ class Reporter:
             log.info("%s  val: %s", where, _format(val))
         shown = {k: v for k, v in train.items() if k == "loss" or k.endswith("_per_s")}
         self.bar.set_postfix_str(_format(shown), refresh=False)
+        self._watch_data_wait(train.get("data_wait", 0))
+
+    def _watch_data_wait(self, share: float) -> None:
+        """Give one hint, when the share has stayed large for a while."""
+        if self.starved_since == math.inf:
+            return
+        self.starved_since = (
+            (self.starved_since or time.monotonic()) if share > LARGE_WAIT else None
+        )
+        if self.starved_since and time.monotonic() - self.starved_since >= SECONDS_BEFORE_HINT:
+            self.starved_since = math.inf
+            log.info(
+                "Hint: %.0f%% of the time goes to waiting for data. Try more --num_workers and "
+                "CPUs, a local disk, or for images --task.cache_side.",
+                100 * share,
+            )
 
     def show(self, step: int, examples: Mapping[str, str]) -> None:
         for name, text in examples.items():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
@@ -19,14 +20,20 @@ CHUNK = 16
 MOST_WORKERS = 16
 
 
-def scan(function: Callable[[int], T], length: int, name: str) -> Iterator[T | UsageError]:
+def scan(function: Callable[[int], T], length: int, purpose: str) -> Iterator[T | UsageError]:
     """The results in order. An error is a result too, so one bad sample hides no other."""
     workers = min(cpus_per_process(find_launcher()), MOST_WORKERS, length // (4 * CHUNK))
-    loader = DataLoader(_Calls(function, length), CHUNK, num_workers=workers, collate_fn=list)
-    log.info("Reading the %s %s samples", f"{length:,}", name)
+    loader = DataLoader(
+        _Calls(function, length),
+        CHUNK,
+        num_workers=workers,
+        collate_fn=list,
+        generator=torch.Generator(),
+    )
+    log.info("%s: %s samples", purpose, f"{length:,}")
     with shield_children():
         chunks = iter(loader)
-    with tqdm(total=length, desc=name, leave=False, disable=None) as bar:
+    with tqdm(total=length, desc=purpose, leave=False, disable=None) as bar:
         for chunk in chunks:
             yield from chunk
             bar.update(len(chunk))

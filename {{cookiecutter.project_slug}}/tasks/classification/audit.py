@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,13 +17,15 @@ log = logging.getLogger(__name__)
 
 
 def audit_images(settings: Settings) -> Iterator[Exception | str]:
-    classes, splits = load_splits(settings)
+    classes, splits = load_splits(replace(settings, cache_side=None))
     if splits["val"] is splits.get("test"):
         del splits["test"]
     _log_class_counts(classes, splits)
     first_seen: dict[bytes, tuple[str, int]] = {}
     for name, split in splits.items():
-        for index, outcome in enumerate(scan(partial(_digest, split), len(split), name)):
+        for index, outcome in enumerate(
+            scan(partial(_digest, split), len(split), f"Reading {name}")
+        ):
             if isinstance(outcome, Exception):
                 yield outcome
                 continue
@@ -40,8 +43,8 @@ def audit_images(settings: Settings) -> Iterator[Exception | str]:
 
 def _digest(split: Split, index: int) -> bytes:
     """Of the pixels, so that a copy under another name or with other tags is found too."""
-    image = split.open(index)
-    return hashlib.sha1(repr(image.size).encode() + image.tobytes()).digest()
+    pixels = split.read(index)
+    return hashlib.sha1(repr(pixels.shape).encode() + pixels.tobytes()).digest()
 
 
 def _describe(split: Split, index: int) -> str:

@@ -7,13 +7,16 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+import simplejpeg
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from utils.errors import UnreadableSample, UsageError
 
 MOST_PIXELS = 250_000_000
+MOST_ELONGATION = 1000  # a resize of the short side makes a long strip huge
 BACKGROUND = "white"
 """What shows through where an image is transparent."""
 
@@ -53,12 +56,29 @@ def is_image(path: str) -> bool:
         return False
 
 
-def read_image(path: Path) -> Image.Image:
-    """The image the right way up, as 8-bit grey (mode L) or colour (mode RGB)."""
+def read_image(path: Path, least_side: int | None = None) -> np.ndarray:
+    """The image the right way up, as uint8 (height, width, channel) with 1 or 3 channels.
+
+    A large JPEG is decoded at a half, a quarter or an eighth, down to a short side of `least_side`.
+    """
     with _open(path) as image:
+        if least_side and min(image.size) >= 2 * least_side:
+            image.draft(None, (least_side, least_side))
+        elif (pixels := _read_plain_jpeg(image)) is not None:
+            return pixels
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
-        return _to_8_bits(image)
+        return np.atleast_3d(np.array(_to_8_bits(image)))
+
+
+def _read_plain_jpeg(image: Any) -> np.ndarray | None:
+    """Pillow's very pixels, without its two copies. It is left all that is odd, or broken."""
+    is_plain = image.format == "JPEG" and image.mode in ("L", "RGB")
+    if is_plain and image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
+        with contextlib.suppress(ValueError):
+            image.fp.seek(0)
+            return simplejpeg.decode_jpeg(image.fp.read(), "GRAY" if image.mode == "L" else "RGB")
+    return None
 
 
 @contextlib.contextmanager
@@ -73,6 +93,8 @@ def _open(path: Path) -> Iterator[Image.Image]:
                 image = Image.open(file, formats=FORMATS)
                 if image.width * image.height > MOST_PIXELS:
                     raise Image.DecompressionBombError
+                if max(image.size) > MOST_ELONGATION * min(image.size):
+                    raise ValueError(f"one side is over {MOST_ELONGATION} times the other")
                 yield image
             except Exception as error:  # a decoder can raise nearly anything
                 if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (

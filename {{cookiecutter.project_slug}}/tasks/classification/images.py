@@ -1,6 +1,7 @@
 """Labelled images, as files or in memory, and the data set that serves them."""
 
 import hashlib
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -8,11 +9,13 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from PIL import Image
+import torch
 from torch import Tensor
 from torch.utils.data import Dataset
+from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from tasks.classification.decoding import read_image
+from utils.caching import MappedArray
 from utils.errors import UsageError, unknown
 from utils.listing import normal_name
 
@@ -27,6 +30,9 @@ class Split:
     root: Path | None = None
     groups: np.ndarray | None = None
     """A number for each image. Those with the same one stay in one split."""
+    cache: MappedArray | None = None
+    slots: np.ndarray | None = None
+    """For each image, its offset in the cache and its shape."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -34,14 +40,18 @@ class Split:
     def path(self, index: int) -> Path:
         return Path(self.root or "", os.fsdecode(self.images[index]))
 
-    def open(self, index: int) -> Image.Image:
+    def read(self, index: int, least_side: int | None = None) -> np.ndarray:
+        """As `read_image` gives it. The caller may change it."""
         if self.root is None:
-            return Image.fromarray(self.images[index])
-        return read_image(self.path(index))
+            return np.atleast_3d(self.images[index].copy())
+        if self.cache is not None and self.slots is not None and self.slots[index, 1]:
+            start, *shape = self.slots[index].tolist()
+            return self.cache.values[start : start + math.prod(shape)].reshape(shape).copy()
+        return read_image(self.path(index), least_side)
 
     def select(self, chosen: np.ndarray) -> Self:
-        groups = None if self.groups is None else self.groups[chosen]
-        return replace(self, images=self.images[chosen], labels=self.labels[chosen], groups=groups)
+        arrays = {name: a for name, a in vars(self).items() if isinstance(a, np.ndarray)}
+        return replace(self, **{name: array[chosen] for name, array in arrays.items()})  # type: ignore[arg-type]
 
     def spread(self, most: int) -> list[int]:
         """Up to `most` indices, evenly spaced."""
@@ -88,12 +98,16 @@ def make_splits(
 class ImageDataset(Dataset[tuple[Tensor, int]]):
     split: Split
     channels: int
-    transform: Callable[[Image.Image], Tensor]
+    transform: Callable[[Tensor], Tensor]
+    least_side: int
+    """The short side below which `transform` would lose detail."""
 
     def __len__(self) -> int:
         return len(self.split)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        image, mode = self.split.open(index), "L" if self.channels == 1 else "RGB"
-        image = image if image.mode == mode else image.convert(mode)
+        # Channels stay last in memory, which is what torch's vectorised resize wants.
+        image = torch.from_numpy(self.split.read(index, self.least_side)).permute(2, 0, 1)
+        if len(image) != self.channels:
+            image = rgb_to_grayscale(image) if self.channels == 1 else image.repeat(3, 1, 1)
         return self.transform(image), int(self.split.labels[index])

@@ -55,13 +55,15 @@ def _survey(split: Split) -> tuple[int, int, list[float], list[float]]:
     sides, samples = [], []
     for index in split.spread(IMAGES_SURVEYED):
         try:
-            image = split.open(index)
+            image = split.read(index, least_side=640)
         except UnreadableSample as error:  # the loader names it when its turn comes
             reason = error
             continue
-        sides.append(min(image.size))
-        stride = max(1, min(image.size) // 32)  # not a resize, which would smooth the spread away
-        samples.append(np.asarray(image.convert("RGB"))[::stride, ::stride].reshape(-1, 3) / 255)
+        sides.append(min(image.shape[:2]))
+        stride = max(1, sides[-1] // 32)  # not a resize, which would smooth the spread away
+        samples.append(
+            image[::stride, ::stride].repeat(3 // image.shape[2], 2).reshape(-1, 3) / 255
+        )
     if not samples:
         raise UsageError(f"none of the training images that were tried can be read. {reason}")
     pixels = np.concatenate(samples)

@@ -34,7 +34,10 @@ class Settings(TaskSettings):
     and labels (CSV, TSV or JSON Lines); or fashion_mnist, mnist, cifar10 or cifar100. null: a
     small sample of drawn shapes."""
     data_dir: str = "data"
-    """Where the sample is written, and where data sets by name are looked for and downloaded."""
+    """Where the sample and the cache are written, and data sets by name are kept."""
+    cache_side: Count | None = None
+    """Decode the images once into a cache with this short side, such as 256 for an input of 224.
+    Loading is then several times faster, but crops are cut from fewer pixels. null: off."""
     val_fraction: BelowOne | None = None
     """For data without val/: the share of each class to hold out. null: the test split stands
     in if there is one, else 0.1."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tasks.classification.cache import with_cache
 from tasks.classification.folders import read_folder
 from tasks.classification.images import Split
 from tasks.classification.named import DATASETS, read_named
@@ -22,6 +23,11 @@ log = logging.getLogger(__name__)
 def load_splits(settings: Settings) -> tuple[list[str], dict[str, Split]]:
     """The class names, and `train`, `val` and perhaps `test`."""
     classes, splits = _read(settings)
+    if side := settings.cache_side:
+        home, source = Path(settings.data_dir).expanduser(), str(settings.data)
+        splits = {
+            name: with_cache(split, name, side, home, source) for name, split in splits.items()
+        }
     if "val" in splits:
         if settings.val_fraction:
             log.warning("Ignoring task.val_fraction, because the data has a validation split.")

@@ -70,8 +70,8 @@ class Classification(Task):
 
     def build_dataset(self, split: str) -> ImageDataset:
         check_choice("split", split, self.splits)
-        transform = image_transform(self.settings, self.inputs, self.facts, split == "train")
-        return ImageDataset(self.splits[split], self.inputs.channels, transform)
+        transform, side = image_transform(self.settings, self.inputs, self.facts, split == "train")
+        return ImageDataset(self.splits[split], self.inputs.channels, transform, side)
 
     @classmethod
     def audit(cls, settings: Any) -> Iterator[Exception | str]:

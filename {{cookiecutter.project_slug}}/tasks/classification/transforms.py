@@ -1,5 +1,6 @@
 """Augmentation: of each image in the loader, and of each batch on the device."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,47 +9,77 @@ from timm.data import Mixup, create_transform, rand_augment_transform, str_to_pi
 from timm.data.random_erasing import RandomErasing
 from timm.data.transforms import RandomResizedCropAndInterpolation
 from torch import Tensor
-from torchvision import transforms
+from torchvision.transforms import Resize, v2
 
 from tasks.classification.inputs import Inputs
 from tasks.classification.settings import Settings
 from utils.errors import UsageError
 
 LARGEST_SIZE_FOR_PADDING = 64
+INTERPOLATIONS = {
+    "bilinear": v2.InterpolationMode.BILINEAR,
+    "nearest": v2.InterpolationMode.NEAREST_EXACT,
+}
 
 
 def image_transform(
     settings: Settings, inputs: Inputs, facts: dict[str, Any], training: bool
-) -> Callable[[Any], Tensor]:
-    """From a PIL image to a uint8 tensor. Add steps of your own to the list."""
-    crop, interpolation = settings.crop, facts["interpolation"]
+) -> tuple[Callable[[Tensor], Tensor], int]:
+    """From a uint8 tensor to one of the input's size. Add steps of your own to the list.
+
+    Also gives the short side that they need, so that a large photo is decoded no larger.
+    """
+    crop = settings.crop
     if crop == "auto":
         crop = "padded" if inputs.size <= LARGEST_SIZE_FOR_PADDING else "resized"
-    *resize_and_crop_centre, to_tensor = create_transform(
-        inputs.size,
-        interpolation=interpolation,
-        crop_pct=facts["crop_pct"] if crop == "resized" else 1.0,
-        crop_mode=facts["crop_mode"],
-        mean=tuple(inputs.mean),
-        normalize=False,
-    ).transforms
+    interpolation = INTERPOLATIONS.get(facts["interpolation"], v2.InterpolationMode.BICUBIC)
+    crop_share = facts["crop_pct"] if crop == "resized" else 1.0
+    steps = _resize_and_crop_centre(inputs, crop_share, facts["crop_mode"], interpolation)
+    side = 2 * round(inputs.size / crop_share)  # twice, or it would differ from a full decode
     if not training:
-        return transforms.Compose([*resize_and_crop_centre, to_tensor])
+        return v2.Compose(steps), side
 
-    steps = resize_and_crop_centre
     if crop == "resized":
-        area = (settings.min_crop_area, 1.0)
-        steps = [RandomResizedCropAndInterpolation(inputs.size, area, interpolation=interpolation)]
+        steps = [
+            RandomResizedCrop(inputs.size, (settings.min_crop_area, 1), interpolation=interpolation)
+        ]
+        side = round(inputs.size / math.sqrt(settings.min_crop_area * 3 / 4))
     elif crop == "padded":
-        steps.append(transforms.RandomCrop(inputs.size, inputs.size // 8, padding_mode="edge"))
+        steps.append(v2.RandomCrop(inputs.size, inputs.size // 8, padding_mode="edge"))
     hflip = settings.hflip
     if hflip is None:
         hflip = 0.0 if settings.data == "mnist" else 0.5  # a mirrored digit is no digit
     if hflip:
-        steps.append(transforms.RandomHorizontalFlip(hflip))
+        steps.append(v2.RandomHorizontalFlip(hflip))
     if settings.randaugment:
-        steps.append(_rand_augment(settings.randaugment, inputs, interpolation))
-    return transforms.Compose([*steps, to_tensor])
+        augment = _rand_augment(settings.randaugment, inputs, interpolation.value)
+        steps += [v2.ToPILImage(), augment, v2.PILToTensor()]
+    return v2.Compose(steps), side
+
+
+def _resize_and_crop_centre(
+    inputs: Inputs, share: float, mode: str, interpolation: v2.InterpolationMode
+) -> list[Any]:
+    """timm's own steps, with the resize that works on uint8 as it is."""
+    *steps, to_tensor = create_transform(
+        inputs.size,
+        interpolation=interpolation.value,
+        crop_pct=share,
+        crop_mode=mode,
+        mean=tuple(inputs.mean),
+        normalize=False,
+    ).transforms
+    if mode == "border":  # timm pads with a colour, which works on PIL images alone
+        return [v2.ToPILImage(), *steps, to_tensor]
+    return [v2.Resize(s.size, interpolation) if isinstance(s, Resize) else s for s in steps]
+
+
+class RandomResizedCrop(v2.RandomResizedCrop):
+    """With timm's draw of the box, which takes a tenth of the time of torchvision's."""
+
+    def make_params(self, images: list[Tensor]) -> dict[str, int]:
+        box = RandomResizedCropAndInterpolation.get_params(images[0], self.scale, self.ratio)
+        return dict(zip(("top", "left", "height", "width"), box, strict=True))
 
 
 def _rand_augment(policy: str, inputs: Inputs, interpolation: str) -> Callable[[Any], Any]:

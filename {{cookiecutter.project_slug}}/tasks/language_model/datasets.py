@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 
 from tasks.language_model.corpus import Corpus
 from tasks.language_model.settings import Settings
+from utils.data import Shuffled
 from utils.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -53,11 +54,11 @@ class SlidingWindows(Windows):
     def __getitem__(self, index: int) -> Sample:
         return self.window_at(range(len(self))[index])
 
-    def draw_epoch(self, generator: torch.Generator) -> Tensor:
+    def draw_epoch(self, generator: torch.Generator) -> Shuffled:
         """Windows side by side, shuffled. Each epoch cuts the text at other places."""
         count = max(1, len(self) // self.context)
         shift = torch.randint(len(self) - (count - 1) * self.context, (), generator=generator)
-        return torch.randperm(count, generator=generator).mul_(self.context).add_(shift)
+        return Shuffled(range(int(shift), len(self), self.context)[:count], generator)
 
 
 @dataclass

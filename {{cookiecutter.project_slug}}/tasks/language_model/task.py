@@ -27,6 +27,7 @@ from tasks.language_model.network import GPT
 from tasks.language_model.settings import Settings
 from tasks.language_model.sources import find_files
 from tasks.language_model.tokenizer import Bytes, Characters, HuggingFace, Tokenizer
+from utils.data import Shuffled
 from utils.errors import UsageError, check_choice
 
 
@@ -101,7 +102,9 @@ class LanguageModel(Task):
     def fingerprint(self, dataset: Windows | Pairs) -> str:
         return f"{dataset.describe()} in a context of {dataset.context}, {dataset.corpus.digest}"
 
-    def epoch_indices(self, dataset: Windows | Pairs, generator: torch.Generator) -> Tensor:
+    def epoch_indices(
+        self, dataset: Windows | Pairs, generator: torch.Generator
+    ) -> Tensor | Shuffled:
         if isinstance(dataset, SlidingWindows):
             return dataset.draw_epoch(generator)
         return torch.randperm(len(dataset), generator=generator)

@@ -1,0 +1,108 @@
+"""Training crops a second on one core: the project's real loader against timm's.
+
+Both cut bicubic 224-pixel crops of 35% to 100% of the area, flip them, and make batches of 32.
+"""
+
+import itertools
+import shutil
+import time
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from timm.data import ImageDataset, create_loader
+
+from generated import generate_project
+from timing import Bench, enter
+
+BATCH = 32
+
+
+def rate(batches: Iterable[Any], count: int) -> float:
+    torch.set_num_threads(1)
+    endless = itertools.chain.from_iterable(itertools.repeat(batches))
+    next(endless)
+    began = time.perf_counter()
+    for _ in range(count):
+        next(endless)
+    return count * BATCH / (time.perf_counter() - began)
+
+
+def ours(project: Path, data: Path, count: int, *flags: str) -> float:
+    enter(project)
+    from cli import load_config
+    from tasks.base import create_task
+    from utils.data import SampleStream, plan_batches
+    from utils.distributed import init_training
+    from utils.loading import Loaders
+
+    model = ["--task.model", "resnet50", "--task.image_size", "224"]
+    task = create_task(load_config(["--task.data", str(data), *model, *flags]).task)
+    dataset = task.build_dataset("train")
+    stream = SampleStream(partial(task.epoch_indices, dataset), 0)
+    loaders = Loaders(task.collate, init_training("cpu"), seed=0, num_workers=0)
+    return rate(loaders.training(dataset, stream, plan_batches(BATCH, BATCH), 0), count)
+
+
+def with_timm(data: Path, count: int, as_bytes: bool) -> float:
+    """With its prefetcher, timm leaves uint8 for the device to normalise, as the project does."""
+    loader: Any = create_loader(
+        ImageDataset(str(data / "train")),
+        224,
+        BATCH,
+        is_training=True,
+        scale=(0.35, 1.0),
+        color_jitter=0,
+        interpolation="bicubic",
+        num_workers=0,
+        persistent_workers=False,
+        use_prefetcher=as_bytes,
+        device=torch.device("cpu"),
+    )
+    return rate(loader.loader if as_bytes else loader, count)
+
+
+def _layout(bench: Bench, most: int) -> list[tuple[Path, Path]]:
+    """The user's JPEGs, each with a place in an image folder of two classes."""
+    assert bench.photos
+    found = sorted(p for p in bench.photos.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
+    folders = ["val/0", *(f"train/{number % 2}" for number in range(most))]
+    places = [bench.folder / f"data/{folder}/{number}.jpg" for number, folder in enumerate(folders)]
+    for place in places:
+        place.parent.mkdir(parents=True, exist_ok=True)
+    return list(zip(found, places, strict=False))
+
+
+def _compare(bench: Bench, title: str, count: int, cached: bool) -> None:
+    project, data = generate_project(bench.folder), bench.folder / "data"
+    sizes = [file.stat().st_size for file in data.glob("train/*/*")]
+    title += f" of {sum(sizes) / len(sizes) / 1000:,.0f} kB"
+    peers = {
+        "timm, normalised floats": partial(with_timm, data, count, False),
+        "timm, uint8 for its prefetcher": partial(with_timm, data, count, True),
+    }
+    bench.compare(title, "images/s", {"the project": partial(ours, project, data, count), **peers})
+    if cached:
+        quick = partial(ours, project, data, 8 * count, "--task.cache_side", "256")
+        bench.compare(f"{title}, cached at 256", "images/s", {"the project": quick, **peers})
+
+
+def jpegs(bench: Bench) -> None:
+    for source, place in _layout(bench, 384):
+        shutil.copyfile(source, place)
+    _compare(bench, "ImageNet-sized JPEGs", 12, cached=True)
+
+
+def photos(bench: Bench) -> None:
+    """Each is a 2 x 2 mosaic of the small ones, enlarged to 4000 x 3000."""
+    pairs = _layout(bench, BATCH)
+    for number, (_, place) in enumerate(pairs):
+        photo = Image.new("RGB", (4000, 3000))
+        for tile in range(4):
+            part = Image.open(pairs[(number + tile) % len(pairs)][0]).convert("RGB")
+            photo.paste(part.resize((2000, 1500)), (tile % 2 * 2000, tile // 2 * 1500))
+        photo.save(place, quality=90)
+    _compare(bench, "12-megapixel photos", 1, cached=False)

@@ -1,0 +1,94 @@
+"""What a run pays beside its steps: for a checkpoint, for its start, and in memory."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from generated import generate_project
+from timing import Bench, enter, print_table, run_train_py
+
+
+def _time_saves(project: Path, device: str, saves: int) -> dict[str, list[float]]:
+    """After each of the run's saves is written, the same state goes through torch.save."""
+    enter(project)
+    import utils.checkpoint
+
+    real_save, pauses, plain = utils.checkpoint.save_checkpoint, [], []
+
+    def timed_save(directory: Path, step: int, state: Any, *args: Any, **options: Any) -> None:
+        began = time.perf_counter()
+        real_save(directory, step, state, *args, **options)
+        pauses.append(time.perf_counter() - began)
+        for thread in threading.enumerate():  # a real run's saves are minutes apart
+            if thread.name == "checkpoint writer":
+                thread.join()
+        began = time.perf_counter()
+        with open(f"plain_{step}.pt", "wb") as file:
+            torch.save({name: state[name].state_dict() for name in ("model", "optimizer")}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        plain.append(time.perf_counter() - began)
+        os.unlink(file.name)
+
+    utils.checkpoint.save_checkpoint = timed_save
+    flags = ["--task.model_args", "{layers: 8, width: 1024, heads: 8}", "--device", device]
+    flags += ["--task.context_length", "8", "--batch_size", "2", "--task.max_val_tokens", "9"]
+    flags += ["--task.sample_length", "0", "--steps", str(saves + 1), "--save_every", "1"]
+    run_train_py(project, [*flags, "--keep_checkpoints", 1], lambda *_: None)
+    return {"train.py": pauses[1:], "train.py's first save": pauses[:1], "synced torch.save": plain}
+
+
+def save(bench: Bench) -> None:
+    project = generate_project(bench.folder, task="language_model")
+    results = bench.apart(partial(_time_saves, project, bench.device, bench.repeats))
+    print_table("A checkpoint of 101 M parameters with AdamW", "s of standstill", results)
+
+
+def _seconds_until(project: Path, mark: bytes, *arguments: str) -> float:
+    began = time.perf_counter()
+    with subprocess.Popen([sys.executable, *arguments], cwd=project, stdout=subprocess.PIPE) as run:
+        assert run.stdout
+        next(line for line in run.stdout if mark in line)
+        seconds = time.perf_counter() - began
+        run.kill()
+    return seconds
+
+
+def start_up(bench: Bench) -> None:
+    project = generate_project(bench.folder)
+    until = partial(_seconds_until, project)
+    flags = ["train.py", "--log_every", "1", "--device", bench.device]
+    until(b"step 1/", *flags)  # draws the sample, and fills Python's caches
+    contenders = {
+        "to the end of the first step": partial(until, b"step 1/", *flags),
+        "import torch, timm": partial(until, b"done", "-uc", "import torch, timm; print('done')"),
+        "--help": partial(until, b"usage", "train.py", "--help"),
+    }
+    bench.compare("The start of the default run", "s", contenders)
+
+
+def _resident(project: Path, device: str) -> dict[str, list[float]]:
+    found: dict[str, list[float]] = {}
+
+    def note(task: Any, model: Any, step: int) -> None:
+        for mark in (300, 3000):
+            if mark - 50 < step <= mark:
+                kilobytes = re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
+                found.setdefault(f"near step {mark}", []).append(int(kilobytes[0]) / 1000)
+
+    flags = ["--steps", 3000, "--eval_every", 100, "--batch_size", 8, "--device", device]
+    run_train_py(project, [*flags, "--ema_decay", 0.99], note)
+    return found
+
+
+def memory(bench: Bench) -> None:
+    results = bench.apart(partial(_resident, generate_project(bench.folder), bench.device))
+    print_table("Private memory, with an evaluation and a save every 100 steps", "MB", results)

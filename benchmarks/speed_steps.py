@@ -1,0 +1,183 @@
+"""The time of a training step: train.py, a bare loop, Accelerate and Lightning.
+
+All get the project's model, fused AdamW without decay on biases, clipping by norm, and a shuffling
+DataLoader over data in memory. Only train.py has a schedule, keyed seeds and a log.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from timm.optim import param_groups_weight_decay
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from generated import generate_project
+from timing import Bench, Clock, enter, run_train_py
+
+CLASSES, IMAGES = 16, 1024
+
+
+@dataclass
+class Work:
+    project: Path
+    clock: Clock
+    batch: int
+    model: str = "mlp"
+    size: int = 0
+    channels_last: bool = True
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.clock.device == "cuda"
+
+    def build(self) -> tuple[nn.Module, torch.optim.Optimizer, DataLoader[Any]]:
+        torch.backends.cudnn.benchmark = True
+        if self.model == "mlp":
+            enter(self.project)
+            from tasks.custom.task import Regression
+
+            task = Regression(None)
+            model, data = task.build_model(), task.build_dataset("train")
+        else:
+            model = timm.create_model(self.model, num_classes=CLASSES)
+            images = torch.randint(256, (IMAGES, 3, self.size, self.size), dtype=torch.uint8)
+            data = TensorDataset(images, torch.arange(IMAGES) % CLASSES)
+        model.to(self.clock.device, memory_format=self.layout)
+        groups = param_groups_weight_decay(model, 0.05)
+        workers = 8 if self.on_gpu and self.size else 0
+        order = torch.utils.data.RandomSampler(
+            data, num_samples=self.batch * (self.clock.total + 1)
+        )
+        loader = DataLoader(
+            data, self.batch, sampler=order, num_workers=workers, pin_memory=self.on_gpu
+        )
+        return model, torch.optim.AdamW(groups, 1e-3, fused=True), loader
+
+    @property
+    def layout(self) -> torch.memory_format:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
+
+    def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
+        inputs, targets = batch
+        if self.model == "mlp":
+            return F.mse_loss(model(inputs).squeeze(1).float(), targets)
+        return F.cross_entropy(model((inputs.to(memory_format=self.layout) - 128.0) / 64), targets)
+
+
+def ours(work: Work, flags: list[object]) -> float:
+    steps = work.clock.total + 1
+    flags = [*flags, "--steps", steps, "--eval_every", steps, "--device", work.clock.device]
+    flags += ["--batch_size", work.batch, "--micro_batch_size", work.batch]
+    run_train_py(work.project, flags, work.clock.tick)
+    return work.clock.milliseconds()
+
+
+def bare(work: Work) -> float:
+    model, optimizer, loader = work.build()
+    parameters = list(model.parameters())
+    for batch in loader:
+        if work.on_gpu:
+            batch = [tensor.cuda(non_blocking=True) for tensor in batch]
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = work.loss(model, batch)
+        else:
+            loss = work.loss(model, batch)
+        loss.backward()
+        nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        work.clock.tick()
+    return work.clock.milliseconds()
+
+
+def with_accelerate(work: Work) -> float:
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    accelerator = Accelerator(
+        cpu=not work.on_gpu,
+        mixed_precision="bf16" if work.on_gpu else "no",
+        dataloader_config=DataLoaderConfiguration(non_blocking=work.on_gpu),
+    )
+    model, optimizer, loader = accelerator.prepare(*work.build())
+    parameters = list(model.parameters())
+    for batch in itertools.islice(loader, work.clock.total):
+        accelerator.backward(work.loss(model, batch))
+        accelerator.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        work.clock.tick()
+    return work.clock.milliseconds()
+
+
+def with_lightning(work: Work) -> float:
+    import lightning
+
+    model, optimizer, loader = work.build()
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def training_step(self, batch: list[Tensor]) -> Tensor:
+            return work.loss(self.model, batch)
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return optimizer
+
+        def on_before_optimizer_step(self, optimizer: Any) -> None:
+            nn.utils.clip_grad_norm_(self.parameters(), 1.0)  # its own refuses a fused optimizer
+
+        def on_train_batch_end(self, *_: Any) -> None:  # type: ignore[override]
+            work.clock.tick()
+
+    trainer = lightning.Trainer(
+        accelerator=work.clock.device,
+        devices=1,
+        precision="bf16-mixed" if work.on_gpu else "32-true",
+        max_steps=work.clock.total,
+        barebones=True,
+    )
+    trainer.fit(Module(), loader)
+    return work.clock.milliseconds()
+
+
+def contenders(work: Work, flags: list[object]) -> dict[str, Callable[[], float]]:
+    peers = {"bare loop": bare, "Accelerate": with_accelerate, "Lightning": with_lightning}
+    return {"train.py": partial(ours, work, flags)} | {
+        n: partial(f, work) for n, f in peers.items()
+    }
+
+
+def mlp(bench: Bench) -> None:
+    work = Work(generate_project(bench.folder, task="custom"), Clock(200, 2000, bench.device), 32)
+    bench.compare("A tiny MLP, batch 32", "ms a step", contenders(work, []))
+
+
+def resnet(bench: Bench) -> None:
+    project = generate_project(bench.folder)
+    if bench.device == "cuda":
+        work = Work(project, Clock(20, 60, "cuda"), 128, "resnet50", 224)
+    else:
+        work = Work(project, Clock(3, 12, "cpu"), 16, "resnet18", 112)
+    generator = np.random.RandomState(0)
+    for number in range(IMAGES):
+        (folder := project / f"images/{number % CLASSES}").mkdir(parents=True, exist_ok=True)
+        pixels = generator.randint(0, 256, (work.size, work.size, 3), np.uint8)
+        Image.fromarray(pixels).save(folder / f"{number}.bmp")
+    flags: list[object] = ["--task.data", "images", "--task.model", work.model]
+    flags += ["--task.image_size", work.size, "--task.cache_side", work.size]
+    flags += ["--task.crop", "none", "--task.hflip", 0, "--task.val_fraction", 0.01]
+    entries = contenders(work, flags)
+    if not work.on_gpu:
+        entries["bare loop, channels first"] = partial(bare, replace(work, channels_last=False))
+    bench.compare(f"{work.model} at {work.size} pixels, batch {work.batch}", "ms a step", entries)

@@ -1,0 +1,57 @@
+"""Decode a split's images once, at a lower resolution, into a file that is mapped into memory."""
+
+import hashlib
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tasks.classification.images import Split
+from utils.caching import MappedArray, build_once, short_hash, stamp_files
+from utils.distributed import run_on_rank
+from utils.errors import UnreadableSample
+from utils.files import synced_file
+from utils.scanning import scan
+
+CACHE_VERSION = 1  # raise it when you change how images are decoded
+
+
+def with_cache(split: Split, name: str, side: int, data_dir: Path, source: str) -> Split:
+    """The same split, reading from the cache. Only one rank asks the disk what has changed."""
+    if split.root is None:  # it is in memory already
+        return split
+    stamp = run_on_rank(0, lambda: stamp_files(map(split.path, range(len(split)))))
+    home = data_dir.absolute() / "images" / f"{name}-{side}-{short_hash([CACHE_VERSION, source])}"
+    folder = build_once(home, stamp, partial(_write, split, name, side))
+    slots = np.fromfile(folder / "slots", np.int64).reshape(-1, 4)
+    return replace(split, cache=MappedArray(folder / "pixels", np.uint8), slots=slots)
+
+
+def _write(split: Split, name: str, side: int, folder: Path) -> str:
+    digest, slots = hashlib.sha256(), np.zeros((len(split), 4), np.int64)
+    with synced_file(folder / "pixels") as file:
+        shrunk = scan(partial(_shrink, split, side), len(split), f"Caching {name}")
+        for index, pixels in enumerate(shrunk):
+            if isinstance(pixels, UnreadableSample):
+                continue  # its slot stays empty, so the loader goes to the file and names it
+            if isinstance(pixels, Exception):
+                raise pixels
+            slots[index] = (file.tell(), *pixels.shape)
+            file.write(pixels.data)
+            digest.update(pixels.data)
+    with synced_file(folder / "slots") as file:
+        file.write(slots.data)
+    digest.update(slots.data)
+    return digest.hexdigest()[:12]
+
+
+def _shrink(split: Split, side: int, index: int) -> np.ndarray:
+    pixels = split.read(index, least_side=2 * side)
+    height, width, channels = pixels.shape
+    if (short := min(height, width)) <= side:
+        return pixels
+    image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
+    size = (width * side // short, height * side // short)
+    return np.atleast_3d(np.array(image.resize(size, Image.Resampling.BICUBIC)))

@@ -1,0 +1,32 @@
+"""`--profile`: a torch.profiler trace of a few steps."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from torch import profiler
+
+from utils.distributed import NoOp, World
+
+log = logging.getLogger(__name__)
+
+STEPS_TO_SETTLE, STEPS_TRACED = 5, 5
+
+
+def get_profiler(enabled: bool, run_dir: Path, world: World) -> Any:
+    """A context for the loop, whose `step()` ends each step."""
+    if not enabled:
+        return NoOp()
+    on_gpu = world.device.type == "cuda"
+
+    def write(result: profiler.profile) -> None:
+        file = run_dir / "profile" / f"rank_{world.rank}.json"
+        file.parent.mkdir(exist_ok=True)
+        result.export_chrome_trace(str(file))
+        column = "self_device_time_total" if on_gpu else "self_cpu_time_total"
+        table = result.key_averages().table(column, row_limit=10, max_name_column_width=40)
+        log.info("%s\nThe trace is %s; Perfetto or chrome://tracing shows it.", table, file)
+
+    kinds = [profiler.ProfilerActivity.CPU, *[profiler.ProfilerActivity.CUDA] * on_gpu]
+    plan = profiler.schedule(wait=STEPS_TO_SETTLE - 1, warmup=1, active=STEPS_TRACED, repeat=1)
+    return profiler.profile(activities=kinds, schedule=plan, on_trace_ready=write, acc_events=True)
