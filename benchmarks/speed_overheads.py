@@ -16,6 +16,13 @@ from generated import generate_project
 from timing import Bench, enter, print_table, run_train_py
 
 
+def _let_minutes_pass() -> None:
+    """As between a real run's saves: the background thread gets done."""
+    for thread in threading.enumerate():
+        if thread.name == "checkpoint writer":
+            thread.join()
+
+
 def _time_saves(project: Path, device: str, saves: int) -> dict[str, list[float]]:
     """After each of the run's saves is written, the same state goes through torch.save."""
     enter(project)
@@ -24,12 +31,11 @@ def _time_saves(project: Path, device: str, saves: int) -> dict[str, list[float]
     real_save, pauses, plain = utils.checkpoint.save_checkpoint, [], []
 
     def timed_save(directory: Path, step: int, state: Any, *args: Any, **options: Any) -> None:
+        _let_minutes_pass()
         began = time.perf_counter()
         real_save(directory, step, state, *args, **options)
         pauses.append(time.perf_counter() - began)
-        for thread in threading.enumerate():  # a real run's saves are minutes apart
-            if thread.name == "checkpoint writer":
-                thread.join()
+        _let_minutes_pass()
         began = time.perf_counter()
         with open(f"plain_{step}.pt", "wb") as file:
             torch.save({name: state[name].state_dict() for name in ("model", "optimizer")}, file)
@@ -41,9 +47,9 @@ def _time_saves(project: Path, device: str, saves: int) -> dict[str, list[float]
     utils.checkpoint.save_checkpoint = timed_save
     flags = ["--task.model_args", "{layers: 8, width: 1024, heads: 8}", "--device", device]
     flags += ["--task.context_length", "8", "--batch_size", "2", "--task.max_val_tokens", "9"]
-    flags += ["--task.sample_length", "0", "--steps", str(saves + 1), "--save_every", "1"]
+    flags += ["--task.sample_length", "0", "--steps", str(saves), "--save_every", "1"]
     run_train_py(project, [*flags, "--keep_checkpoints", 1], lambda *_: None)
-    return {"train.py": pauses[1:], "train.py's first save": pauses[:1], "synced torch.save": plain}
+    return {"train.py": pauses, "synced torch.save": plain}
 
 
 def save(bench: Bench) -> None:

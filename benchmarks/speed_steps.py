@@ -29,17 +29,19 @@ CLASSES, IMAGES = 16, 1024
 @dataclass
 class Work:
     project: Path
-    clock: Clock
+    device: str
     batch: int
     model: str = "mlp"
     size: int = 0
     channels_last: bool = True
+    sliced: bool = False
+    """Index the tensors a batch at a time, as train.py does with a TensorDataset."""
 
     @property
     def on_gpu(self) -> bool:
-        return self.clock.device == "cuda"
+        return self.device == "cuda"
 
-    def build(self) -> tuple[nn.Module, torch.optim.Optimizer, DataLoader[Any]]:
+    def build(self, steps: int) -> tuple[nn.Module, torch.optim.Optimizer, DataLoader[Any]]:
         torch.backends.cudnn.benchmark = True
         if self.model == "mlp":
             enter(self.project)
@@ -51,15 +53,16 @@ class Work:
             model = timm.create_model(self.model, num_classes=CLASSES)
             images = torch.randint(256, (IMAGES, 3, self.size, self.size), dtype=torch.uint8)
             data = TensorDataset(images, torch.arange(IMAGES) % CLASSES)
-        model.to(self.clock.device, memory_format=self.layout)
+        model.to(self.device, memory_format=self.layout)
         groups = param_groups_weight_decay(model, 0.05)
         workers = 8 if self.on_gpu and self.size else 0
-        order = torch.utils.data.RandomSampler(
-            data, num_samples=self.batch * (self.clock.total + 1)
-        )
+        order = torch.utils.data.RandomSampler(data, num_samples=self.batch * (steps + 1))
         loader = DataLoader(
             data, self.batch, sampler=order, num_workers=workers, pin_memory=self.on_gpu
         )
+        if self.sliced:
+            batches = torch.utils.data.BatchSampler(order, self.batch, drop_last=True)
+            loader = DataLoader(data, None, sampler=batches, pin_memory=self.on_gpu)
         return model, torch.optim.AdamW(groups, 1e-3, fused=True), loader
 
     @property
@@ -69,20 +72,19 @@ class Work:
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
         inputs, targets = batch
         if self.model == "mlp":
-            return F.mse_loss(model(inputs).squeeze(1).float(), targets)
+            return (model(inputs).squeeze(1) - targets).square().mean()  # as the task writes it
         return F.cross_entropy(model((inputs.to(memory_format=self.layout) - 128.0) / 64), targets)
 
 
-def ours(work: Work, flags: list[object]) -> float:
-    steps = work.clock.total + 1
-    flags = [*flags, "--steps", steps, "--eval_every", steps, "--device", work.clock.device]
+def ours(work: Work, flags: list[object], clock: Clock) -> None:
+    steps = clock.total + 1
+    flags = [*flags, "--steps", steps, "--eval_every", steps, "--device", work.device]
     flags += ["--batch_size", work.batch, "--micro_batch_size", work.batch]
-    run_train_py(work.project, flags, work.clock.tick)
-    return work.clock.milliseconds()
+    run_train_py(work.project, flags, clock.tick)
 
 
-def bare(work: Work) -> float:
-    model, optimizer, loader = work.build()
+def bare(work: Work, clock: Clock) -> None:
+    model, optimizer, loader = work.build(clock.total)
     parameters = list(model.parameters())
     for batch in loader:
         if work.on_gpu:
@@ -95,11 +97,10 @@ def bare(work: Work) -> float:
         nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        work.clock.tick()
-    return work.clock.milliseconds()
+        clock.tick()
 
 
-def with_accelerate(work: Work) -> float:
+def with_accelerate(work: Work, clock: Clock) -> None:
     from accelerate import Accelerator, DataLoaderConfiguration
 
     accelerator = Accelerator(
@@ -107,21 +108,20 @@ def with_accelerate(work: Work) -> float:
         mixed_precision="bf16" if work.on_gpu else "no",
         dataloader_config=DataLoaderConfiguration(non_blocking=work.on_gpu),
     )
-    model, optimizer, loader = accelerator.prepare(*work.build())
+    model, optimizer, loader = accelerator.prepare(*work.build(clock.total))
     parameters = list(model.parameters())
-    for batch in itertools.islice(loader, work.clock.total):
+    for batch in itertools.islice(loader, clock.total):
         accelerator.backward(work.loss(model, batch))
         accelerator.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        work.clock.tick()
-    return work.clock.milliseconds()
+        clock.tick()
 
 
-def with_lightning(work: Work) -> float:
+def with_lightning(work: Work, clock: Clock) -> None:
     import lightning
 
-    model, optimizer, loader = work.build()
+    model, optimizer, loader = work.build(clock.total)
 
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
@@ -138,20 +138,19 @@ def with_lightning(work: Work) -> float:
             nn.utils.clip_grad_norm_(self.parameters(), 1.0)  # its own refuses a fused optimizer
 
         def on_train_batch_end(self, *_: Any) -> None:  # type: ignore[override]
-            work.clock.tick()
+            clock.tick()
 
     trainer = lightning.Trainer(
-        accelerator=work.clock.device,
+        accelerator=work.device,
         devices=1,
         precision="bf16-mixed" if work.on_gpu else "32-true",
-        max_steps=work.clock.total,
+        max_steps=clock.total,
         barebones=True,
     )
     trainer.fit(Module(), loader)
-    return work.clock.milliseconds()
 
 
-def contenders(work: Work, flags: list[object]) -> dict[str, Callable[[], float]]:
+def contenders(work: Work, flags: list[object]) -> dict[str, Callable[[Clock], None]]:
     peers = {"bare loop": bare, "Accelerate": with_accelerate, "Lightning": with_lightning}
     return {"train.py": partial(ours, work, flags)} | {
         n: partial(f, work) for n, f in peers.items()
@@ -159,16 +158,17 @@ def contenders(work: Work, flags: list[object]) -> dict[str, Callable[[], float]
 
 
 def mlp(bench: Bench) -> None:
-    work = Work(generate_project(bench.folder, task="custom"), Clock(200, 2000, bench.device), 32)
-    bench.compare("A tiny MLP, batch 32", "ms a step", contenders(work, []))
+    work = Work(generate_project(bench.folder, task="custom"), bench.device, 32)
+    sliced = {"bare loop, batches sliced": partial(bare, replace(work, sliced=True))}
+    bench.take_turns("A tiny MLP, batch 32", 200, contenders(work, []) | sliced)
 
 
 def resnet(bench: Bench) -> None:
     project = generate_project(bench.folder)
     if bench.device == "cuda":
-        work = Work(project, Clock(20, 60, "cuda"), 128, "resnet50", 224)
+        work = Work(project, "cuda", 128, "resnet50", 224)
     else:
-        work = Work(project, Clock(3, 12, "cpu"), 16, "resnet18", 112)
+        work = Work(project, "cpu", 16, "resnet18", 112)
     generator = np.random.RandomState(0)
     for number in range(IMAGES):
         (folder := project / f"images/{number % CLASSES}").mkdir(parents=True, exist_ok=True)
@@ -180,4 +180,5 @@ def resnet(bench: Bench) -> None:
     entries = contenders(work, flags)
     if not work.on_gpu:
         entries["bare loop, channels first"] = partial(bare, replace(work, channels_last=False))
-    bench.compare(f"{work.model} at {work.size} pixels, batch {work.batch}", "ms a step", entries)
+    title = f"{work.model} at {work.size} pixels, batch {work.batch}"
+    bench.take_turns(title, 100 if work.on_gpu else 2, entries)

@@ -4,12 +4,13 @@ import contextlib
 import multiprocessing
 import os
 import runpy
+import signal
 import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +33,38 @@ class Bench:
                 results[name].append(self.apart(contenders[name]))
         print_table(title, unit, results)
 
+    def take_turns(
+        self, title: str, block: int, contenders: Mapping[str, Callable[["Clock"], None]]
+    ) -> None:
+        """All are alive at once, and each runs a block of steps while the others are frozen.
+
+        A shared machine's speed drifts within seconds, and this way it drifts alike for all.
+        """
+        rounds, running = self.repeats * (1 if self.device == "cuda" else 8), {}
+        for name, contender in contenders.items():
+            clock, log = Clock(block, rounds, self.device), self.folder / f"{name}.txt"
+            process = SERVER.Process(target=_run_with_clock, args=(log, contender, clock))
+            process.start()
+            clock.ours.close()
+            running[name] = process.pid or 0, clock.theirs
+        results: dict[str, list[float]] = {name: [] for name in contenders}
+        try:
+            for turn in range(rounds + 1):  # the first block is the warm-up
+                for name in list(running)[:: -1 if turn % 2 else 1]:
+                    pid, pipe = running[name]
+                    if turn:
+                        os.kill(pid, signal.SIGCONT)
+                        pipe.send(None)
+                    results[name].append(pipe.recv())
+                    os.kill(pid, signal.SIGSTOP)
+        except EOFError:
+            sys.exit((self.folder / f"{name}.txt").read_text()[-3000:])
+        finally:
+            for pid, _ in running.values():
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)
+        print_table(title, "ms a step", {name: times[1:] for name, times in results.items()})
+
     def apart(self, function: Callable[[], T]) -> T:
         """Forked from a server that has done the imports, and with its output in a file."""
         log = self.folder / "output.txt"
@@ -51,37 +84,37 @@ def _prepare(log: Path) -> None:
 
 
 def print_table(title: str, unit: str, results: Mapping[str, Sequence[float]]) -> None:
-    """The ratios are of the first row's median to each row's."""
-    first, *_ = medians = [statistics.median(values) for values in results.values()]
+    """A ratio is the median, over the turns, of the first row's value to this row's."""
+    first = next(iter(results.values()))
     print(f"\n{title}: median {unit}, range, and the first row's ratio to it")
-    for (name, values), median in zip(results.items(), medians, strict=True):
-        spread = f"{min(values):.4g} to {max(values):.4g}"
-        print(f"  {name:<36}{median:>9.4g}   {spread:<20}{first / median:>6.2f}", flush=True)
+    for name, values in results.items():
+        median, spread = statistics.median(values), f"{min(values):.4g} to {max(values):.4g}"
+        ratio = statistics.median(a / b for a, b in zip(first, values, strict=False))
+        print(f"  {name:<36}{median:>9.4g}   {spread:<20}{ratio:>6.3f}", flush=True)
 
 
-@dataclass
 class Clock:
-    """Is told of each step's end, and times those after the warm-up."""
+    """Is told of each step's end. It times blocks of steps, and waits for its turn before each."""
 
-    warm_up: int
-    steps: int
-    device: str
-    marks: list[float] = field(default_factory=list)
-    seen: int = 0
-
-    @property
-    def total(self) -> int:
-        return self.warm_up + self.steps
+    def __init__(self, block: int, blocks: int, device: str) -> None:
+        self.block, self.total, self.device = block, block * (blocks + 1), device
+        self.ours, self.theirs = SERVER.Pipe()
+        self.seen, self.began = 0, 0.0
 
     def tick(self, *_: Any) -> None:
         self.seen += 1
-        if self.seen in (self.warm_up, self.total):
+        if self.seen % self.block == 0:
             if self.device == "cuda":
                 sys.modules["torch"].cuda.synchronize()
-            self.marks.append(time.perf_counter())
+            self.ours.send(1000 * (time.perf_counter() - self.began) / self.block)
+            self.ours.recv()
+            self.began = time.perf_counter()
 
-    def milliseconds(self) -> float:
-        return 1000 * (self.marks[1] - self.marks[0]) / self.steps
+
+def _run_with_clock(log: Path, contender: Callable[[Clock], None], clock: Clock) -> None:
+    os.setsid()  # so that its loader workers end with it
+    _prepare(log)
+    contender(clock)
 
 
 def enter(project: Path) -> None:

@@ -191,6 +191,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
         record_start(run_dir, settings_to_save(cfg))
         log_banner(world, parallel, banner)
         reporter = Reporter(run_dir, world.rank, progress.finished_step, total_steps, cfg.quiet)
+    in_background = cfg.background_save and parallel != "fsdp"
     saved_step, writer = progress.step, BackgroundWriter()
 
     def update(step: Step, counts: list[float], total_count: float) -> Tensor:
@@ -247,7 +248,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
             best_step=progress.best_step,
             keep=cfg.keep_checkpoints,
             writer_rank=cfg.logger_rank,
-            background=writer if cfg.background_save and parallel != "fsdp" else None,
+            background=writer if in_background else None,
         )
         saved_step = progress.step
 
@@ -266,6 +267,8 @@ def main(cfg: Config, stop: StopRequest) -> int:
             grad_norm = update(step, counts, total_count)
             speed.add(plan.batch_size, total_count, step.wait_seconds)
             reporter.advance(progress.step)
+            if in_background and world.is_logger:
+                writer.reserve(state)
 
             evaluation_is_due = progress.step % eval_every == 0 or progress.step == total_steps
             if evaluation_is_due or progress.step % cfg.log_every == 0:

@@ -84,8 +84,8 @@ class Task(ABC):
         """What the loss is averaged over, say tokens, in a batch on the CPU. None: its samples."""
         return None
 
-    def collate(self, samples: list[Any]) -> Any:
-        return default_collate(samples)
+    collate: Any = staticmethod(default_collate)
+    """Makes a batch of a list of samples. Override it with a method, `collate(self, samples)`."""
 
     def epoch_indices(self, dataset: Any, generator: torch.Generator) -> Tensor | Iterable[int]:
         """An epoch's order, drawn from `generator` alone. All epochs have the same length."""

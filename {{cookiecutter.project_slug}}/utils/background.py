@@ -3,11 +3,14 @@
 import copy
 import os
 import threading
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 
@@ -21,6 +24,7 @@ class BackgroundWriter:
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
         self._buffers: list[Tensor] = []
+        self._has_reserved = False
         os.register_at_fork(
             before=self._join
         )  # a loader worker must not inherit a half-written file
@@ -33,6 +37,17 @@ class BackgroundWriter:
         if kind is None:
             self.check()
 
+    def reserve(self, state: Mapping[str, Any]) -> None:
+        """Claim the first copy's memory on the thread, once. Call it after an update."""
+        if self._has_reserved:
+            return
+        self._has_reserved = True
+        large = [
+            item.state_dict() for item in state.values() if isinstance(item, Module | Optimizer)
+        ]
+        tensors = _distinct_tensors(large)
+        self.start(lambda: self._buffers.extend(_buffer_for(t).zero_() for t, *_ in tensors))
+
     def copy(self, state: Any) -> Any:
         """Once the last write is done, a deep copy with all tensors on the CPU.
 
@@ -40,22 +55,18 @@ class BackgroundWriter:
         """
         self._join()
         self.check()
-        tensors = [leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)]
-        spare, self._buffers = iter(self._buffers), []
-        copies: dict[object, Tensor] = {}
-        by_identity: dict[int, Any] = {}
-        for tensor in (tensor for tensor in tensors if tensor.layout == torch.strided):
-            key = (tensor.device, tensor.data_ptr(), _form(tensor))  # tied weights stay tied
-            if key not in copies:
-                buffer = next(spare, None)
-                if buffer is None or _form(buffer) != _form(tensor):
-                    buffer = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-                copies[key] = buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
-                self._buffers.append(buffer)
-            by_identity[id(tensor)] = copies[key]
-        for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-            torch.cuda.synchronize(device)
-        return copy.deepcopy(state, by_identity)
+        spare = defaultdict(list)
+        while self._buffers:
+            spare[_form(self._buffers[-1])].append(self._buffers.pop())
+        copies: dict[int, Any] = {}
+        for twins in _distinct_tensors(state):
+            tensor, fitting = twins[0].detach(), spare[_form(twins[0])]
+            self._buffers.append(fitting.pop() if fitting else _buffer_for(tensor))
+            self._buffers[-1].copy_(tensor, non_blocking=tensor.is_cuda)
+            copies |= dict.fromkeys(map(id, twins), self._buffers[-1])
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return copy.deepcopy(state, copies)
 
     def start(self, write: Callable[[], None]) -> None:
         def run() -> None:
@@ -81,3 +92,16 @@ class BackgroundWriter:
 
 def _form(tensor: Tensor) -> tuple[object, ...]:
     return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _distinct_tensors(state: Any) -> list[list[Tensor]]:
+    """Grouped by their memory, so that tied weights stay tied."""
+    found = defaultdict(list)
+    for leaf in tree_leaves(state):
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+            found[leaf.device, leaf.data_ptr(), _form(leaf)].append(leaf)
+    return list(found.values())
+
+
+def _buffer_for(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)

@@ -237,6 +237,8 @@ def agree_on_step(
     count: float, received: Collection[signal.Signals]
 ) -> tuple[float, signal.Signals | None]:
     """In one exchange on the CPU: the sum of all ranks' counts, and a signal that any rank got."""
+    if not received and not dist.is_initialized():
+        return count, None
     values = [count, *(number in received for number in EXIT_STATUS)]
     if dist.is_initialized():
         values = reduce_tensor(torch.tensor(values, dtype=torch.float64), "sum").tolist()

@@ -4,6 +4,7 @@ import atexit
 import logging
 import os
 import sys
+from collections.abc import Mapping
 from logging.handlers import MemoryHandler
 from pathlib import Path
 from types import TracebackType
@@ -115,3 +116,12 @@ def init_tb_logger(
     writer = SummaryWriter(str(log_dir), purge_step=purge_step)
     atexit.register(writer.close)
     return writer
+
+
+def add_scalars(writer: Any, values: Mapping[str, float], step: int) -> None:
+    """As one event. TensorBoard's thread opens the file for each, and training waits meanwhile."""
+    if not isinstance(writer, NoOp):
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
+        writer.file_writer.add_summary(Summary(value=scalars), step)

@@ -16,11 +16,12 @@ from tqdm import tqdm
 
 from utils.distributed import World
 from utils.files import write_atomically
-from utils.logs import FILE_ONLY, init_tb_logger
+from utils.logs import FILE_ONLY, add_scalars, init_tb_logger
 
 log = logging.getLogger(__name__)
 
 LARGE_WAIT, SECONDS_BEFORE_HINT = 0.3, 20
+SECONDS_BETWEEN_CURVE_UPDATES = 1
 
 
 def log_banner(world: World, parallel: str, facts: Mapping[str, object]) -> None:
@@ -43,6 +44,8 @@ class Reporter:
     ) -> None:
         self.total_steps = total_steps
         self.starved_since: float | None = None
+        self.unsent: list[tuple[int, dict[str, float]]] = []
+        self.sent_at = time.monotonic()
         _drop_rows_after(finished_step, run_dir / "metrics.jsonl")
         self.rows = (run_dir / "metrics.jsonl").open("a", encoding="utf-8")
         self.tensorboard = init_tb_logger(
@@ -63,6 +66,7 @@ class Reporter:
 
     def __exit__(self, *exception: object) -> None:
         self.bar.close()
+        self._send_curves()
         self.tensorboard.close()
         self.rows.close()
 
@@ -73,8 +77,9 @@ class Reporter:
         self, step: int, epoch: float, train: Mapping[str, float], val: Mapping[str, float]
     ) -> None:
         row = {f"train/{k}": v for k, v in train.items()} | {f"val/{k}": v for k, v in val.items()}
-        for key, value in row.items():
-            self.tensorboard.add_scalar(key, value, step)
+        self.unsent.append((step, row))
+        if time.monotonic() > self.sent_at + SECONDS_BETWEEN_CURVE_UPDATES:
+            self._send_curves()
         valid = {key: value if math.isfinite(value) else None for key, value in row.items()}
         print(json.dumps({"step": step, "epoch": epoch, **valid}), file=self.rows, flush=True)
 
@@ -83,9 +88,16 @@ class Reporter:
             log.info("%s  %s", where, _format(train), extra=None if self.bar.disable else FILE_ONLY)
         if val:
             log.info("%s  val: %s", where, _format(val))
-        shown = {k: v for k, v in train.items() if k == "loss" or k.endswith("_per_s")}
-        self.bar.set_postfix_str(_format(shown), refresh=False)
+        if not self.bar.disable:
+            shown = {k: v for k, v in train.items() if k == "loss" or k.endswith("_per_s")}
+            self.bar.set_postfix_str(_format(shown), refresh=False)
         self._watch_data_wait(train.get("data_wait", 0))
+
+    def _send_curves(self) -> None:
+        """In bursts: each time TensorBoard's thread wakes, it takes turns with training."""
+        for step, row in self.unsent:
+            add_scalars(self.tensorboard, row, step)
+        self.unsent, self.sent_at = [], time.monotonic()
 
     def _watch_data_wait(self, share: float) -> None:
         """Give one hint, when the share has stayed large for a while."""
@@ -112,6 +124,7 @@ class Reporter:
 
     def flush(self) -> None:
         """Call it before a save, so that no checkpoint is ever ahead of the curves."""
+        self._send_curves()
         self.tensorboard.flush()
         os.fsync(self.rows.fileno())
 
