@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint
+.PHONY: demo test lint dist
 
 # Generate a project in demo/ and train it on two CPU processes.
 demo: $(INSTALLED)
@@ -13,6 +13,11 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	"$(BIN)/pytest" -n 2 --dist loadgroup $(ARGS)
+
+# The last commit as a zip, which cookiecutter takes in place of the folder.
+dist:
+	mkdir -p dist
+	git archive --prefix cookiecutter-torch-trainer/ -o dist/cookiecutter-torch-trainer.zip HEAD
 
 # The launch scripts hold Jinja, so the tests run shellcheck on generated ones.
 lint: $(INSTALLED)

@@ -6,11 +6,15 @@ traceback.
 
 import json
 import re
+import shutil
+import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from cookiecutter.config import BUILTIN_ABBREVIATIONS
 from cookiecutter.exceptions import ContextDecodingException
+from cookiecutter.repository import expand_abbreviations
 from jinja2 import Environment
 from jinja2.ext import Extension
 from slugify import slugify
@@ -40,11 +44,6 @@ RULES = {
 }
 
 TEMPLATE = Path(__file__).parent
-OWN_STRINGS = {
-    *map(str, json.loads((TEMPLATE / "cookiecutter.json").read_text("utf-8")).values()),
-    *(path.name for path in TEMPLATE.iterdir()),
-    *(hook.read_text("utf-8") for hook in TEMPLATE.glob("hooks/*.py")),
-}
 
 
 def check_answers(answers: Mapping[str, Any]) -> str:
@@ -61,6 +60,8 @@ def check_answers(answers: Mapping[str, Any]) -> str:
 
 def refuse_to_overwrite(answers: Mapping[str, Any]) -> str:
     """With -f, cookiecutter would write over edited files, and even -s does not stop it."""
+    if "_output_dir" not in answers:  # cruft renders into folders of its own
+        return ""
     project = Path(answers["_output_dir"], answers["project_slug"])
     if any(path.name != ".git" for path in project.glob("*")):
         raise ContextDecodingException(
@@ -95,12 +96,35 @@ def warning_seconds(time_limit: str) -> int:
     return min(300, max(seconds, 60) // 4) if seconds else 300  # 0 is no limit
 
 
+def origin(answers: Mapping[str, Any]) -> dict[str, str | None]:
+    """Where `cruft update` will find the template, and its commit. A zip has none."""
+    place, commit = str(answers.get("_template", "")), None
+    if (TEMPLATE / ".git").exists() and shutil.which("git"):
+        command = ["git", "-C", str(TEMPLATE), "rev-parse", "HEAD"]
+        commit = subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    place = expand_abbreviations(place, BUILTIN_ABBREVIATIONS).removeprefix("git+")
+    return {
+        "template": str(Path(place).resolve()) if Path(place).exists() else place,
+        "commit": commit,
+    }
+
+
+def own_strings() -> set[str]:
+    """Read anew each time, because cruft renders two commits in one process."""
+    return {
+        *map(str, json.loads((TEMPLATE / "cookiecutter.json").read_text("utf-8")).values()),
+        *(path.name for path in TEMPLATE.iterdir()),
+        *(hook.read_text("utf-8") for hook in TEMPLATE.glob("hooks/*.py")),
+    }
+
+
 class Filters(Extension):
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
         for function in (
             check_answers,
             refuse_to_overwrite,
+            origin,
             slug,
             quoted,
             markdown,
@@ -113,6 +137,6 @@ class Filters(Extension):
 
         Whatever is neither a file of the template nor one of its own strings stays as it is.
         """
-        if name is not None or "{" not in source or source in OWN_STRINGS:
+        if name is not None or "{" not in source or source in own_strings():
             return source
         return f"{{{{ {source!a} }}}}"

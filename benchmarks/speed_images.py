@@ -5,8 +5,8 @@ Both cut bicubic 224-pixel crops of 35% to 100% of the area, flip them, and make
 
 import itertools
 import shutil
-import time
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,22 +16,18 @@ from PIL import Image
 from timm.data import ImageDataset, create_loader
 
 from generated import generate_project
-from timing import Bench, enter
+from timing import Bench, Clock, enter
 
 BATCH = 32
 
 
-def rate(batches: Iterable[Any], count: int) -> float:
+def drain(batches: Iterable[Any], clock: Clock) -> None:
     torch.set_num_threads(1)
-    endless = itertools.chain.from_iterable(itertools.repeat(batches))
-    next(endless)
-    began = time.perf_counter()
-    for _ in range(count):
-        next(endless)
-    return count * BATCH / (time.perf_counter() - began)
+    for _ in itertools.chain.from_iterable(itertools.repeat(batches)):
+        clock.tick()
 
 
-def ours(project: Path, data: Path, count: int, *flags: str) -> float:
+def ours(project: Path, data: Path, flags: list[str], clock: Clock) -> None:
     enter(project)
     from cli import load_config
     from tasks.base import create_task
@@ -44,10 +40,10 @@ def ours(project: Path, data: Path, count: int, *flags: str) -> float:
     dataset = task.build_dataset("train")
     stream = SampleStream(partial(task.epoch_indices, dataset), 0)
     loaders = Loaders(task.collate, init_training("cpu"), seed=0, num_workers=0)
-    return rate(loaders.training(dataset, stream, plan_batches(BATCH, BATCH), 0), count)
+    drain(loaders.training(dataset, stream, plan_batches(BATCH, BATCH), 0), clock)
 
 
-def with_timm(data: Path, count: int, as_bytes: bool) -> float:
+def with_timm(data: Path, as_bytes: bool, clock: Clock) -> None:
     """With its prefetcher, timm leaves uint8 for the device to normalise, as the project does."""
     loader: Any = create_loader(
         ImageDataset(str(data / "train")),
@@ -62,7 +58,7 @@ def with_timm(data: Path, count: int, as_bytes: bool) -> float:
         use_prefetcher=as_bytes,
         device=torch.device("cpu"),
     )
-    return rate(loader.loader if as_bytes else loader, count)
+    drain(loader.loader if as_bytes else loader, clock)
 
 
 def _layout(bench: Bench, most: int) -> list[tuple[Path, Path]]:
@@ -81,19 +77,21 @@ def _compare(bench: Bench, title: str, count: int, cached: bool) -> None:
     sizes = [file.stat().st_size for file in data.glob("train/*/*")]
     title += f" of {sum(sizes) / len(sizes) / 1000:,.0f} kB"
     peers = {
-        "timm, normalised floats": partial(with_timm, data, count, False),
-        "timm, uint8 for its prefetcher": partial(with_timm, data, count, True),
+        "timm, normalised floats": partial(with_timm, data, False),
+        "timm, uint8 for its prefetcher": partial(with_timm, data, True),
     }
-    bench.compare(title, "images/s", {"the project": partial(ours, project, data, count), **peers})
+    bench.take_turns(
+        title, count, {"the project": partial(ours, project, data, []), **peers}, BATCH
+    )
     if cached:
-        quick = partial(ours, project, data, 8 * count, "--task.cache_side", "256")
-        bench.compare(f"{title}, cached at 256", "images/s", {"the project": quick, **peers})
+        quick = partial(ours, project, data, ["--task.cache_side", "256"])
+        bench.take_turns(f"{title}, cached at 256", count, {"the project": quick, **peers}, BATCH)
 
 
 def jpegs(bench: Bench) -> None:
     for source, place in _layout(bench, 384):
         shutil.copyfile(source, place)
-    _compare(bench, "ImageNet-sized JPEGs", 12, cached=True)
+    _compare(bench, "ImageNet-sized JPEGs", 3, cached=True)
 
 
 def photos(bench: Bench) -> None:
@@ -105,4 +103,4 @@ def photos(bench: Bench) -> None:
             part = Image.open(pairs[(number + tile) % len(pairs)][0]).convert("RGB")
             photo.paste(part.resize((2000, 1500)), (tile % 2 * 2000, tile // 2 * 1500))
         photo.save(place, quality=90)
-    _compare(bench, "12-megapixel photos", 1, cached=False)
+    _compare(replace(bench, repeats=1), "12-megapixel photos", 1, cached=False)

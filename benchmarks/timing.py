@@ -34,13 +34,18 @@ class Bench:
         print_table(title, unit, results)
 
     def take_turns(
-        self, title: str, block: int, contenders: Mapping[str, Callable[["Clock"], None]]
+        self,
+        title: str,
+        block: int,
+        contenders: Mapping[str, Callable[["Clock"], None]],
+        images: int = 0,
     ) -> None:
         """All are alive at once, and each runs a block of steps while the others are frozen.
 
         A shared machine's speed drifts within seconds, and this way it drifts alike for all.
+        With the `images` of a step, it prints their rate.
         """
-        rounds, running = self.repeats * (1 if self.device == "cuda" else 8), {}
+        rounds, running = self.repeats * (1 if self.device == "cuda" else 6), {}
         for name, contender in contenders.items():
             clock, log = Clock(block, rounds, self.device), self.folder / f"{name}.txt"
             process = SERVER.Process(target=_run_with_clock, args=(log, contender, clock))
@@ -63,7 +68,10 @@ class Bench:
             for pid, _ in running.values():
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)
-        print_table(title, "ms a step", {name: times[1:] for name, times in results.items()})
+        shown = {
+            n: [1000 * images / t if images else t for t in ts[1:]] for n, ts in results.items()
+        }
+        print_table(title, "images/s" if images else "ms a step", shown)
 
     def apart(self, function: Callable[[], T]) -> T:
         """Forked from a server that has done the imports, and with its output in a file."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 # tojson escapes apostrophes, so no answer can end this string.
 ANSWERS = dict(json.loads(r'''{{ cookiecutter.items() | list | tojson }}'''))  # fmt: skip
+ORIGIN = json.loads(r'''{{ cookiecutter | origin | tojson }}''')  # fmt: skip
 SLURM_FILES = ("scripts/slurm.sbatch", "scripts/snapshot.py")
 
 
@@ -19,6 +20,11 @@ def remove_what_was_not_chosen() -> None:
     for task in Path("tasks").iterdir():
         if task.is_dir() and task.name != ANSWERS["task"]:
             shutil.rmtree(task)
+    for tracker in Path("utils/trackers").glob("[a-z]*.py"):
+        if tracker.stem != ANSWERS["tracker"]:
+            tracker.unlink()
+    if ANSWERS["tracker"] == "none":
+        shutil.rmtree("utils/trackers")
     if ANSWERS["task"] != "classification":
         Path("configs/fashion_mnist.yaml").unlink()
     for cache in [*Path().rglob("__pycache__"), *Path().glob(".*_cache")]:
@@ -47,6 +53,13 @@ def set_run_bits() -> None:
             script.chmod(mode | (mode & 0o444) >> 2)
 
 
+def record_answers() -> None:
+    """In cruft's format, so that `cruft update` also works for a project that it did not make."""
+    answers = {name: answer for name, answer in ANSWERS.items() if not name.startswith("_")}
+    record = {**ORIGIN, "checkout": None, "context": {"cookiecutter": answers}, "directory": None}
+    Path(".cruft.json").write_text(json.dumps(record, indent=2) + "\n")
+
+
 def print_summary() -> None:
     # cookiecutter drops a misspelt key without a word, so show what really counted.
     print(f"Created {Path.cwd()} with these answers:\n")
@@ -63,4 +76,6 @@ if __name__ == "__main__":
     remove_what_was_not_chosen()
     remove_unneeded_requirements()
     set_run_bits()
-    print_summary()
+    if "_commit" not in ANSWERS:  # cruft keeps its own record, and renders twice for an update
+        record_answers()
+        print_summary()

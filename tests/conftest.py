@@ -33,7 +33,7 @@ def pytest_runtest_setup(item):
 def cookiecutter_config(tmp_path_factory):
     """The developer's own default answers and replay files stay out of it."""
     folder = tmp_path_factory.mktemp("cookiecutter")
-    (folder / "config.yaml").write_text(f"replay_dir: {folder}")
+    (folder / "config.yaml").write_text(f"replay_dir: {folder}\ncookiecutters_dir: {folder}/clones")
     os.environ["COOKIECUTTER_CONFIG"] = str(folder / "config.yaml")
 
 

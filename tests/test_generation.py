@@ -25,6 +25,7 @@ SETTINGS = {
     "scheduler": "scheduler.name",
     "clip_mode": "clip.mode",
     "weight_init": "weight_init",
+    "tracker": "tracker.name",
 }
 LICENCES = {"MIT": "MIT License", "Apache-2.0": "Apache License", "BSD-3-Clause": "BSD 3-Clause"}
 
@@ -189,7 +190,7 @@ def test_from_a_zip_scripts_can_run_and_caches_stay_behind(tmp_path):
     shutil.copytree(
         TEMPLATE,
         source,
-        ignore=shutil.ignore_patterns(".venv", ".git", "demo", ".*_cache", "*.pyc*"),
+        ignore=shutil.ignore_patterns(".venv", ".tools", ".git", "demo", ".*_cache", "*.pyc*"),
     )
     (source / SOURCES.name / "utils/__pycache__").mkdir(exist_ok=True)
     (source / SOURCES.name / "utils/__pycache__/old.pyc").write_text("{{")
@@ -220,7 +221,11 @@ def test_imports_point_one_way():
 
 @pytest.mark.parametrize("task", CHOICES["task"])
 def test_a_fresh_project_passes_its_own_checks(tmp_path, task):
-    project = generate(tmp_path, task=task, parallel="fsdp" if task == "language_model" else "auto")
+    others = {
+        "language_model": {"parallel": "fsdp", "tracker": "wandb"},
+        "custom": {"tracker": "mlflow"},
+    }
+    project = generate(tmp_path, task=task, **others.get(task, {}))
     check(project, "ruff", "check", ".")
     check(project, "ruff", "format", "--check", ".")
     check(project, "mypy", "--cache-dir", TEMPLATE / ".mypy_cache/project")

@@ -1,5 +1,6 @@
 """The CUDA paths that one GPU can show."""
 
+import json
 from functools import partial
 from signal import SIGUSR1
 
@@ -10,7 +11,7 @@ from torch import nn
 
 from support.faults import in_update, send
 from support.processes import on_ranks, start_training
-from support.projects import EVERYTHING, assert_same_run, parameter_distance, rows
+from support.projects import EVERYTHING, assert_same_run, meta, parameter_distance, rows, script
 from support.texts import TINY_GPT, TINY_HF
 from utils.distributed import init_training, reduce_tensor
 from utils.parallel import _DataParallel
@@ -106,6 +107,18 @@ def test_a_compiled_run_resumes_exactly_and_can_be_profiled(custom_project, run,
     train(run, "--stop_at", 7)
     train(run)
     assert_same_run(run, tmp_path / "unbroken")
+
+
+def test_a_gpus_run_is_scored_and_used_on_either_device(project, train, images, run, tmp_path):
+    train(
+        run, *EVERYTHING, "--device", "cuda", "--precision", "fp32", "--best_metric", "loss"
+    ).expect()
+    for device in ("cuda", "cpu"):
+        output = script(project, "evaluate.py", run, "--device", device).expect().output
+        loss = json.loads(output.splitlines()[-1])["loss"]
+        assert loss == pytest.approx(meta(run)["progress"]["best_value"], rel=1e-2)
+    assert "11 prediction(s)" in script(project, "predict.py", run, images / "val").expect().output
+    script(project, "export.py", run, "--format", "pt2", "--output", tmp_path / "m.pt2").expect()
 
 
 def _rounding_error(world):

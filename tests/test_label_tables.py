@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.projects import TINY, parameter_distance, trainer, write_images
+from tasks.classification.holdout import hold_out
 from tasks.classification.images import Split
 from tasks.classification.settings import Settings
-from tasks.classification.splits import hold_out, load_splits
+from tasks.classification.splits import load_splits
 from tasks.classification.tables import read_table
 from utils.errors import UsageError
 

@@ -7,14 +7,15 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from config import FIXED_FOR_A_RUN, NOT_SAVED, Config
 from tasks.settings import find_settings_class
 from utils.entries import Entry, split_file, split_flags
-from utils.errors import UsageError, missing_path
+from utils.errors import UsageError, check_choice, missing_path
 from utils.launcher import find_launcher
 from utils.settings import Schema, show
+from utils.tracking import list_trackers
 
 DEFAULTS = Path(__file__).parent / "configs" / "default.yaml"
 GROUPS: dict[str, Any] = {
@@ -32,11 +33,15 @@ def read_command_line() -> Config:
     try:
         return load_config(sys.argv[1:])
     except UsageError as error:
-        if find_launcher().rank == 0:
-            print(f"error: {error}", file=sys.stderr)
-        else:
-            time.sleep(2)  # a launcher kills all ranks when one exits, and rank 0 has yet to speak
-        sys.exit(2)
+        refuse(error)
+
+
+def refuse(error: UsageError) -> NoReturn:
+    if find_launcher().rank == 0:
+        print(f"error: {error}", file=sys.stderr)
+    else:
+        time.sleep(2)  # a launcher kills all ranks when one exits, and rank 0 has yet to speak
+    sys.exit(2)
 
 
 def load_config(arguments: Sequence[str]) -> Config:
@@ -156,6 +161,7 @@ def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
 def _check(config: Config, schema: Schema) -> None:
     if config.steps is None and config.epochs is None:
         raise UsageError("the run has no length. Give --steps or --epochs.")
+    check_choice("tracker.name", config.tracker.name, ["none", *list_trackers()])
     config.task.check()
     values = schema.values(config)
     for key in FIXED_FOR_A_RUN:

@@ -73,6 +73,16 @@ class ClipConfig:
 
 
 @dataclass
+class TrackerConfig:
+    """A tracker beside TensorBoard"""
+
+    name: str = "none"
+    """none, or the name of a file in utils/trackers/. Its failure never stops training."""
+    project: str = "experiments"
+    """What the tracker files the run under."""
+
+
+@dataclass
 class Config:
     """The run"""
 
@@ -110,6 +120,8 @@ class Config:
     save_every: Count | None = None
     """Steps between checkpoints. null: as eval_every, and at most 1000. The last step, a new
     best and a stop always save."""
+    save_minutes: Positive | None = 30
+    """Also save when the last checkpoint is this old. null: by steps alone."""
     log_every: Count = 10
     """Steps between log lines, which give the average loss since the one before. On a terminal
     they go to the files alone, and the progress bar shows the loss."""
@@ -120,6 +132,8 @@ class Config:
     so is never done under fsdp."""
     best_metric: str | None = None
     """The validation metric that checkpoints/best follows. null: the task's main one."""
+    patience: Count | None = None
+    """Stop early after this many evaluations in a row without a new best. null: never."""
 
     init_from: str | None = None
     """Start from the weights of a run (its best), a checkpoint, or a .pt, .pth or .safetensors
@@ -172,6 +186,7 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     clip: ClipConfig = field(default_factory=ClipConfig)
+    tracker: TrackerConfig = field(default_factory=TrackerConfig)
     task: TaskSettings = field(default_factory=TaskSettings)
 
     # No settings, but what cli.py found out on the way: the keys that the user gave, and what
@@ -182,6 +197,16 @@ class Config:
 
 # A resume refuses another value for these, as the result would be neither run.
 FIXED_FOR_A_RUN = ("seed", "optimizer.name", "task.name", "task.model", "task.tokenizer")
+
+# evaluate.py, predict.py and export.py leave these behind with the machine that trained.
+OF_THE_MACHINE = (
+    "device",
+    "num_workers",
+    "num_threads",
+    "logger_rank",
+    "task.data_dir",
+    "task.cache_side",
+)
 
 # These belong to one start, and are left out of the run folder's config.yaml.
 NOT_SAVED = ("output_dir", "check", "stop_at", "accumulation_steps", "dist_url", "quiet", "profile")

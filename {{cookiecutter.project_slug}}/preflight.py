@@ -153,6 +153,7 @@ def _trial_settings(cfg: Config, folder: Path, step: int) -> Config:
     trial.batch_size = trial.micro_batch_size = trial.eval_batch_size = 2
     trial.steps, trial.stop_at, trial.eval_every, trial.eval_at_start = 2, step, 1, False
     trial.accumulation_steps, trial.logger_rank, trial.num_workers, trial.saved = None, 0, 0, {}
+    trial.tracker.name, trial.patience = "none", None
     trial.quiet, trial.stdout_only, trial.profile = True, True, False
     if cfg.saved and not Path(cfg.init_from or "").exists():  # a resume no longer needs it
         trial.init_from = None

@@ -10,6 +10,7 @@ if __name__ == "__main__":
 
 import logging
 import math
+import time
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -118,8 +119,10 @@ def main(cfg: Config, stop: StopRequest) -> int:
         cfg.scheduler.warmup_steps = min(total_steps // 10, 2000)
     if cfg.eval_at_start and checkpoint is None:
         progress.pending_row = {}
-    if progress.finished_step >= last_step:
-        more = "--stop_at" if last_step < total_steps else "--steps or --epochs"
+    progress.judge(total_steps, cfg.patience)
+    if progress.outcome or progress.finished_step >= last_step:
+        limits = {"done": "--steps or --epochs", "stopped early": "--patience", None: "--stop_at"}
+        more = limits[progress.outcome]
         log.info("%s has finished step %d. A larger %s goes on.", output_dir, progress.step, more)
         return 0
 
@@ -190,9 +193,11 @@ def main(cfg: Config, stop: StopRequest) -> int:
     if world.is_logger:
         record_start(run_dir, settings_to_save(cfg))
         log_banner(world, parallel, banner)
-        reporter = Reporter(run_dir, world.rank, progress.finished_step, total_steps, cfg.quiet)
+        reporter = Reporter(
+            run_dir, settings_to_save(cfg), progress.finished_step, total_steps, cfg.quiet
+        )
     in_background = cfg.background_save and parallel != "fsdp"
-    saved_step, writer = progress.step, BackgroundWriter()
+    saved_step, saved_at, writer = progress.step, time.monotonic(), BackgroundWriter()
 
     def update(step: Step, counts: list[float], total_count: float) -> Tensor:
         """One optimizer step. The counts are this rank's micro-batches', and the whole step's."""
@@ -219,25 +224,25 @@ def main(cfg: Config, stop: StopRequest) -> int:
 
     def report(row: dict[str, float], with_evaluation: bool) -> None:
         """Log this step. If a signal cuts the evaluation short, the row waits for the resume."""
-        val: dict[str, float] | None = {}
         evaluated = ema.module if ema else model
-        if with_evaluation:
-            val = evaluate(task, evaluated, val_loader, autocast, stop)
-        if val is None:
+        result = evaluate(task, evaluated, val_loader, autocast, stop) if with_evaluation else None
+        if with_evaluation and result is None:
             progress.pending_row = row
             return
-        progress.pending_row = None
+        progress.pending_row, val = None, result.metrics if result else {}
         reporter.write(progress.step, progress.position / stream.epoch_length, row, val)
-        if val:
+        if result:
             check_choice("best_metric, by the task's summarize():", best_metric, val)
             progress.record(best_metric, val[best_metric], direction)
+            progress.judge(total_steps, cfg.patience)
             reporter.show(progress.step, preview(task, evaluated, autocast))
+            reporter.show(progress.step, task.details(result.totals))
         if not math.isfinite(row.get("loss", 0)):
             check_finite(model, progress.step)
         speed.restart()
 
     def save() -> None:
-        nonlocal saved_step
+        nonlocal saved_step, saved_at
         reporter.flush()
         progress.count_skipped(loaders.skipped)
         save_checkpoint(
@@ -250,19 +255,22 @@ def main(cfg: Config, stop: StopRequest) -> int:
             writer_rank=cfg.logger_rank,
             background=writer if in_background else None,
         )
-        saved_step = progress.step
+        saved_step, saved_at = progress.step, time.monotonic()
 
     # ---- The loop ----
     with reporter, writer, get_profiler(cfg.profile, run_dir, world) as profiler:
         if progress.pending_row is not None:  # eval_at_start, or a stop cut an evaluation short
             report(progress.pending_row, with_evaluation=True)
             save()
-        while progress.step < last_step and progress.pending_row is None:
+        while progress.step < last_step and progress.pending_row is None and not progress.outcome:
             step = next(steps)
             counts = [batch.count_with(task.count) for batch in step.micro_batches]
-            total_count, stop_signal = agree_on_step(sum(counts), stop.received)
+            overdue = time.monotonic() - saved_at > 60 * (cfg.save_minutes or math.inf)
+            total_count, stop_signal, overdue = agree_on_step(sum(counts), stop.received, overdue)
             if stop_signal:
                 break
+            if progress.step == 0 and world.is_logger:
+                reporter.show(0, task.show_batch(step.micro_batches[0].data))
             lr = scheduler.get_last_lr()[0]
             grad_norm = update(step, counts, total_count)
             speed.add(plan.batch_size, total_count, step.wait_seconds)
@@ -273,11 +281,10 @@ def main(cfg: Config, stop: StopRequest) -> int:
             evaluation_is_due = progress.step % eval_every == 0 or progress.step == total_steps
             if evaluation_is_due or progress.step % cfg.log_every == 0:
                 row = losses.average_stats | {"lr": float(lr), "grad_norm": grad_norm.item()}
+                row |= speed.read() | progress.count_skipped(loaders.skipped)
                 losses.reset()
-                report(
-                    row | speed.read() | progress.count_skipped(loaders.skipped), evaluation_is_due
-                )
-            if progress.step % save_every == 0 or progress.step == progress.best_step:
+                report(row, evaluation_is_due)
+            if progress.step % save_every == 0 or progress.step == progress.best_step or overdue:
                 save()
             writer.check()
             profiler.step()
@@ -285,11 +292,12 @@ def main(cfg: Config, stop: StopRequest) -> int:
             save()
 
     # No rank exits before the last write is done. A signal may have come in an evaluation.
-    _, stop_signal = agree_on_step(0, stop.received)
-    if progress.finished_step < total_steps:
-        log.info("Stopped at step %d. To go on: --output_dir %s", progress.step, run_dir)
-    else:
-        log.info("Done: %s. The run is in %s", progress.describe_best(), run_dir)
+    _, stop_signal, _ = agree_on_step(0, stop.received)
+    if progress.outcome:
+        best = progress.describe_best()
+        log.info("%s: %s. The run is in %s", progress.outcome.capitalize(), best, run_dir)
+        return 0
+    log.info("Stopped at step %d. To go on: --output_dir %s", progress.step, run_dir)
     return EXIT_STATUS[stop_signal] if stop_signal and progress.finished_step < last_step else 0
 
 

@@ -124,21 +124,21 @@ def _enter(folder, rank, ranks, target, arguments):
     target(f"file://{folder}/meeting", *arguments)
 
 
-def start_training(project, flags, ranks=None, before=()):
+def start_training(project, flags, ranks=None, before=(), script="train.py"):
     """Start a project's train.py. With `ranks` None, as plain python does; else as a launcher.
 
     Each function in `before` runs first in every rank, to plant a fault.
     """
-    return Job(_train, (project, [str(flag) for flag in flags], before), ranks)
+    return Job(_train, (project, [str(flag) for flag in flags], before, script), ranks)
 
 
-def _train(url, project, flags, before):
+def _train(url, project, flags, before, script):
     os.chdir(project)
     sys.path.insert(0, str(project))
-    sys.argv = ["train.py", "--dist_url", url, *flags]
+    sys.argv = [script, *flags, "--dist_url", url]
     for function in before:
         function()
-    runpy.run_path("train.py", run_name="__main__")
+    runpy.run_path(script, run_name="__main__")
 
 
 def on_ranks(ranks, function, *arguments, device="cpu"):

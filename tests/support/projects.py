@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from support.processes import start_training
+
 TEMPLATE = Path(__file__).resolve().parents[2]
 SOURCES = TEMPLATE / "{{cookiecutter.project_slug}}"
 
@@ -28,7 +30,17 @@ EVERYTHING = [
 
 
 def cookiecutter(folder, *options, template=TEMPLATE, **answers):
-    command = [sys.executable, "-m", "cookiecutter", template, "--no-input", "-o", folder, *options]
+    # -P, or the local_extensions.py of the current folder would stand in for the template's.
+    command = [
+        sys.executable,
+        "-Pm",
+        "cookiecutter",
+        template,
+        "--no-input",
+        "-o",
+        folder,
+        *options,
+    ]
     command += [f"{name}={answer}" for name, answer in answers.items()]
     return subprocess.run(command, capture_output=True, text=True)
 
@@ -38,6 +50,11 @@ def generate(folder, *options, **answers):
     result = cookiecutter(folder, *options, **answers)
     assert result.returncode == 0, result.stdout + result.stderr
     return Path(folder, answers["project_slug"])
+
+
+def script(project, name, *arguments, ranks=None, before=()):
+    """Run one of a project's other scripts, and wait for it."""
+    return start_training(project, arguments, ranks, before, name).wait()
 
 
 def write_images(folder, counts, size=(16, 16), mode="RGB", seed=0):

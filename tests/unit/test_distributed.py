@@ -153,11 +153,11 @@ def test_reduce_tensor_alone():
 
 def _agree(world):
     received = [set(), {signal.SIGUSR1}, {signal.SIGTERM}][world.rank]
-    return agree_on_step(world.rank + 1, received), agree_on_step(0, set())
+    return agree_on_step(world.rank + 1, received, world.rank == 1), agree_on_step(0, set())
 
 
 def test_ranks_agree_and_cancelling_beats_requeueing():
-    assert on_ranks(3, _agree) == [((6, signal.SIGTERM), (0, None))] * 3
+    assert on_ranks(3, _agree) == [((6, signal.SIGTERM, True), (0, None, False))] * 3
 
 
 def _distribute(world, mode):

@@ -26,6 +26,12 @@ clip:
   mode: {{ cookiecutter.clip_mode }}
   threshold: null  # the mode's own
 
+{% if cookiecutter.tracker != "none" -%}
+tracker:
+  name: {{ cookiecutter.tracker }}
+  project: {{ cookiecutter.project_slug | quoted }}
+
+{% endif -%}
 task:
   name: {{ cookiecutter.task }}
 {%- if cookiecutter.task == "classification" %}

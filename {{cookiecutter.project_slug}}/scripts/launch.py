@@ -41,8 +41,14 @@ def main(torchrun_flags: list[str], train_flags: list[str]) -> int:
     # Until there are workers, there is nothing to save.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGUSR1, lambda *_: sys.exit(EXIT_STATUS[signal.SIGUSR1]))
+    is_evaluation = train_flags[:1] == ["evaluate.py"]
+    script, train_flags = (
+        "evaluate.py" if is_evaluation else "train.py",
+        train_flags[is_evaluation:],
+    )
     try:
-        load_config(train_flags)
+        if not is_evaluation:
+            load_config(train_flags)
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -52,7 +58,7 @@ def main(torchrun_flags: list[str], train_flags: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    arguments = torchrun.parse_args([*torchrun_flags, str(PROJECT / "train.py")])
+    arguments = torchrun.parse_args([*torchrun_flags, str(PROJECT / script)])
     arguments.training_script_args = train_flags
     arguments.signals_to_handle = ",".join(number.name for number in stop_signals())
     if arguments.nproc_per_node == "gpu":

@@ -4,9 +4,10 @@ import difflib
 import importlib
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -34,6 +35,32 @@ class Recipe:
 
     def lr_scales(self, lr: float) -> dict[str, float]:
         return {name: round(max(1, least / lr), 3) for name, least in self.fast_parts.items()}
+
+
+@dataclass
+class Request:
+    """What predict.py was asked."""
+
+    inputs: list[str]
+    device: torch.device
+    batch_size: int
+    top_k: int
+    length: int
+    temperature: float
+
+
+@dataclass
+class Export:
+    """What export.py needs to know of a model."""
+
+    module: nn.Module
+    """Takes one tensor and gives one."""
+    make_batch: Callable[[int], Tensor]
+    """A random input of so many samples."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What its user must know, such as class names. It travels in the file, as JSON."""
+    free_axes: tuple[int, ...] = (0,)
+    """The axes of the input that may have any size."""
 
 
 class Task(ABC):
@@ -80,6 +107,14 @@ class Task(ABC):
         """Named texts for the log and TensorBoard, made on every rank after each evaluation."""
         return {}
 
+    def details(self, totals: Mapping[str, Tensor]) -> dict[str, Any]:
+        """PIL pictures for TensorBoard and evaluate.py, and plain values for the latter's JSON."""
+        return {}
+
+    def show_batch(self, batch: Any) -> dict[str, Any]:
+        """Texts or PIL pictures of the run's first batch, which is on the CPU."""
+        return {}
+
     def count(self, batch: Any) -> float | None:
         """What the loss is averaged over, say tokens, in a batch on the CPU. None: its samples."""
         return None
@@ -124,6 +159,35 @@ class Task(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` gave."""
+
+    # ---- For evaluate.py, predict.py and export.py ----
+
+    console_format = ".csv"
+    """How predict.py prints rows: `.csv`, `.jsonl`, or `.txt` for their texts alone."""
+
+    def reopen(self, state: dict[str, Any]) -> None:
+        """Runs first, with what `state_dict` gave: take what `build_model` needs from the data."""
+
+    def build_other_dataset(self) -> Dataset[Any]:
+        """What to score of a `--task.data` that the run never saw."""
+        return self.build_dataset("val")
+
+    def predict(self, model: nn.Module, request: Request) -> Iterator[dict[str, Any] | Exception]:
+        """A row for each input, or the error that says why not."""
+        raise UsageError(f"predict.py needs a method `predict` in {type(self).__name__}.")
+
+    def describe_export(self, model: nn.Module) -> Export:
+        example = self.example_input()
+        if not isinstance(example, Tensor) or not example.is_floating_point():
+            raise UsageError(
+                f"export.py needs {type(self).__name__}.example_input to give a float tensor, "
+                "or a method `describe_export`."
+            )
+        return Export(model, lambda size: torch.randn(size, *example.shape[1:]))
+
+    def save_for_hub(self, model: nn.Module, folder: Path) -> nn.Module:
+        """Write a folder that timm or transformers loads, and return the model loaded from it."""
+        raise UsageError("--format hub is for timm's and transformers' models. Use pt2 or onnx.")
 
 
 def _read_sample(dataset: Any, index: int) -> None:

@@ -13,6 +13,8 @@ num_threads: 1
 num_workers: 0
 batch_norm: auto
 ema_decay: null
+patience: null
+tracker.name: none
 
 optimizer:
   name: sgd  # Adam would hide a wrongly scaled gradient, and magnify rounding

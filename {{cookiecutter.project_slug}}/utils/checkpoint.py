@@ -26,6 +26,7 @@ from utils.errors import RunError, UsageError
 from utils.files import sync_folder, synced_file, write_atomically
 from utils.optim import load_optimizer_state
 from utils.parallel import plain_key, unwrap_model
+from utils.runs import resolve_checkpoint
 from utils.sharding import gather_state, is_sharded, local_part, shard_like
 
 log = logging.getLogger(__name__)
@@ -87,8 +88,9 @@ def load_checkpoint(
     meta = read_meta(folder)
     # A rank that needs only its shards reads only those.
     mmap = any(isinstance(item, nn.Module) and is_sharded(item) for item in state.values())
-    saved = {} if reset_params else _read(folder / "trainer.pt", mmap)
-    saved["model"] = _read(folder / "model.pt", mmap)
+    saved = (
+        {"model": _read(folder / "model.pt", mmap)} if reset_params else read_states(folder, mmap)
+    )
     # Optimizers go first, so that a scheduler has the last word on the learning rate.
     for name, item in sorted(state.items(), key=lambda pair: not isinstance(pair[1], Optimizer)):
         if name not in saved:
@@ -97,7 +99,7 @@ def load_checkpoint(
         elif isinstance(item, Optimizer):
             load_optimizer_state(item, saved[name])
         elif isinstance(item, nn.Module):
-            _load_module(unwrap_model(item), saved[name], f"the {name} in {folder}")
+            load_module(unwrap_model(item), saved[name], f"the {name} in {folder}")
         else:
             item.load_state_dict(copy.deepcopy(saved[name]))  # so that nothing holds the file
     return meta
@@ -130,12 +132,9 @@ def list_checkpoints(directory: Path) -> list[Path]:
     return sorted(p for p in directory.glob("step_*") if re.fullmatch(r"step_\d{8,}", p.name))
 
 
-def resolve_checkpoint(path: Path | str) -> Path:
-    """The folder that a checkpoint's path or a link to it stands for."""
-    path = Path(path)
-    if path.name in ("latest", "best") and path.is_file():
-        path = path.parent / path.read_text().strip()
-    return path.resolve()
+def read_states(folder: Path, mmap: bool = False) -> dict[str, Any]:
+    """Every saved state dict by its name. With `mmap`, tensors are read only when they are used."""
+    return _read(folder / "trainer.pt", mmap) | {"model": _read(folder / "model.pt", mmap)}
 
 
 def read_meta(folder: Path) -> dict[str, Any]:
@@ -190,7 +189,7 @@ def _state_dict(item: Stateful, is_writer: bool) -> Mapping[str, Any]:
     return gather_state(state, is_writer) if isinstance(item, Optimizer) else state
 
 
-def _load_module(module: nn.Module, weights: Mapping[str, Any], what: str) -> None:
+def load_module(module: nn.Module, weights: Mapping[str, Any], what: str) -> None:
     own = module.state_dict()
     own_keys = {plain_key(key): key for key in own}
     weights = {own_keys.get(key, key): value for key, value in weights.items()}
@@ -204,7 +203,10 @@ def _load_module(module: nn.Module, weights: Mapping[str, Any], what: str) -> No
 
 
 def _read(file: Path, mmap: bool) -> dict[str, Any]:
-    return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
+    except (OSError, RuntimeError) as error:
+        raise UsageError(f"{file} is missing, damaged or only half copied: {error}") from error
 
 
 def _write_folder(folder: Path, states: Mapping[str, Any], meta: Mapping[str, Any]) -> None:

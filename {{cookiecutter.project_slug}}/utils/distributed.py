@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from utils.errors import RunError, UsageError, check_choice, unknown
-from utils.launcher import Launch, cpus_per_process, find_launcher
+from utils.launcher import Launch, cpus_per_process, find_launcher, keep_freed_memory
 from utils.signals import EXIT_STATUS
 
 T = TypeVar("T")
@@ -75,6 +75,7 @@ def init_training(
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    keep_freed_memory()
     cpus = cpus_per_process(launch)
     torch.set_num_threads(num_threads or min(cpus, torch.get_num_threads()))
 
@@ -234,16 +235,15 @@ def _concatenate(values: Tensor) -> Tensor:
 
 
 def agree_on_step(
-    count: float, received: Collection[signal.Signals]
-) -> tuple[float, signal.Signals | None]:
-    """In one exchange on the CPU: the sum of all ranks' counts, and a signal that any rank got."""
+    count: float, received: Collection[signal.Signals], wish: bool = False
+) -> tuple[float, signal.Signals | None, bool]:
+    """In one exchange on the CPU: the sum of the counts, any rank's signal, and any rank's wish."""
     if not received and not dist.is_initialized():
-        return count, None
-    values = [count, *(number in received for number in EXIT_STATUS)]
-    if dist.is_initialized():
-        values = reduce_tensor(torch.tensor(values, dtype=torch.float64), "sum").tolist()
-    total, *flags = values
-    return total, next((n for n, flag in zip(EXIT_STATUS, flags, strict=True) if flag), None)
+        return count, None, wish
+    values = [count, wish, *(number in received for number in EXIT_STATUS)]
+    total, wishes, *flags = reduce_tensor(torch.tensor(values, dtype=torch.float64), "sum").tolist()
+    signals = (number for number, flag in zip(EXIT_STATUS, flags, strict=True) if flag)
+    return total, next(signals, None), wishes > 0
 
 
 @torch.no_grad()

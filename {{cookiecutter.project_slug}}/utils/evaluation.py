@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 from utils.distributed import gather_objects, reduce_tensor
 from utils.errors import UsageError
@@ -26,6 +27,12 @@ class Evaluates(Protocol):
     def preview(self, model: nn.Module) -> Mapping[str, str]: ...
 
 
+class Evaluation(NamedTuple):
+    metrics: dict[str, float]
+    """The task's, and `samples`."""
+    totals: dict[str, Tensor]
+
+
 @torch.no_grad()
 def evaluate(
     task: Evaluates,
@@ -33,14 +40,17 @@ def evaluate(
     loader: DataLoader[Any],
     autocast: Callable[[], AbstractContextManager[Any]],
     stop: StopRequest | None = None,
-) -> dict[str, float] | None:
-    """The task's metrics and `samples`, on every rank; None if any rank was told to stop."""
+    show_progress: bool = False,
+) -> Evaluation | None:
+    """The same on every rank; None if any rank was told to stop."""
     model = unwrap_model(model)  # DDP would wait for ranks that have fewer batches
     device = next(model.parameters()).device
     totals: dict[str, Tensor] = {}
     stopped = False
     with eval_mode(model):
-        for batch in iterate(loader):
+        for batch in tqdm(
+            iterate(loader), total=len(loader), leave=False, disable=None if show_progress else True
+        ):
             # The ranks of a sharded model can only leave together.
             stopped = reduce_tensor(bool(stop), "or") if is_sharded(model) else bool(stop)
             if stopped:
@@ -65,7 +75,7 @@ def evaluate(
     if not totals:
         raise UsageError("the validation data has no readable samples.")
     metrics = {key: _number(key, value) for key, value in task.summarize(totals).items()}
-    return {**metrics, "samples": int(totals["samples"]), **skipped}
+    return Evaluation({**metrics, "samples": int(totals["samples"]), **skipped}, totals)
 
 
 @torch.no_grad()

@@ -2,9 +2,12 @@
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+from utils.errors import UsageError
 
 
 @contextlib.contextmanager
@@ -31,3 +34,19 @@ def write_atomically(path: Path, text: str) -> None:
         file.write(text.encode())
     temporary.replace(path)
     sync_folder(path.parent)
+
+
+@contextlib.contextmanager
+def new_output(path: Path) -> Iterator[Path]:
+    """Where to write a user's file or folder, which takes its real name if the block ends well."""
+    path = Path(os.path.expanduser(path))
+    if os.path.lexists(path):
+        raise UsageError(f"{path} exists already. Remove it, or choose another name.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as folder:
+            yield Path(folder, path.name)
+            for written in Path(folder).iterdir():
+                written.rename(path.with_name(written.name))
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}.") from error

@@ -1,6 +1,11 @@
-"""Find out what started this process: torchrun, srun or nothing. Imports no torch."""
+"""What started this process (torchrun, srun or nothing), and its share of the machine.
 
+Imports no torch.
+"""
+
+import ctypes
 import os
+import platform
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -56,6 +61,14 @@ def cpus_per_process(launch: Launch) -> int:
     if launch.launcher != "torchrun" and "SLURM_CPUS_PER_TASK" in os.environ:
         return min(usable, int(os.environ["SLURM_CPUS_PER_TASK"]))
     return max(1, usable // launch.local_world_size)
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand each batch's memory back, and then fault it in again page by page."""
+    if platform.libc_ver()[0] == "glibc" and not any(n.startswith("MALLOC_") for n in os.environ):
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 512 << 20)
+        libc.mallopt(mmap_threshold, 32 << 20)
 
 
 def _expand_task_counts(counts: str) -> list[int]:

@@ -1,6 +1,7 @@
 """Logging to the console, to files and to TensorBoard."""
 
 import atexit
+import json
 import logging
 import os
 import sys
@@ -32,6 +33,7 @@ def init_logger(
     stdout_only: bool = False,
     quiet: bool = False,
     mute_others: bool = False,
+    to_stderr: bool = False,
 ) -> logging.Logger:
     """Log to the console, to `logs/rank_N.log` and, on the logging rank, to `run.log`.
 
@@ -45,7 +47,7 @@ def init_logger(
         root.removeHandler(_handlers[-1])
         _handlers.pop().close()
 
-    console = _Console("" if rank == logger_rank else f"[rank {rank}] ")
+    console = _Console("" if rank == logger_rank else f"[rank {rank}] ", to_stderr)
     console.setLevel(logging.INFO if rank == logger_rank and not quiet else logging.WARNING)
     if mute_others and rank not in (0, logger_rank):
         console.setLevel(logging.ERROR)
@@ -74,13 +76,13 @@ def init_logger(
 class _Console(logging.Handler):
     """Information to stdout and warnings to stderr, without tearing a progress bar."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, to_stderr: bool) -> None:
         super().__init__()
-        self.prefix = prefix
+        self.prefix, self.to_stderr = prefix, to_stderr
         self.addFilter(lambda record: not getattr(record, "file_only", False))
 
     def emit(self, record: logging.LogRecord) -> None:
-        stream, text = sys.stdout, self.format(record)
+        stream, text = sys.stderr if self.to_stderr else sys.stdout, self.format(record)
         if record.levelno >= logging.WARNING:
             stream, text = sys.stderr, f"{record.levelname.lower()}: {text}"
         if record.levelno in COLOURS and stream.isatty() and not os.environ.get("NO_COLOR"):
@@ -125,3 +127,16 @@ def add_scalars(writer: Any, values: Mapping[str, float], step: int) -> None:
 
         scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
         writer.file_writer.add_summary(Summary(value=scalars), step)
+
+
+def add_settings(writer: Any, settings: Mapping[str, Any], step: int) -> None:
+    """As text, and for the HPARAMS tab. torch's `add_hparams` would start a second run for that."""
+    if not isinstance(writer, NoOp):
+        from torch.utils.tensorboard.summary import hparams
+
+        plain = {
+            k: v if isinstance(v, int | float | str) else json.dumps(v) for k, v in settings.items()
+        }
+        writer.add_text("settings", "\n".join(f"    {k}: {v}" for k, v in plain.items()), step)
+        _, session_start, _ = hparams(plain, {})
+        writer.file_writer.add_summary(session_start, step)

@@ -9,14 +9,18 @@ import textwrap
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import torch
+from PIL import Image
 from tqdm import tqdm
 
-from utils.distributed import World
+from utils.distributed import NoOp, World, get_rank
 from utils.files import write_atomically
-from utils.logs import FILE_ONLY, add_scalars, init_tb_logger
+from utils.logs import FILE_ONLY, add_scalars, add_settings, init_tb_logger
+from utils.runs import flatten
+from utils.tracking import TrackerProcess
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +44,12 @@ class Reporter:
     """For the logging rank. Rows past `finished_step` are dropped, as they will be made again."""
 
     def __init__(
-        self, run_dir: Path, rank: int, finished_step: int, total_steps: int, quiet: bool = False
+        self,
+        run_dir: Path,
+        settings: Mapping[str, Any],
+        finished_step: int,
+        total_steps: int,
+        quiet: bool = False,
     ) -> None:
         self.total_steps = total_steps
         self.starved_since: float | None = None
@@ -49,8 +58,11 @@ class Reporter:
         _drop_rows_after(finished_step, run_dir / "metrics.jsonl")
         self.rows = (run_dir / "metrics.jsonl").open("a", encoding="utf-8")
         self.tensorboard = init_tb_logger(
-            run_dir / "tensorboard", logger_rank=rank, purge_step=finished_step + 1
+            run_dir / "tensorboard", logger_rank=get_rank(), purge_step=finished_step + 1
         )
+        add_settings(self.tensorboard, flatten(settings), max(0, finished_step))
+        name, project = settings["tracker"]["name"], settings["tracker"]["project"]
+        self.tracker: Any = NoOp() if name == "none" else TrackerProcess(name, project, run_dir)
         self.bar = tqdm(
             initial=max(0, finished_step),
             total=total_steps,
@@ -64,11 +76,12 @@ class Reporter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, error: type | None, *rest: object) -> None:
         self.bar.close()
         self._send_curves()
         self.tensorboard.close()
         self.rows.close()
+        self.tracker.close(failed=error is not None)
 
     def advance(self, step: int) -> None:
         self.bar.update(step - self.bar.n)
@@ -98,6 +111,7 @@ class Reporter:
         for step, row in self.unsent:
             add_scalars(self.tensorboard, row, step)
         self.unsent, self.sent_at = [], time.monotonic()
+        self.tracker.check()
 
     def _watch_data_wait(self, share: float) -> None:
         """Give one hint, when the share has stayed large for a while."""
@@ -114,13 +128,19 @@ class Reporter:
                 100 * share,
             )
 
-    def show(self, step: int, examples: Mapping[str, str]) -> None:
-        for name, text in examples.items():
-            # A model can write anything, a terminal's control codes included.
-            text = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
-            block = textwrap.indent(text, "    ")  # which Markdown leaves as it is
-            self.tensorboard.add_text(name, block, step)
-            log.info("%s at step %d:\n%s", name, step, block)
+    def show(self, step: int, examples: Mapping[str, object]) -> None:
+        """Pictures go to TensorBoard, and texts to the log too."""
+        for name, example in examples.items():
+            if isinstance(example, Image.Image):
+                self.tensorboard.add_image(
+                    name, np.array(example.convert("RGB")), step, dataformats="HWC"
+                )
+            elif isinstance(example, str):
+                # A model can write anything, a terminal's control codes included.
+                text = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in example)
+                block = textwrap.indent(text, "    ")  # which Markdown leaves as it is
+                self.tensorboard.add_text(name, block, step)
+                log.info("%s at step %d:\n%s", name, step, block)
 
     def flush(self) -> None:
         """Call it before a save, so that no checkpoint is ever ahead of the curves."""

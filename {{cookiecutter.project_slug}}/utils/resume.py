@@ -33,6 +33,9 @@ class Progress:
     """A fingerprint for each split."""
     skipped: list[int] = field(default_factory=list)
     """The unreadable training samples met so far."""
+    evaluations_since_best: int = 0
+    outcome: str | None = None
+    """`done` or `stopped early`, once the run has ended."""
 
     @property
     def finished_step(self) -> int:
@@ -41,11 +44,21 @@ class Progress:
 
     def record(self, metric: str, value: float, direction: str) -> None:
         """Note this step's result. Values of another metric than before are not compared."""
+        self.evaluations_since_best += 1
         if not math.isfinite(value):
             return
         best = self.best_value if metric == self.best_metric else None
         if best is None or (value > best if direction == "max" else value < best):
             self.best_metric, self.best_value, self.best_step = metric, value, self.step
+            self.evaluations_since_best = 0
+
+    def judge(self, total_steps: int, patience: int | None) -> None:
+        """Set the outcome by today's settings, which may let a finished run go on."""
+        self.outcome = None
+        if self.finished_step >= total_steps:
+            self.outcome = "done"
+        elif patience and self.evaluations_since_best >= patience:
+            self.outcome = "stopped early"
 
     def count_skipped(self, on_this_rank: set[int]) -> dict[str, float]:
         """Take in what all ranks have met, and give the row's entry. Every rank must ask."""

@@ -18,7 +18,7 @@ from typing import Any
 
 import yaml
 
-from utils.errors import UsageError
+from utils.errors import UsageError, missing_path
 from utils.files import write_atomically
 
 log = logging.getLogger(__name__)
@@ -71,6 +71,50 @@ def lock_run_dir(run_dir: Path) -> None:
             ) from error
         log.warning("This file system has no locks: do not start a second run in %s.", run_dir)
     _locks[run_dir.resolve()] = descriptor
+
+
+def is_live(run_dir: Path) -> bool:
+    """Whether another process holds the folder's lock."""
+    try:
+        with (run_dir / ".lock").open("rb") as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return error.errno in (errno.EACCES, errno.EAGAIN) and os.access(run_dir / ".lock", os.R_OK)
+    return False
+
+
+def resolve_checkpoint(path: Path | str) -> Path:
+    """The folder that a checkpoint's path or a link to it stands for."""
+    path = Path(path)
+    if path.name in ("latest", "best") and path.is_file():
+        path = path.parent / path.read_text().strip()
+    return path.resolve()
+
+
+def pick_checkpoint(path: Path) -> Path:
+    """A run's best checkpoint, or else its latest; or the checkpoint that `path` is."""
+    if not os.path.lexists(path):
+        raise missing_path("the run", path)
+    for candidate in (path / "checkpoints/best", path / "checkpoints/latest", path):
+        if (resolve_checkpoint(candidate) / "meta.json").is_file():
+            return resolve_checkpoint(candidate)
+    # Some ways of copying drop links, but the newest checkpoint knows which was best.
+    for newest in sorted(path.glob("checkpoints/step_????????/meta.json"))[-1:]:
+        step = json.loads(newest.read_bytes())["progress"]["best_step"] or 0
+        best = path / f"checkpoints/step_{step:08d}"
+        return (best if best.is_dir() else newest.parent).resolve()
+    raise UsageError(f"{path} is neither a checkpoint nor a run that has one.")
+
+
+def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Saved settings by their dotted keys. A map inside a group stays one value."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        is_group = isinstance(value, dict)
+        flat |= (
+            {f"{key}.{name}": item for name, item in value.items()} if is_group else {key: value}
+        )
+    return flat
 
 
 def record_start(run_dir: Path, settings: Mapping[str, Any]) -> None:

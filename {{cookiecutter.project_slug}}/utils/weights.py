@@ -12,9 +12,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from utils.checkpoint import resolve_checkpoint
 from utils.errors import UsageError
 from utils.parallel import trans_state_dict
+from utils.runs import pick_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +47,10 @@ def _report(what: str, keys: Collection[str]) -> None:
 
 
 def _find_file(path: Path) -> Path:
-    for candidate in (path / "checkpoints/best", path / "checkpoints/latest", path):
-        place = resolve_checkpoint(candidate)
-        for file in (place, place / "model.pt", place / "model.safetensors"):
-            if file.is_file():
-                return file
-    raise UsageError(f"{path} is neither a run with a checkpoint, a checkpoint nor a file.")
+    for file in (path, path / "model.pt", path / "model.safetensors"):
+        if file.is_file() and file.name not in ("best", "latest"):  # links can be text files
+            return file
+    return pick_checkpoint(path) / "model.pt"
 
 
 def _read_tensors(file: Path) -> dict[str, Tensor]:

@@ -7,7 +7,6 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import simplejpeg
@@ -61,24 +60,34 @@ def read_image(path: Path, least_side: int | None = None) -> np.ndarray:
 
     A large JPEG is decoded at a half, a quarter or an eighth, down to a short side of `least_side`.
     """
-    with _open(path) as image:
-        if least_side and min(image.size) >= 2 * least_side:
-            image.draft(None, (least_side, least_side))
-        elif (pixels := _read_plain_jpeg(image)) is not None:
+    with contextlib.suppress(Exception):  # whatever is wrong, Pillow's way below will name it
+        if (pixels := _read_plain_jpeg(path, least_side)) is not None:
             return pixels
+    with _open(path) as image:
+        if least_side:
+            image.draft(None, (least_side, least_side))
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
         return np.atleast_3d(np.array(_to_8_bits(image)))
 
 
-def _read_plain_jpeg(image: Any) -> np.ndarray | None:
-    """Pillow's very pixels, without its two copies. It is left all that is odd, or broken."""
-    is_plain = image.format == "JPEG" and image.mode in ("L", "RGB")
-    if is_plain and image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
-        with contextlib.suppress(ValueError):
-            image.fp.seek(0)
-            return simplejpeg.decode_jpeg(image.fp.read(), "GRAY" if image.mode == "L" else "RGB")
-    return None
+def _read_plain_jpeg(path: Path, least_side: int | None) -> np.ndarray | None:
+    """A short cut for the usual file, with Pillow's very pixels but without its copies."""
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size > 1 << 20:
+            return None
+        content = file.read()
+    height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
+    if colours not in ("Gray", "YCbCr") or max(height, width) > 4000 or min(height, width) < 8:
+        return None
+    if (least_side and min(height, width) >= 2 * least_side) or b"tiff:Orientation" in content:
+        return None
+    if (start := content.find(b"Exif\0\0")) >= 0:
+        with warnings.catch_warnings(action="ignore"):
+            (exif := Image.Exif()).load(content[start : start + (1 << 16)])
+            if exif.get(ExifTags.Base.Orientation, 1) != 1:
+                return None
+    return simplejpeg.decode_jpeg(content, "GRAY" if colours == "Gray" else "RGB")
 
 
 @contextlib.contextmanager

@@ -14,16 +14,18 @@ log = logging.getLogger(__name__)
 TABLE_HINT = "If the labels are in a table, give that file as --task.data."
 
 
-def read_folder(root: Path) -> tuple[list[str], dict[str, Split]]:
-    """The class names, which come from the training images, and the splits that are there."""
-    folders = _find_splits(root)
+def read_folder(root: Path, known: list[str] | None = None) -> tuple[list[str], dict[str, Split]]:
+    """The class names, `known` or else the training images', and the splits that are there."""
+    folders = _find_splits(root, needs_train=not known)
     files = {split: _files_by_class(folder) for split, folder in folders.items()}
-    if len(files["train"]) < 2:
+    if known and not any(files.values()):
+        raise UsageError(f"{root} has no images in class folders. {TABLE_HINT}")
+    if not known and len(files["train"]) < 2:
         raise UsageError(
             f"{folders['train']} needs a folder of images for each of at least two classes, as in "
             f"cat/1.jpg and dog/1.jpg, but has {len(files['train'])}. {TABLE_HINT}"
         )
-    for name, found in files["train"].items():
+    for name, found in files.get("train", {}).items():
         if all(path.count("/") > 1 for path in found):
             log.warning(
                 "%s counts as one class, though its images all lie in folders below it, as in %s. "
@@ -35,10 +37,10 @@ def read_folder(root: Path) -> tuple[list[str], dict[str, Split]]:
         raise UsageError(f"{folders['val']} has no images in class folders.")
     if "test" in files and not files["test"]:
         log.warning("Ignoring %s, which has no images in class folders.", folders["test"])
-    return make_splits({split: found for split, found in files.items() if found}, folders)
+    return make_splits({split: found for split, found in files.items() if found}, folders, known)
 
 
-def _find_splits(root: Path) -> dict[str, Path]:
+def _find_splits(root: Path, needs_train: bool) -> dict[str, Path]:
     children = _subfolders(root)
     named = [child for child in children if child.name.lower() in SPLIT_NAMES]
     others = [child.name for child in children if child not in named]
@@ -50,7 +52,7 @@ def _find_splits(root: Path) -> dict[str, Path]:
         if (split := SPLIT_NAMES[child.name.lower()]) in folders:
             raise UsageError(f"{root} has both {folders[split].name} and {child.name}.")
         folders[split] = child
-    if named and "train" not in folders:
+    if needs_train and named and "train" not in folders:
         raise unknown(f"split in {root}: no folder is called", "train", [c.name for c in children])
     if others:
         log.warning("Ignoring in %s what is not train, val or test: %s", root, ", ".join(others))

@@ -77,10 +77,12 @@ class Split:
 
 
 def make_splits(
-    files: Mapping[str, Mapping[str, list[str]]], roots: Mapping[str, Path]
+    files: Mapping[str, Mapping[str, list[str]]],
+    roots: Mapping[str, Path],
+    known: list[str] | None = None,
 ) -> tuple[list[str], dict[str, Split]]:
-    """From each split's paths by class name. The classes are the training split's, sorted."""
-    classes = sorted(files["train"])
+    """From each split's paths by class name. Unless `known`, the classes are those of `train`."""
+    classes = known or sorted(files["train"])
     numbers, splits = {name: number for number, name in enumerate(classes)}, {}
     for split, by_class in files.items():
         if strange := sorted(by_class.keys() - numbers.keys()):

@@ -1,6 +1,7 @@
 """Decide the input's size, channels and normalisation from the settings, the model and the data."""
 
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,13 +23,13 @@ class Inputs:
     std: list[float]
 
 
-def resolve_inputs(settings: Settings, facts: dict[str, Any], train: Split) -> Inputs:
-    """Also writes the outcome into `settings`, so that the run keeps it."""
+def resolve_inputs(settings: Settings, facts: dict[str, Any], train: Callable[[], Split]) -> Inputs:
+    """Also writes the outcome into `settings`, so that the run keeps it and needs no data."""
     channels, _, own_size = facts["input_size"]
     size, mean, std = own_size, list(facts["mean"]), list(facts["std"])
     stated = settings.image_size and settings.channels and settings.mean and settings.std
     if not settings.pretrained and not stated:
-        side, channels, mean, std = _survey(train)
+        side, channels, mean, std = _survey(train())
         if not settings.image_size and side < own_size and not facts.get("fixed_input_size"):
             sizes = [side, *(size for size in (32, 64, 128) if side < size < own_size)]
             size = next((size for size in sizes if takes_size(settings, facts, size)), own_size)

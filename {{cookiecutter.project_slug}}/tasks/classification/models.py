@@ -1,11 +1,14 @@
 """Create timm models, and ask them what input they take."""
 
 import contextlib
+import copy
 import logging
+from pathlib import Path
 from typing import Any
 
 import timm
 import torch
+from timm.models._hub import save_for_hf
 from torch import nn
 
 import tasks.classification.network  # noqa: F401 (registers compact_cnn)
@@ -57,13 +60,15 @@ def takes_size(settings: Settings, facts: dict[str, Any], size: int) -> bool | N
     return runs(size) or (False if runs(facts["input_size"][-1]) else None)
 
 
-def create_model(settings: Settings, facts: dict[str, Any], size: int, classes: int) -> nn.Module:
+def create_model(
+    settings: Settings, facts: dict[str, Any], size: int, classes: int, pretrained: bool
+) -> nn.Module:
     arguments = _arguments(settings, facts, size)
     arguments["num_classes"] = classes
     try:
-        return timm.create_model(settings.model, pretrained=settings.pretrained, **arguments)
+        return timm.create_model(settings.model, pretrained=pretrained, **arguments)
     except Exception as error:  # each hub and HTTP client has errors of its own
-        if not settings.pretrained:
+        if not pretrained:
             raise
         raise UsageError(
             f"could not load the weights of {settings.model}. If this machine is offline, run "
@@ -101,6 +106,22 @@ def find_heads(model: Any, classes: int) -> list[str]:
         and isinstance(layer, nn.Linear | nn.Conv2d)
         and len(layer.weight) == classes
     ]
+
+
+def save_to_folder(
+    model: Any, classes: list[str], inputs: dict[str, Any], folder: Path
+) -> nn.Module:
+    """As timm's hub has it, and loaded back from there."""
+    if not type(model).__module__.startswith("timm."):
+        raise UsageError(
+            f"--format hub is for timm's own models, and {type(model).__name__} is none. "
+            "Use pt2 or onnx."
+        )
+    model = copy.deepcopy(model).to(memory_format=torch.contiguous_format)
+    save_for_hf(
+        model, str(folder), {"label_names": classes}, safe_serialization=True, data_config=inputs
+    )
+    return timm.create_model(f"local-dir:{folder}", pretrained=True)
 
 
 def _arguments(settings: Settings, facts: dict[str, Any], size: int) -> dict[str, Any]:

@@ -41,6 +41,10 @@ class Settings(TaskSettings):
     val_fraction: BelowOne | None = None
     """For data without val/: the share of each class to hold out. null: the test split stands
     in if there is one, else 0.1."""
+    folds: Count | None = None
+    """Cross-validate: cut the training split into this many parts, and validate on `fold`."""
+    fold: Index = 0
+    """From 0 to folds - 1. In an array job, give '{index}'."""
     split_seed: Index = 0
     """Picks the held-out images. seed never does, so runs stay comparable."""
     balanced_sampling: bool = False
@@ -89,6 +93,12 @@ class Settings(TaskSettings):
     def check(self) -> None:
         if self.channels not in (None, 1, 3):
             raise UsageError(f"task.channels must be 1 or 3, not {self.channels}.")
+        if self.folds == 1 or self.fold >= (self.folds or 1):
+            raise UsageError(
+                f"task.fold {self.fold} needs task.folds of {max(2, self.fold + 1)} or more."
+            )
+        if self.folds and self.val_fraction:
+            raise UsageError("give task.folds or task.val_fraction, not both.")
         if self.val_fraction == 0:
             raise UsageError("task.val_fraction must be above 0: a run needs validation images.")
         if self.data is not None:

@@ -1,13 +1,12 @@
 """Find the data that the settings name, and see to it that there is a validation split."""
 
 import logging
-from collections import Counter, defaultdict
+from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from tasks.classification.cache import with_cache
 from tasks.classification.folders import read_folder
+from tasks.classification.holdout import hold_out, pick_fold
 from tasks.classification.images import Split
 from tasks.classification.named import DATASETS, read_named
 from tasks.classification.sample import write_sample
@@ -15,83 +14,60 @@ from tasks.classification.settings import Settings
 from tasks.classification.tables import read_table
 from utils.distributed import run_on_rank
 from utils.errors import UsageError
-from utils.seeding import derive_seed
 
 log = logging.getLogger(__name__)
 
 
-def load_splits(settings: Settings) -> tuple[list[str], dict[str, Split]]:
-    """The class names, and `train`, `val` and perhaps `test`."""
-    classes, splits = _read(settings)
+def read_data(
+    settings: Settings, known: list[str] | None = None
+) -> tuple[list[str], dict[str, Split]]:
+    """The class names, and the splits that the data has. A trained model has `known` classes."""
+    data_dir = Path(settings.data_dir).expanduser()
+    if settings.data in DATASETS:
+        classes, splits = read_named(settings.data, data_dir)
+        if known and known != classes:
+            raise UsageError(f"{settings.data} has other classes than the model was trained on.")
+        return classes, splits
+    path = Path(settings.data or write_sample(data_dir / "shapes"))
+    read = read_folder if path.is_dir() else partial(read_table, settings=settings)
+    # One rank looks, which spares a shared file system as many walks as there are ranks.
+    classes, splits = run_on_rank(0, lambda: read(path, known=known))
     if side := settings.cache_side:
-        home, source = Path(settings.data_dir).expanduser(), str(settings.data)
         splits = {
-            name: with_cache(split, name, side, home, source) for name, split in splits.items()
+            name: with_cache(s, name, side, data_dir, str(path)) for name, s in splits.items()
         }
-    if "val" in splits:
+    return classes, splits
+
+
+def add_validation(splits: dict[str, Split], settings: Settings) -> dict[str, Split]:
+    """With `val`, and without its images in `train`."""
+    train = splits.get("train")
+    if train and settings.folds:
+        if "val" in splits:
+            log.warning(
+                "The folds are cut from the training split; the validation split is unused."
+            )
+        held = pick_fold(train, settings.folds, settings.fold, settings.split_seed)
+    elif "val" in splits or not train:
         if settings.val_fraction:
             log.warning("Ignoring task.val_fraction, because the data has a validation split.")
+        return splits
     elif "test" in splits and settings.val_fraction is None:
         log.warning(
             "The test split stands in for validation, so the best checkpoint is chosen on test "
             "data. Report the last step's figures, or hold data out with --task.val_fraction 0.1."
         )
-        splits["val"] = splits["test"]
+        return splits | {"val": splits["test"]}
     else:
-        train = splits["train"]
         held = hold_out(train, settings.val_fraction or 0.1, settings.split_seed)
-        splits["train"], splits["val"] = train.select(~held), train.select(held)
+    return splits | {"train": train.select(~held), "val": train.select(held)}
+
+
+def load_splits(settings: Settings) -> tuple[list[str], dict[str, Split]]:
+    """The class names, and `train`, `val` and perhaps `test`."""
+    classes, splits = read_data(settings)
+    splits = add_validation(splits, settings)
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
     names = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
     log.info("Data: %s; %d classes: %s", sizes, len(classes), names)
     return classes, splits
-
-
-def _read(settings: Settings) -> tuple[list[str], dict[str, Split]]:
-    data_dir = Path(settings.data_dir).expanduser()
-    if settings.data in DATASETS:
-        return read_named(settings.data, data_dir)
-    path = Path(settings.data or write_sample(data_dir / "shapes"))
-    # One rank looks, which spares a shared file system as many walks as there are ranks.
-    return run_on_rank(
-        0, lambda: read_folder(path) if path.is_dir() else read_table(path, settings)
-    )
-
-
-def hold_out(split: Split, fraction: float, seed: int) -> np.ndarray:
-    """A mask over `fraction` of each class. Every class keeps images to train on."""
-    # Unlike default_rng, RandomState promises the same numbers in every NumPy version.
-    generator = np.random.RandomState(derive_seed(seed, "split") >> 31)
-    sizes = np.bincount(split.labels)
-    wanted = np.minimum(np.maximum(1, np.round(fraction * sizes)), sizes - 1).astype(int)
-    if split.groups is None:
-        held = np.zeros(len(split), dtype=bool)
-        by_class = np.split(np.argsort(split.labels, kind="stable"), sizes.cumsum()[:-1])
-        for members, count in zip(by_class, wanted, strict=True):
-            held[generator.permutation(members)[:count]] = True
-    else:
-        held = np.isin(split.groups, _pick_groups(split, sizes, wanted, generator))
-    if not held.any():
-        things = "images" if split.groups is None else "groups"
-        raise UsageError(f"no class has two {things}, so none can be held out for validation.")
-    return held
-
-
-def _pick_groups(
-    split: Split, sizes: np.ndarray, wanted: np.ndarray, generator: np.random.RandomState
-) -> list[int]:
-    """In random order, each that brings the counts nearer to those wanted, or adds a class."""
-    groups: dict[int, Counter[int]] = defaultdict(Counter)
-    for group, label in zip(np.asarray(split.groups).tolist(), split.labels.tolist(), strict=True):
-        groups[group][label] += 1
-    order, held = generator.permutation(sorted(groups)).tolist(), np.zeros_like(sizes)
-    picked: set[int] = set()
-    for last_resort in (False, True):
-        for group in order:
-            counts = groups[group].items()
-            gain = sum(abs(wanted[c] - held[c]) - abs(wanted[c] - held[c] - n) for c, n in counts)
-            helps = any(not held[c] for c, _ in counts) if last_resort else gain > 0
-            if helps and group not in picked and all(held[c] + n < sizes[c] for c, n in counts):
-                picked.add(group)
-                held[list(groups[group])] += list(groups[group].values())
-    return sorted(picked)

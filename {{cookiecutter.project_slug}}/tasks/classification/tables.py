@@ -45,7 +45,9 @@ class Row(NamedTuple):
     group: str | None = None
 
 
-def read_table(table: Path, settings: Settings) -> tuple[list[str], dict[str, Split]]:
+def read_table(
+    table: Path, settings: Settings, known: list[str] | None = None
+) -> tuple[list[str], dict[str, Split]]:
     """The classes and splits that a folder of the same images would give, in any order of rows."""
     rows = _sort_into_splits(table, _read_rows(table, settings))
     root = Path(settings.image_dir or table.parent)
@@ -68,10 +70,13 @@ def read_table(table: Path, settings: Settings) -> tuple[list[str], dict[str, Sp
             paths.sort(key=lambda path: normal_name(path).split("/"))
     if repeats:
         log.warning("Ignoring %d row(s) of %s that repeat another.", repeats, table)
-    _check_labels(table, sorted(files["train"]))
+    if not rows or (not known and "train" not in rows):
+        raise UsageError(f"{table} has no rows to {'score' if known else 'train on'}.")
+    if not known:
+        _check_labels(table, sorted(files["train"]))
 
-    classes, splits = make_splits(files, dict.fromkeys(files, root))
-    if rows["train"][0].group is not None:
+    classes, splits = make_splits(files, dict.fromkeys(files, root), known)
+    if "train" in rows and rows["train"][0].group is not None:
         groups = [first_rows[os.fsdecode(path)].group or "" for path in splits["train"].images]
         splits["train"] = replace(splits["train"], groups=np.unique(groups, return_inverse=True)[1])
     return classes, splits
@@ -111,8 +116,6 @@ def _sort_into_splits(table: Path, rows: Iterator[Row]) -> dict[str, list[Row]]:
         splits[split].append(row)
     if unlabelled:
         log.warning("Ignoring %d test row(s) of %s that have no label.", unlabelled, table)
-    if not splits["train"]:
-        raise UsageError(f"{table} has no rows to train on.")
     return {split: found for split, found in splits.items() if found}
 
 

@@ -1,41 +1,91 @@
 """Image classification with any timm model."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tasks.base import Recipe, Task
+from tasks.base import Export, Recipe, Request, Task
 from tasks.classification.audit import audit_images
-from tasks.classification.images import ImageDataset
+from tasks.classification.images import ImageDataset, Split
 from tasks.classification.inputs import resolve_inputs
 from tasks.classification.models import (
     create_model,
     describe_model,
     find_heads,
+    save_to_folder,
     suits_channels_last,
 )
+from tasks.classification.pictures import draw_confusion, draw_grid
+from tasks.classification.prediction import find_images, load_batches
 from tasks.classification.settings import Settings
-from tasks.classification.splits import load_splits
-from tasks.classification.transforms import BatchAugment, image_transform
+from tasks.classification.splits import add_validation, load_splits, read_data
+from tasks.classification.transforms import BatchAugment, choose_crop, image_transform
 from utils.errors import check_choice
 from utils.modules import get_params
 
 Batch = tuple[Tensor, Tensor]
+MOST_CLASSES_IN_A_MATRIX = 1000
 
 
 class Classification(Task):
+    settings: Settings
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.facts = describe_model(settings)
-        self.classes, self.splits = load_splits(settings)
-        self.inputs = resolve_inputs(settings, self.facts, self.splits["train"])
-        self.augment = BatchAugment(settings, len(self.classes))
-        self.has_top5 = len(self.classes) > 5
+        self.trained_classes: list[str] | None = None
+        self.inputs = resolve_inputs(settings, self.facts, lambda: self.splits["train"])
         self.layout = torch.contiguous_format
         self.setup(torch.device("cpu"))
+
+    # ---- Data: read on demand, so that a trained model can do without ----
+
+    @cached_property
+    def data(self) -> tuple[list[str], dict[str, Split]]:
+        if self.trained_classes:
+            return read_data(self.settings, self.trained_classes)
+        return load_splits(self.settings)
+
+    @cached_property
+    def splits(self) -> dict[str, Split]:
+        return add_validation(self.data[1], self.settings) if self.trained_classes else self.data[1]
+
+    @property
+    def classes(self) -> list[str]:
+        return self.trained_classes or self.data[0]
+
+    def build_dataset(self, split: str) -> ImageDataset:
+        check_choice("split", split, self.splits)
+        return self.serve(self.splits[split], training=split == "train")
+
+    def build_other_dataset(self) -> ImageDataset:
+        splits = self.data[1]
+        return self.serve(splits.get("val") or splits.get("test") or splits["train"])
+
+    def serve(self, split: Split, training: bool = False) -> ImageDataset:
+        transform, side = image_transform(self.settings, self.inputs, self.facts, training)
+        return ImageDataset(split, self.inputs.channels, transform, side)
+
+    @classmethod
+    def audit(cls, settings: Any) -> Iterator[Exception | str]:
+        return audit_images(settings)
+
+    def fingerprint(self, dataset: ImageDataset) -> str:
+        return dataset.split.fingerprint()
+
+    def epoch_indices(self, dataset: ImageDataset, generator: torch.Generator) -> Tensor:
+        if not self.settings.balanced_sampling:
+            return torch.randperm(len(dataset), generator=generator)
+        labels = torch.from_numpy(dataset.split.labels).long()
+        weights = 1 / labels.bincount().double()[labels]
+        return torch.multinomial(weights, len(dataset), replacement=True, generator=generator)
+
+    # ---- Model ----
 
     def setup(self, device: torch.device) -> None:
         self.device = device
@@ -43,7 +93,10 @@ class Classification(Task):
         self.std = 255 * torch.tensor(self.inputs.std, device=device).view(-1, 1, 1)
 
     def build_model(self) -> nn.Module:
-        model = create_model(self.settings, self.facts, self.inputs.size, len(self.classes))
+        pretrained = self.settings.pretrained and not self.trained_classes
+        model = create_model(
+            self.settings, self.facts, self.inputs.size, len(self.classes), pretrained
+        )
         if self.settings.channels_last and suits_channels_last(model, self.device):
             self.layout = torch.channels_last
             model.to(memory_format=self.layout)  # type: ignore[call-overload]
@@ -68,31 +121,18 @@ class Classification(Task):
             untrained_parts=heads,
         )
 
-    def build_dataset(self, split: str) -> ImageDataset:
-        check_choice("split", split, self.splits)
-        transform, side = image_transform(self.settings, self.inputs, self.facts, split == "train")
-        return ImageDataset(self.splits[split], self.inputs.channels, transform, side)
-
-    @classmethod
-    def audit(cls, settings: Any) -> Iterator[Exception | str]:
-        return audit_images(settings)
-
-    def fingerprint(self, dataset: ImageDataset) -> str:
-        return dataset.split.fingerprint()
-
-    def epoch_indices(self, dataset: ImageDataset, generator: torch.Generator) -> Tensor:
-        if not self.settings.balanced_sampling:
-            return torch.randperm(len(dataset), generator=generator)
-        labels = torch.from_numpy(dataset.split.labels).long()
-        weights = 1 / labels.bincount().double()[labels]
-        return torch.multinomial(weights, len(dataset), replacement=True, generator=generator)
-
     def example_input(self) -> Tensor:
         return torch.zeros(1, self.inputs.channels, self.inputs.size, self.inputs.size)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Nothing to resume from, but whoever uses the weights needs the outputs' names."""
-        return {"classes": self.classes}
+    # ---- Loss and metrics ----
+
+    @cached_property
+    def augment(self) -> BatchAugment:
+        return BatchAugment(self.settings, len(self.classes))
+
+    @property
+    def has_top5(self) -> bool:
+        return len(self.classes) > 5
 
     def normalize(self, images: Tensor) -> Tensor:
         """Images travel as uint8, a quarter of the bytes, and become floats on the device."""
@@ -107,12 +147,17 @@ class Classification(Task):
     def evaluate(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         images, labels = batch
         logits = model(self.normalize(images)).float()
-        is_class = F.one_hot(labels, len(self.classes))
+        guesses, classes = logits.argmax(1), len(self.classes)
         sums = {
             "loss": F.cross_entropy(logits, labels, reduction="none").sum(),
-            "seen": is_class.sum(0),
-            "correct": (is_class * (logits.argmax(1) == labels)[:, None]).sum(0),
+            "seen": labels.bincount(minlength=classes),
+            "guessed": guesses.bincount(minlength=classes),
+            "correct": labels[guesses == labels].bincount(minlength=classes),
         }
+        if classes <= MOST_CLASSES_IN_A_MATRIX:
+            sums["confusion"] = (
+                (labels * classes + guesses).bincount(minlength=classes**2).view(classes, -1)
+            )
         if self.has_top5:
             sums["top5"] = (logits.topk(5).indices == labels[:, None]).sum()
         return sums
@@ -131,3 +176,71 @@ class Classification(Task):
     def directions(self) -> dict[str, str]:
         top5 = {"top5": "max"} if self.has_top5 else {}
         return {"top1": "max", "balanced_accuracy": "max", **top5, "loss": "min"}
+
+    def details(self, totals: Mapping[str, Tensor]) -> dict[str, Any]:
+        """A share of nothing is None."""
+        counts = (totals[key].tolist() for key in ("correct", "guessed", "seen"))
+        per_class = {
+            name: {
+                "precision": right / guessed if guessed else None,
+                "recall": right / seen if seen else None,
+                "samples": seen,
+            }
+            for name, right, guessed, seen in zip(self.classes, *counts, strict=True)
+        }
+        if "confusion" not in totals:
+            return {"classes": per_class}
+        return {
+            "classes": per_class,
+            "confusion": draw_confusion(totals["confusion"], self.classes),
+        }
+
+    def show_batch(self, batch: Batch) -> dict[str, Any]:
+        images, _ = self.augment(self.normalize(batch[0].to(self.device)), batch[1].to(self.device))
+        return {"augmented_images": draw_grid(images * self.std + self.mean)}
+
+    # ---- After training ----
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"classes": self.classes}
+
+    def reopen(self, state: dict[str, Any]) -> None:
+        self.trained_classes = state["classes"]
+
+    def predict(self, model: nn.Module, request: Request) -> Iterator[dict[str, Any] | Exception]:
+        dataset = self.serve(find_images(request.inputs))
+        for batch in load_batches(dataset, request.batch_size):
+            if isinstance(batch, Exception):
+                yield batch
+                continue
+            logits = model(self.normalize(torch.stack([*batch.values()]).to(self.device)))
+            best = logits.float().softmax(1).topk(min(request.top_k, len(self.classes)))
+            for index, chances, labels in zip(
+                batch, *(part.tolist() for part in best), strict=True
+            ):
+                top = [
+                    {"label": self.classes[label], "probability": round(chance, 6)}
+                    for label, chance in zip(labels, chances, strict=True)
+                ]
+                yield {"path": str(dataset.split.path(index)), **top[0], "top": top}
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        """In the terms of timm's `create_transform`."""
+        return {
+            "input_size": tuple(self.example_input().shape[1:]),
+            "crop_pct": choose_crop(self.settings, self.inputs, self.facts)[1],
+            **{key: self.facts[key] for key in ("interpolation", "crop_mode")},
+            **{"mean": self.inputs.mean, "std": self.inputs.std},
+        }
+
+    def describe_export(self, model: nn.Module) -> Export:
+        facts = {
+            "model": self.settings.model,
+            "classes": self.classes,
+            "preprocessing": self.preprocessing,
+        }
+        return Export(model, lambda size: torch.randn(size, *self.example_input().shape[1:]), facts)
+
+    def save_for_hub(self, model: nn.Module, folder: Path) -> nn.Module:
+        return save_to_folder(model, self.classes, self.preprocessing, folder)

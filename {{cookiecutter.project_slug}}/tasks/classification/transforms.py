@@ -29,11 +29,8 @@ def image_transform(
 
     Also gives the short side that they need, so that a large photo is decoded no larger.
     """
-    crop = settings.crop
-    if crop == "auto":
-        crop = "padded" if inputs.size <= LARGEST_SIZE_FOR_PADDING else "resized"
+    crop, crop_share = choose_crop(settings, inputs, facts)
     interpolation = INTERPOLATIONS.get(facts["interpolation"], v2.InterpolationMode.BICUBIC)
-    crop_share = facts["crop_pct"] if crop == "resized" else 1.0
     steps = _resize_and_crop_centre(inputs, crop_share, facts["crop_mode"], interpolation)
     side = 2 * round(inputs.size / crop_share)  # twice, or it would differ from a full decode
     if not training:
@@ -55,6 +52,14 @@ def image_transform(
         augment = _rand_augment(settings.randaugment, inputs, interpolation.value)
         steps += [v2.ToPILImage(), augment, v2.PILToTensor()]
     return v2.Compose(steps), side
+
+
+def choose_crop(settings: Settings, inputs: Inputs, facts: dict[str, Any]) -> tuple[str, float]:
+    """The training crop, and the share of the short side that the evaluation crop keeps."""
+    crop = settings.crop
+    if crop == "auto":
+        crop = "padded" if inputs.size <= LARGEST_SIZE_FOR_PADDING else "resized"
+    return crop, facts["crop_pct"] if crop == "resized" else 1.0
 
 
 def _resize_and_crop_centre(

@@ -3,13 +3,15 @@
 README.md walks through that, and tasks/base.py lists all that a task can do.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
-from tasks.base import Task
+from tasks.base import Request, Task
+from utils.errors import UsageError
 
 FEATURES = 8
 
@@ -36,3 +38,17 @@ class Regression(Task):
         inputs, targets = batch
         errors = model(inputs).squeeze(1) - targets
         return {"loss": errors.square().sum(), "absolute_error": errors.abs().sum()}
+
+    # The rest is optional: export.py needs the first, and predict.py the second.
+
+    def example_input(self) -> Tensor:
+        return torch.zeros(1, FEATURES)
+
+    def predict(self, model: nn.Module, request: Request) -> Iterator[dict[str, Any] | Exception]:
+        for text in request.inputs:
+            try:
+                inputs = torch.tensor([float(n) for n in text.split(",")]).view(1, FEATURES)
+            except (ValueError, RuntimeError):
+                yield UsageError(f"{text!r}, which is not {FEATURES} numbers with commas between")
+            else:
+                yield {"input": text, "prediction": model(inputs.to(request.device)).item()}

@@ -100,6 +100,11 @@ def make_splits(corpora: dict[str, Corpus], settings: Settings) -> dict[str, Win
     return splits
 
 
+def whole(corpus: Corpus, settings: Settings) -> Windows | Pairs:
+    span = range(len(corpus.pairs) or len(corpus.tokens))
+    return _dataset("val", corpus, span, settings.context_length)
+
+
 def _first_to_hold(corpus: Corpus, settings: Settings) -> int:
     token = len(corpus.tokens) - settings.max_val_tokens
     if not len(corpus.pairs):

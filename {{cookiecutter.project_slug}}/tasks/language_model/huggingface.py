@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,6 +36,10 @@ def load_tokenizer(name: str) -> Any:
 def load_configuration(settings: Settings) -> Any:
     """Checked against the settings, before any time goes into the data or the weights."""
     transformers, name = _transformers(), settings.model
+    if os.path.isabs(name) and not os.path.isdir(name):
+        raise UsageError(
+            f"the run's base model {name} is not here. Give its place in --task.model."
+        )
     try:
         configuration = load_hf(transformers.AutoConfig, name)
     except UsageError:
@@ -64,11 +69,11 @@ def load_configuration(settings: Settings) -> Any:
 
 
 def load_model(
-    settings: Settings, configuration: Any, vocabulary: int, pretrained: bool
+    settings: Settings, configuration: Any, vocabulary: int, with_weights: bool
 ) -> nn.Module:
     auto = _transformers().AutoModelForCausalLM
     text = configuration.get_text_config()
-    if not pretrained:
+    if settings.pretrained is False:
         text.vocab_size = vocabulary
         for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
             if isinstance(token := getattr(text, name, None), int) and token >= vocabulary:
@@ -78,7 +83,7 @@ def load_model(
             f"the tokenizer has {vocabulary} tokens, but {settings.model} only {text.vocab_size}."
         )
     # Published weights often have 16 bits, in which small updates round to nothing.
-    if pretrained:
+    if with_weights:
         model = load_hf(auto, settings.model, config=configuration, dtype=torch.float32)
     else:
         model = auto.from_config(configuration, dtype=torch.float32)
@@ -90,6 +95,24 @@ def load_model(
         except ValueError as error:
             raise UsageError(f"no task.activation_checkpointing: {error}") from error
     return model
+
+
+def save_to_folder(model: Any, tokenizer: Any, folder: Path) -> nn.Module:
+    """As the hub has it, and loaded back from there."""
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return _transformers().AutoModelForCausalLM.from_pretrained(folder)
+
+
+class LogitsOnly(nn.Module):
+    """From ids to logits, as the GPT goes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.model(tokens, use_cache=False).logits
 
 
 def _transformers() -> Any:

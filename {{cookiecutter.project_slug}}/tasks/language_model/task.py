@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from tasks.base import Recipe, Task
+from tasks.base import Export, Recipe, Request, Task
 from tasks.language_model.audit import audit_texts
 from tasks.language_model.corpus import Corpus, find_alphabet
 from tasks.language_model.datasets import (
@@ -20,9 +21,15 @@ from tasks.language_model.datasets import (
     SlidingWindows,
     Windows,
     make_splits,
+    whole,
 )
 from tasks.language_model.generation import generate
-from tasks.language_model.huggingface import load_configuration, load_model
+from tasks.language_model.huggingface import (
+    LogitsOnly,
+    load_configuration,
+    load_model,
+    save_to_folder,
+)
 from tasks.language_model.network import GPT
 from tasks.language_model.settings import Settings
 from tasks.language_model.sources import find_files
@@ -32,19 +39,19 @@ from utils.errors import UsageError, check_choice
 
 
 class LanguageModel(Task):
-    unit = "tokens"
+    unit, console_format = "tokens", ".txt"
     settings: Settings
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.device = settings, torch.device("cpu")
-        self.is_gpt = settings.model == "gpt"
+        self.is_gpt, self.is_reopened = settings.model == "gpt", False
         self.configuration: Any = None if self.is_gpt else load_configuration(settings)
+        self.tokenizer_name = settings.tokenizer or ("bytes" if self.is_gpt else settings.model)
         self.tokenizer = self.choose_tokenizer()
         self.sample_prompt = self.encode_prompt(settings.sample_prompt or "")
 
     def choose_tokenizer(self) -> Tokenizer:
-        settings = self.settings
-        name = settings.tokenizer or ("bytes" if self.is_gpt else settings.model)
+        settings, name = self.settings, self.tokenizer_name
         if name not in ("bytes", "characters"):
             return HuggingFace(name)
         if self.is_pretrained:
@@ -61,19 +68,21 @@ class LanguageModel(Task):
         return not self.is_gpt and self.settings.pretrained is not False
 
     @cached_property
-    def splits(self) -> dict[str, Windows | Pairs]:
+    def corpora(self) -> dict[str, Corpus]:
         files = find_files(self.settings)
-        corpora = {split: Corpus(files[split], self.settings, self.tokenizer) for split in files}
-        return make_splits(corpora, self.settings)
+        return {split: Corpus(files[split], self.settings, self.tokenizer) for split in files}
+
+    @cached_property
+    def splits(self) -> dict[str, Windows | Pairs]:
+        return make_splits(self.corpora, self.settings)
 
     def setup(self, device: torch.device) -> None:
         self.device = device
 
     def build_model(self) -> nn.Module:
         if not self.is_gpt:
-            return load_model(
-                self.settings, self.configuration, self.tokenizer.size, self.is_pretrained
-            )
+            with_weights = self.is_pretrained and not self.is_reopened
+            return load_model(self.settings, self.configuration, self.tokenizer.size, with_weights)
         try:
             model = GPT(self.tokenizer.size, **self.settings.model_args)
         except (TypeError, ValueError, ZeroDivisionError) as error:
@@ -148,11 +157,13 @@ class LanguageModel(Task):
         return [*self.tokenizer.start, *self.tokenizer.encode([text])[0].tolist()]
 
     def complete(self, model: nn.Module, prompt: list[int], length: int, temperature: float) -> str:
-        """The prompt, and what the model writes after it."""
+        """What the model writes after the prompt."""
         end, context = self.tokenizer.end, self.settings.context_length
         tokens = torch.tensor([prompt or [end]], device=self.device)
         written = generate(model, tokens, length, context, end, temperature)
-        return self.tokenizer.decode([token for token in prompt if token != end] + written)
+        # Decoded together, as some tokenizers drop a space at the start.
+        prompt = [token for token in prompt if token != end]
+        return self.tokenizer.decode(prompt + written)[len(self.tokenizer.decode(prompt)) :]
 
     def preview(self, model: nn.Module) -> dict[str, str]:
         if not self.settings.sample_length:
@@ -162,4 +173,46 @@ class LanguageModel(Task):
             inputs, targets = self.splits["val"][0]
             is_pair = isinstance(self.splits["val"], Pairs)
             prompt = inputs[: int((targets == IGNORED).sum()) + 1 if is_pair else 16].tolist()
-        return {"sample": self.complete(model, prompt, self.settings.sample_length, 0.8)}
+        start = self.tokenizer.decode([token for token in prompt if token != self.tokenizer.end])
+        return {"sample": start + self.complete(model, prompt, self.settings.sample_length, 0.8)}
+
+    # ---- After training ----
+
+    def reopen(self, state: dict[str, Any]) -> None:
+        self.is_reopened = True
+
+    def build_other_dataset(self) -> Windows | Pairs:
+        corpora = self.corpora
+        return whole(corpora.get("val") or corpora.get("test") or corpora["train"], self.settings)
+
+    def predict(self, model: nn.Module, request: Request) -> Iterator[dict[str, Any] | Exception]:
+        for text in request.inputs:
+            try:
+                prompt = self.encode_prompt(text)
+            except (UsageError, UnicodeError) as error:
+                yield UsageError(f"the prompt {text!r:.40}: {error}")
+            else:
+                completion = self.complete(model, prompt, request.length, request.temperature)
+                yield {"prompt": text, "completion": completion}
+
+    def describe_export(self, model: nn.Module) -> Export:
+        def make_batch(size: int) -> Tensor:
+            length = min(size + 4, self.settings.context_length)  # so that the check varies it too
+            return torch.randint(self.tokenizer.size, (size, length))
+
+        kept = ("model", "model_args", "context_length", "alphabet")
+        facts = {name: getattr(self.settings, name) for name in kept}
+        facts |= {
+            "tokenizer": self.tokenizer_name,
+            "start": self.tokenizer.start,
+            "end": self.tokenizer.end,
+        }
+        return Export(model if self.is_gpt else LogitsOnly(model).eval(), make_batch, facts, (0, 1))
+
+    def save_for_hub(self, model: nn.Module, folder: Path) -> nn.Module:
+        if self.is_gpt or not isinstance(self.tokenizer, HuggingFace):
+            raise UsageError(
+                "--format hub needs a model and a tokenizer that transformers knows, not "
+                f"{self.settings.model} on {self.tokenizer_name}. Use pt2 or onnx."
+            )
+        return save_to_folder(model, self.tokenizer.inner, folder)

@@ -1,0 +1,110 @@
+"""Following and comparing runs: TensorBoard, early stopping, timed saves, folds and the table."""
+
+import csv
+import fcntl
+import statistics
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
+
+from support.projects import EVERYTHING, TINY, assert_same_run, meta, rows, saved_steps
+from tasks.classification.holdout import pick_fold
+from tasks.classification.images import Split
+
+
+def test_tensorboard_has_curves_pictures_and_settings(train, run):
+    train(run, *EVERYTHING, "--seed", 7).expect()
+    events = EventAccumulator(str(run / "tensorboard"))
+    events.Reload()
+    assert set(events.PluginTagToContent("images")) == {"augmented_images", "confusion"}
+    assert {"train/loss", "val/top1"} <= set(events.PluginTagToContent("scalars"))
+    assert b"seed: 7" in events.Tensors("settings/text_summary")[0].tensor_proto.string_val[0]
+    (content,) = events.PluginTagToContent("hparams").values()
+    assert parse_session_start_info_plugin_data(content).hparams["seed"].number_value == 7
+
+
+def test_patience_is_remembered_across_a_resume(train, resume, run, tmp_path):
+    still = ["--optimizer.lr", 1e-30, "--batch_norm", "frozen"]
+    flags = [*TINY, *still, "--steps", 50, "--eval_every", 2, "--patience", 3]
+    assert "Stopped early" in train(tmp_path / "unbroken", *flags, ranks=2).expect().output
+    assert [row["step"] for row in rows(tmp_path / "unbroken")] == [2, 4, 6, 8]
+    train(run, *flags, "--stop_at", 5, ranks=2).expect()
+    resume(run, ranks=2).expect()
+    assert_same_run(run, tmp_path / "unbroken")
+    assert "A larger --patience goes on" in resume(run).expect().output
+    resume(run, "--patience", 4).expect()
+    assert meta(run)["step"] == 10
+
+
+def _an_hour_passes_in_update_3_on_rank_1():
+    import os
+    import time
+
+    from support.faults import in_update
+
+    def jump(monotonic=time.monotonic):
+        time.monotonic = lambda: monotonic() + 3600
+
+    if os.environ["RANK"] == "1":
+        in_update(3, jump)()
+
+
+def test_an_old_checkpoint_is_followed_by_a_new_one(train, run):
+    flags = [*TINY, "--steps", 9, "--eval_every", 9]
+    train(run, *flags, ranks=2, before=[_an_hour_passes_in_update_3_on_rank_1]).expect()
+    assert saved_steps(run) == [4, 9]
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.integers(0, 12)), max_size=60),
+    st.integers(2, 5),
+    st.booleans(),
+)
+def test_folds_cover_the_data_once(samples, folds, grouped):
+    labels, groups = np.array([*samples, *((0, 20 + n) for n in range(5))]).T
+    split = Split(labels, labels, groups=groups if grouped else None)
+    masks = np.array([pick_fold(split, folds, fold, 0) for fold in range(folds)])
+    assert (masks.sum(0) == 1).all() and masks.any(1).all()
+    if grouped:
+        assert not any(set(groups[mask]) & set(groups[~mask]) for mask in masks)
+    else:
+        assert np.ptp([np.bincount(labels[mask], minlength=4) for mask in masks], axis=0).max() <= 1
+
+
+def test_the_table_groups_folds_and_seeds(project, train, tmp_path):
+    def start(name, *flags):
+        flags = [*TINY, "--steps", 2, "--task.folds", 3, "--best_metric", "loss", *flags]
+        train(tmp_path / name, *flags).expect()
+        return meta(tmp_path / name)["progress"]["best_value"]
+
+    bests = [start(f"folds/task_{fold}", "--task.fold", fold) for fold in range(3)]
+    assert [rows(run)[-1]["val/samples"] for run in tmp_path.glob("folds/*")] == [13] * 3
+    other = start("=other", "--optimizer.lr", 0.5, "--num_workers", 1)
+    start("cut", "--optimizer.lr", 0.5, "--seed", 1, "--stop_at", 1)
+    start("live", "--optimizer.lr", 0.5, "--seed", 2, "--stop_at", 1)
+    command = [sys.executable, "compare.py", tmp_path, "--csv", tmp_path / "means.csv"]
+    with (tmp_path / "live/.lock").open("w") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        output = subprocess.check_output(
+            [*command, "--runs_csv", tmp_path / "runs.csv"], cwd=project, text=True
+        )
+    assert output.split("\n")[0].split()[7:] == ["seed", "optimizer.lr", "task.fold"]
+    states = {row["run"]: row["state"] for row in csv.DictReader((tmp_path / "runs.csv").open())}
+    assert (states["cut"], states["live"], states["'=other"]) == ("UNFINISHED", "RUNNING", "done")
+    means = {row["optimizer.lr"]: row for row in csv.DictReader((tmp_path / "means.csv").open())}
+    expected = [statistics.fmean(bests), statistics.stdev(bests), 3, 0]
+    assert [
+        float(means["0.001"][k]) for k in ("mean", "std", "count", "unfinished")
+    ] == pytest.approx(expected)
+    assert [means["0.5"][k] for k in ("mean", "std", "count", "unfinished")] == [
+        str(other),
+        "",
+        "1",
+        "2",
+    ]

@@ -1,0 +1,73 @@
+"""Export a run's best weights, then load the result back and compare it with the trained model.
+
+python export.py runs/run_1 --format onnx --output model.onnx
+python export.py runs/run_1 --format hub --output my_model
+"""
+
+from run_cli import parse_run_command, run_parser
+
+if __name__ == "__main__":
+    parser = run_parser(__doc__)
+    parser.add_argument("--format", required=True, choices=["safetensors", "pt2", "onnx", "hub"])
+    parser.add_argument("--output", required=True, help="a new file or, for hub, a new folder")
+    arguments, config = parse_run_command(parser)
+
+import logging
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from config import Config
+from tasks.base import Export
+from trained import Trained, open_run
+from utils import exporting
+from utils.errors import RunError, UsageError
+from utils.exits import run_and_exit
+from utils.files import new_output
+
+log = logging.getLogger("export")
+
+TOLERANCE = 1e-3  # as a share of the largest output
+
+
+def write(kind: str, run: Trained, export: Export, path: Path) -> Callable[[Tensor], Tensor]:
+    """Write the export, and return what was loaded back from it."""
+    facts = {**export.facts, "step": run.meta["step"]}
+    if kind in ("pt2", "onnx"):
+        save = exporting.save_pt2 if kind == "pt2" else exporting.save_onnx
+        return save(export.module, export.make_batch(2), export.free_axes, facts, path)
+    twin: nn.Module
+    if kind == "hub":
+        twin = run.task.save_for_hub(run.model, path)
+    else:
+        twin = exporting.save_safetensors(run.model, run.task.build_model(), facts, path)
+    return run.task.describe_export(twin.eval()).module
+
+
+def main(arguments: Namespace, cfg: Config) -> int:
+    if arguments.format == "onnx":
+        exporting.require_onnx()
+    cfg.device = "cpu"  # so that the file loads anywhere
+    run = open_run(arguments, cfg)
+    export = run.task.describe_export(run.model)
+    with new_output(Path(arguments.output)) as path, torch.no_grad():
+        try:
+            loaded = write(arguments.format, run, export, path)
+        except exporting.Untraceable as error:
+            raise UsageError(
+                f"this model cannot be exported as {arguments.format}: {error}"
+            ) from error
+        batch = export.make_batch(3)
+        expected = export.module(batch)
+        difference = float((loaded(batch) - expected).abs().max())
+        if not difference <= TOLERANCE * float(expected.abs().max()):
+            raise RunError(f"the export's outputs are off by {difference:.3g}, so it was not kept.")
+    log.info("Wrote %s. Loaded back, it is within %.1e of the run.", arguments.output, difference)
+    return 0
+
+
+if __name__ == "__main__":
+    run_and_exit(lambda: main(arguments, config))
