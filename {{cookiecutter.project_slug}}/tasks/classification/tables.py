@@ -128,14 +128,16 @@ def _read_rows(table: Path, settings: Settings) -> Iterator[Row]:
         itertools.islice(split_lines(table, read_blocks(table, encoding)), LINES_BEFORE_HEADER)
     )
     is_json = "".join(start).lstrip().startswith(("{", "[")) and ".csv" not in table.name.lower()
-    blocks = read_blocks(table, encoding)
+    is_json, blocks = is_json or ".jsonl" in table.name.lower(), read_blocks(table, encoding)
     read = (
         _json_cells(table, blocks, settings)
         if is_json
         else _csv_cells(table, blocks, start, settings)
     )
     for line, cells in read:
-        yield Row(line, **{role: normal_name(text.strip()) for role, text in cells.items()})
+        # Spaces that look alike are alike, except in a file's name.
+        cells = {r: t.strip() if r == "path" else " ".join(t.split()) for r, t in cells.items()}
+        yield Row(line, **{role: normal_name(text) for role, text in cells.items()})
 
 
 def _json_cells(
@@ -213,7 +215,8 @@ def _choose_columns(table: Path, names: list[str], settings: Settings) -> dict[s
         found = _candidates(role, [n for n in names if n not in columns.values()], settings)
         given, others = getattr(settings, f"{role}_column"), {*names} - {"", *columns.values()}
         if role == "label" and not found and not given and len(others) == 1:
-            found = list(others)
+            taken = [_candidates(other, [*others], settings) for other in ("split", "group")]
+            found = [] if any(taken) else list(others)
         if len(found) == 1:
             columns[role] = found[0]
         elif found or role in ("path", "label") or given not in (None, "none"):
