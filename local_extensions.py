@@ -14,7 +14,7 @@ from typing import Any
 
 from cookiecutter.config import BUILTIN_ABBREVIATIONS
 from cookiecutter.exceptions import ContextDecodingException
-from cookiecutter.repository import expand_abbreviations
+from cookiecutter.repository import expand_abbreviations, is_repo_url, is_zip_file
 from jinja2 import Environment
 from jinja2.ext import Extension
 from slugify import slugify
@@ -43,7 +43,7 @@ RULES = {
     "author": LINE,
 }
 
-TEMPLATE = Path(__file__).parent
+TEMPLATE = Path(__file__).resolve().parent
 
 
 def check_answers(answers: Mapping[str, Any]) -> str:
@@ -103,10 +103,9 @@ def origin(answers: Mapping[str, Any]) -> dict[str, str | None]:
         command = ["git", "-C", str(TEMPLATE), "rev-parse", "HEAD"]
         commit = subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
     place = expand_abbreviations(place, BUILTIN_ABBREVIATIONS).removeprefix("git+")
-    return {
-        "template": str(Path(place).resolve()) if Path(place).exists() else place,
-        "commit": commit,
-    }
+    # A path as typed would be relative to a folder that cookiecutter has left by now.
+    is_folder = not is_repo_url(place) and not is_zip_file(place)
+    return {"template": str(TEMPLATE) if is_folder else place, "commit": commit}
 
 
 def own_strings() -> set[str]:

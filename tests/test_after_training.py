@@ -56,9 +56,7 @@ def test_evaluation_repeats_the_best_row_on_any_ranks(project, moved):
             assert found[key] == pytest.approx(best_row(moved / "run")[f"val/{key}"], rel=1e-6)
     raw = last_json(evaluate("--weights", "model", "--task.data", moved / "data"))
     assert raw["loss"] != pytest.approx(found["loss"], rel=1e-3)
-    evaluate("--split", "test", "--task.data", moved / "data").expect_mistake(
-        "unknown split 'test'"
-    )
+    evaluate("--split", "test", "--task.data", moved / "data").expect_mistake("has no test split")
 
 
 def test_other_data_is_scored_whole_and_by_class_name(project, moved, tmp_path):
@@ -66,7 +64,8 @@ def test_other_data_is_scored_whole_and_by_class_name(project, moved, tmp_path):
     for name in ("0.png", "1.png"):
         shutil.copy(moved / "data/green" / name, tmp_path / f"test/red/mislabelled {name}")
     flags = ["--output", tmp_path / "pictures", "--task.data", tmp_path / "test"]
-    found = last_json(script(project, "evaluate.py", moved / "copy", *flags))
+    found = last_json(result := script(project, "evaluate.py", moved / "copy", *flags))
+    assert "Scoring all of the data" in result.output
     assert (found["samples"], found["top1"]) == (22, 20 / 22)
     assert found["classes"] == {
         "=1+1": {"precision": None, "recall": None, "samples": 0},
@@ -134,6 +133,18 @@ def test_exports_classify_from_their_own_facts(project, moved, tmp_path):
         assert program.module()(batch).argmax() == number
 
 
+def test_a_run_that_starts_from_an_export_takes_its_input_along(project, train, moved, run):
+    file = run.with_name("m.safetensors")
+    script(
+        project, "export.py", moved / "copy", "--format", "safetensors", "--output", file
+    ).expect()
+    other = write_images(run.with_name("other"), {"a": 9, "b": 9}, size=(24, 24), mode="L")
+    flags = ["--steps", 1, "--task.data", other, "--task.cache_side", 12]
+    assert "will be blurred" in train(run, *TINY, *flags, "--init_from", file).expect().output
+    ours, theirs = (meta(folder)["settings"]["task"] for folder in (run, moved / "run"))
+    assert all(ours[key] == theirs[key] for key in ("image_size", "channels", "mean", "std"))
+
+
 def _spoil_what_is_loaded_back():
     import safetensors.torch
 
@@ -165,6 +176,10 @@ def test_a_timm_model_goes_to_a_hub_folder(project, train, run, tmp_path):
     model = timm.create_model(f"local-dir:{tmp_path}/hub", pretrained=True)
     torch.testing.assert_close(model.state_dict(), weights(run, "best"))
     assert model.pretrained_cfg["label_names"] == ["blue", "green", "red"]
+    assert (
+        not {"tag", "license"}
+        & json.loads((tmp_path / "hub/config.json").read_text())["pretrained_cfg"].keys()
+    )
     found = timm.data.resolve_model_data_config(model)
     assert (*found["input_size"], *found["mean"]) == (
         1,

@@ -123,7 +123,8 @@ def test_what_a_resume_refuses_and_what_it_takes(train, resume, images, run, tmp
     data = data.rename(tmp_path / "moved")
     before = files(run)
     resume(run).expect_mistake("does not exist")
-    for flags in (["--seed", 1], ["--task.model", "resnet18"], ["--optimizer.name", "sgd"]):
+    fixed = {"--seed": 1, "--task.model": "resnet18", "--optimizer.name": "sgd", "--task.folds": 3}
+    for flags in fixed.items():
         train(run, *flags).expect_mistake(flags[0], "--init_from")
     train(run, "--task.model_args", "{widths: [4, 4, 4]}").expect_mistake("--init_from")
     (data / "train/red/3.png").rename(data / "train/blue/99.png")

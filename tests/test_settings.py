@@ -1,7 +1,9 @@
 """Flags and files, read as train.py reads them."""
 
 import dataclasses
+import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -176,12 +178,21 @@ def test_a_bad_file_is_refused_with_its_name(load, text, message):
 
 
 def test_weights_from_a_run_bring_its_input_along(load, run):
-    save_run(load("--task.mean 0.25 --task.image_size 48"), run)
-    (run / "checkpoints/best").mkdir(parents=True)
-    (run / "starts.jsonl").touch()
-    task = load(f"--init_from {run}/checkpoints/best --task.image_size 64").task
-    assert (task.mean, task.image_size) == ([0.25], 64)
-    assert load(f"--init_from {run} --task.model resnet18").task.mean is None
+    settings = cli.settings_to_save(load("--task.mean 0.25 --task.image_size 48"))
+    (best := run / "checkpoints/best").mkdir(parents=True)
+    (best / "meta.json").write_text(json.dumps({"settings": settings}))
+    (best / "model.pt").touch()
+    for weights in (run, best, best / "model.pt", shutil.copytree(best, run.with_name("copy"))):
+        task = load(f"--init_from {weights} --task.image_size 64").task
+        assert (task.mean, task.image_size) == ([0.25], 64)
+    (run / "foreign.pth").touch()
+    assert load(f"--init_from {run}/foreign.pth").task.mean is None
+
+    settings["task"]["model"] = "resnet18"
+    (best / "meta.json").write_text(json.dumps({"settings": settings}))
+    with pytest.raises(UsageError, match=r"trained with --task\.model resnet18"):
+        load(f"--init_from {run}")
+    assert load(f"--init_from {run} --task.model resnet34").task.mean == [0.25]
 
 
 def test_a_setting_of_ones_own(load, run, monkeypatch, capsys):

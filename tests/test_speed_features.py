@@ -117,7 +117,7 @@ def _hint_at_any_wait():
 
 
 def test_a_run_tells_where_its_time_goes(train, run):
-    flags = [*TINY, "--steps", 12, "--log_every", 2, "--profile"]
+    flags = [*TINY, "--steps", 7, "--log_every", 2, "--profile"]
     output = train(run, *flags, before=[_hint_at_any_wait]).expect_clean().output
     assert output.count("waiting for data") == 1 and "convolution" in output
     events = json.loads((run / "profile/rank_0.json").read_text())["traceEvents"]

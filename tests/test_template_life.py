@@ -89,7 +89,9 @@ def test_at_a_real_terminal(tmp_path):
 
 
 @pytest.mark.parametrize("maker", ["cookiecutter", "cruft"])
-def test_cruft_brings_a_later_fix_and_keeps_the_users_edits(repository, tmp_path, maker):
+def test_cruft_brings_a_later_fix_and_keeps_the_users_edits(
+    repository, tmp_path, maker, monkeypatch
+):
     answers = {
         "project_slug": "project",
         "task": "custom",
@@ -107,7 +109,8 @@ def test_cruft_brings_a_later_fix_and_keeps_the_users_edits(repository, tmp_path
         ]
         subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     else:
-        assert cookiecutter(tmp_path, template=repository, **answers).returncode == 0
+        monkeypatch.chdir(tmp_path)
+        assert cookiecutter(tmp_path, template="./template", **answers).returncode == 0
     project = tmp_path / "project"
     edit(project / "train.py", "    # ---- Data ----\n", "    # ---- Data, my way ----\n")
     commit(project)
@@ -121,7 +124,8 @@ def test_cruft_brings_a_later_fix_and_keeps_the_users_edits(repository, tmp_path
     )
     edit(repository / "hooks/post_gen_project.py", "Next:", "Next, run:")
     commit(repository)
-    result = subprocess.run(["cruft", "update", "-y"], cwd=project, capture_output=True, text=True)
+    command = ["cruft", "update", "-y", "--allow-untracked-files"]
+    result = subprocess.run(command, cwd=project, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     source = (project / "train.py").read_text()
     assert "Data, my way" in source and "The mended loop" in source

@@ -14,6 +14,7 @@ from tasks.settings import find_settings_class
 from utils.entries import Entry, split_file, split_flags
 from utils.errors import UsageError, check_choice, missing_path
 from utils.launcher import find_launcher
+from utils.runs import find_task_settings
 from utils.settings import Schema, show
 from utils.tracking import list_trackers
 
@@ -167,9 +168,10 @@ def _check(config: Config, schema: Schema) -> None:
     for key in FIXED_FOR_A_RUN:
         if key in config.saved and values.get(key) != config.saved[key]:
             raise UsageError(
-                f"{config.output_dir} holds a run with {key} {config.saved[key]}, not "
-                f"{values.get(key)}. Leave --{key} out to resume it, or use another --output_dir "
-                f"for a new run (--init_from {config.output_dir} starts it from these weights)."
+                f"{config.output_dir} holds a run with {key} {show(config.saved[key])}, not "
+                f"{show(values.get(key))}. Leave --{key} out to resume it, or use another "
+                f"--output_dir for a new run (--init_from {config.output_dir} starts it from these "
+                "weights)."
             )
     if config.init_from:
         path = Path(os.path.expanduser(config.init_from))
@@ -177,18 +179,20 @@ def _check(config: Config, schema: Schema) -> None:
             raise missing_path("init_from", path)
         config.init_from = os.path.abspath(path)
         if not config.saved:
-            _inherit(config, schema, Path(config.init_from))
+            _inherit(config, Path(config.init_from))
 
 
-def _inherit(config: Config, schema: Schema, weights: Path) -> None:
-    """Weights from a run mean nothing without its normalisation, or its alphabet."""
-    folders = [weights, *weights.parents[:3]]  # up from checkpoints/step_N/model.pt
-    run = next((folder for folder in folders if (folder / "starts.jsonl").is_file()), None)
-    if run is None or (run != weights and not weights.is_relative_to(run / "checkpoints")):
+def _inherit(config: Config, weights: Path) -> None:
+    """Weights mean nothing without the normalisation, or the alphabet, that they were made with."""
+    theirs = find_task_settings(weights)
+    if theirs.get("name") != config.task.name:
         return
-    theirs = schema.read(entry for entry in _saved_entries(run) if entry.key in schema.hints)
-    ours = schema.values(config)
-    if all(theirs.get(key) == ours.get(key) for key in ("task.name", "task.model")):
-        for name in config.task.INHERITED:
-            if ours[f"task.{name}"] is None and f"task.{name}" not in config.given:
-                setattr(config.task, name, theirs.get(f"task.{name}"))
+    model = getattr(config.task, "model", None)
+    if theirs.get("model") != model and "task.model" not in config.given:
+        raise UsageError(
+            f"{weights} was trained with --task.model {theirs.get('model')}. Add that, or "
+            f"--task.model {model} to load what fits into this project's default."
+        )
+    for name in config.task.INHERITED:
+        if getattr(config.task, name) is None and f"task.{name}" not in config.given:
+            setattr(config.task, name, theirs.get(name))

@@ -177,7 +177,7 @@ class Config:
     logger_rank: Index = 0
     """The rank that prints, logs and saves."""
     profile: bool = False
-    """Trace steps 6 to 10 of this start with torch.profiler, into the run's profile/."""
+    """Trace five early steps of this start with torch.profiler, into the run's profile/."""
     quiet: bool = False
     """Print nothing but warnings and errors. The log files stay complete."""
     stdout_only: bool = False
@@ -196,7 +196,10 @@ class Config:
 
 
 # A resume refuses another value for these, as the result would be neither run.
-FIXED_FOR_A_RUN = ("seed", "optimizer.name", "task.name", "task.model", "task.tokenizer")
+FIXED_FOR_A_RUN = (
+    *("seed", "optimizer.name", "task.name", "task.model", "task.tokenizer"),
+    *("task.folds", "task.fold", "task.split_seed", "task.val_fraction"),
+)
 
 # evaluate.py, predict.py and export.py leave these behind with the machine that trained.
 OF_THE_MACHINE = (

@@ -39,6 +39,7 @@ def choose_dataset(run: Trained, cfg: Config, split: str | None) -> tuple[str, A
     if split is None and "task.data" in cfg.given:
         with contextlib.suppress(UsageError):
             if task.fingerprint(dataset := task.build_dataset("val")) == trained_on:
+                log.info("This is the run's own data, so its validation split is scored.")
                 return "val", dataset
         return "other", task.build_other_dataset()
     dataset = task.build_dataset(split or "val")

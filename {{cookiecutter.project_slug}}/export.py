@@ -35,7 +35,10 @@ TOLERANCE = 1e-3  # as a share of the largest output
 
 def write(kind: str, run: Trained, export: Export, path: Path) -> Callable[[Tensor], Tensor]:
     """Write the export, and return what was loaded back from it."""
-    facts = {**export.facts, "step": run.meta["step"]}
+    settings = run.meta["settings"]["task"]
+    for_init_from = settings.keys() & {"name", "model", *run.task.settings.INHERITED}
+    task = {key: settings[key] for key in sorted(for_init_from)}
+    facts = {**export.facts, "step": run.meta["step"], "task": task}
     if kind in ("pt2", "onnx"):
         save = exporting.save_pt2 if kind == "pt2" else exporting.save_onnx
         return save(export.module, export.make_batch(2), export.free_axes, facts, path)

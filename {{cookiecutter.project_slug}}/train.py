@@ -258,7 +258,8 @@ def main(cfg: Config, stop: StopRequest) -> int:
         saved_step, saved_at = progress.step, time.monotonic()
 
     # ---- The loop ----
-    with reporter, writer, get_profiler(cfg.profile, run_dir, world) as profiler:
+    profiler = get_profiler(cfg.profile, last_step - progress.step, run_dir, world)
+    with reporter, writer, profiler:
         if progress.pending_row is not None:  # eval_at_start, or a stop cut an evaluation short
             report(progress.pending_row, with_evaluation=True)
             save()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,8 @@ from utils.errors import UsageError, unknown
 from utils.scanning import scan
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -188,6 +190,19 @@ class Task(ABC):
     def save_for_hub(self, model: nn.Module, folder: Path) -> nn.Module:
         """Write a folder that timm or transformers loads, and return the model loaded from it."""
         raise UsageError("--format hub is for timm's and transformers' models. Use pt2 or onnx.")
+
+
+def pick_split(splits: Mapping[str, T], name: str) -> T:
+    if name not in splits:
+        raise UsageError(f"the data has no {name} split.")
+    return splits[name]
+
+
+def pick_split_to_score(splits: Mapping[str, T]) -> T:
+    """Of data that the run never saw. Data that is not split is all under `train`."""
+    name = next(name for name in ("val", "test", "train") if name in splits)
+    log.info("Scoring %s.", "all of the data" if name == "train" else f"the data's {name} split")
+    return splits[name]
 
 
 def _read_sample(dataset: Any, index: int) -> None:

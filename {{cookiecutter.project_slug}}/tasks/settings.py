@@ -13,7 +13,7 @@ class TaskSettings:
     """The task"""
 
     INHERITED: ClassVar[tuple[str, ...]] = ()
-    """What the weights depend on. Left open, these follow the run that `--init_from` names."""
+    """What the weights depend on. Left open, these follow the weights in `--init_from`."""
 
     name: str = ""
     """The folder under tasks/ that holds the task's task.py, and perhaps its settings.py."""

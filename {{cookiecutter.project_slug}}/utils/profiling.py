@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 STEPS_TO_SETTLE, STEPS_TRACED = 5, 5
 
 
-def get_profiler(enabled: bool, run_dir: Path, world: World) -> Any:
+def get_profiler(enabled: bool, steps_left: int, run_dir: Path, world: World) -> Any:
     """A context for the loop, whose `step()` ends each step."""
     if not enabled:
         return NoOp()
@@ -28,5 +28,6 @@ def get_profiler(enabled: bool, run_dir: Path, world: World) -> Any:
         log.info("%s\nThe trace is %s; Perfetto or chrome://tracing shows it.", table, file)
 
     kinds = [profiler.ProfilerActivity.CPU, *[profiler.ProfilerActivity.CUDA] * on_gpu]
-    plan = profiler.schedule(wait=STEPS_TO_SETTLE - 1, warmup=1, active=STEPS_TRACED, repeat=1)
+    settle = max(1, min(STEPS_TO_SETTLE, steps_left - STEPS_TRACED))
+    plan = profiler.schedule(wait=settle - 1, warmup=1, active=STEPS_TRACED, repeat=1)
     return profiler.profile(activities=kinds, schedule=plan, on_trace_ready=write, acc_events=True)

@@ -1,5 +1,6 @@
 """The run folder: pick it, lock it, and record how the run was started. Imports no torch."""
 
+import contextlib
 import errno
 import fcntl
 import importlib.metadata
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from safetensors import SafetensorError, safe_open
 
 from utils.errors import UsageError, missing_path
 from utils.files import write_atomically
@@ -104,6 +106,17 @@ def pick_checkpoint(path: Path) -> Path:
         best = path / f"checkpoints/step_{step:08d}"
         return (best if best.is_dir() else newest.parent).resolve()
     raise UsageError(f"{path} is neither a checkpoint nor a run that has one.")
+
+
+def find_task_settings(weights: Path) -> dict[str, Any]:
+    """What a run, a checkpoint or an export says of its task. Others' files say nothing."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, SafetensorError):
+        if weights.is_file() and weights.name not in ("model.pt", "best", "latest"):
+            with safe_open(weights, "numpy") as file:
+                return dict(json.loads(file.metadata()["facts"])["task"])
+        checkpoint = pick_checkpoint(weights.parent if weights.name == "model.pt" else weights)
+        return dict(json.loads((checkpoint / "meta.json").read_bytes())["settings"]["task"])
+    return {}
 
 
 def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,9 @@ def read_folder(root: Path, known: list[str] | None = None) -> tuple[list[str], 
         raise UsageError(f"{folders['val']} has no images in class folders.")
     if "test" in files and not files["test"]:
         log.warning("Ignoring %s, which has no images in class folders.", folders["test"])
-    return make_splits({split: found for split, found in files.items() if found}, folders, known)
+    return make_splits(
+        {split: found for split, found in files.items() if found}, folders, root, known
+    )
 
 
 def _find_splits(root: Path, needs_train: bool) -> dict[str, Path]:

@@ -79,6 +79,7 @@ class Split:
 def make_splits(
     files: Mapping[str, Mapping[str, list[str]]],
     roots: Mapping[str, Path],
+    source: Path,
     known: list[str] | None = None,
 ) -> tuple[list[str], dict[str, Split]]:
     """From each split's paths by class name. Unless `known`, the classes are those of `train`."""
@@ -86,7 +87,8 @@ def make_splits(
     numbers, splits = {name: number for number, name in enumerate(classes)}, {}
     for split, by_class in files.items():
         if strange := sorted(by_class.keys() - numbers.keys()):
-            error = unknown(f"class in {split} of {roots[split]}:", strange[0], classes)
+            where = source if split == "train" else f"{split} of {source}"
+            error = unknown(f"class in {where}:", strange[0], classes)
             others = f", nor of {', '.join(strange[1:9])}" if strange[1:] else ""
             raise UsageError(f"{error} No training image is of that class{others}.")
         names = sorted(by_class)

@@ -1,5 +1,6 @@
 """Decide the input's size, channels and normalisation from the settings, the model and the data."""
 
+import logging
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from tasks.classification.images import Split
 from tasks.classification.models import takes_size
 from tasks.classification.settings import Settings
 from utils.errors import UnreadableSample, UsageError
+
+log = logging.getLogger(__name__)
 
 IMAGES_SURVEYED = 128
 
@@ -41,6 +44,11 @@ def resolve_inputs(settings: Settings, facts: dict[str, Any], train: Callable[[]
             f"Its own size is {own_size}."
         )
     settings.image_size = settings.image_size or size
+    if settings.cache_side and settings.cache_side < settings.image_size:
+        log.warning(
+            "task.cache_side %d is below the input's size of %d, so images will be blurred.",
+            *(settings.cache_side, settings.image_size),
+        )
     for name, stated_values in [("mean", settings.mean), ("std", settings.std)]:
         if stated_values and len(stated_values) not in (1, settings.channels):
             raise UsageError(

@@ -109,7 +109,7 @@ def find_heads(model: Any, classes: int) -> list[str]:
 
 
 def save_to_folder(
-    model: Any, classes: list[str], inputs: dict[str, Any], folder: Path
+    model: Any, settings: Settings, classes: list[str], inputs: dict[str, Any], folder: Path
 ) -> nn.Module:
     """As timm's hub has it, and loaded back from there."""
     if not type(model).__module__.startswith("timm."):
@@ -118,6 +118,9 @@ def save_to_folder(
             "Use pt2 or onnx."
         )
     model = copy.deepcopy(model).to(memory_format=torch.contiguous_format)
+    # These describe timm's published weights, whose licence binds only what began from them.
+    for key in ("tag", *(() if settings.pretrained else ("license",))):
+        model.pretrained_cfg.pop(key, None)
     save_for_hf(
         model, str(folder), {"label_names": classes}, safe_serialization=True, data_config=inputs
     )

@@ -43,20 +43,10 @@ def add_validation(splits: dict[str, Split], settings: Settings) -> dict[str, Sp
     """With `val`, and without its images in `train`."""
     train = splits.get("train")
     if train and settings.folds:
-        if "val" in splits:
-            log.warning(
-                "The folds are cut from the training split; the validation split is unused."
-            )
         held = pick_fold(train, settings.folds, settings.fold, settings.split_seed)
     elif "val" in splits or not train:
-        if settings.val_fraction:
-            log.warning("Ignoring task.val_fraction, because the data has a validation split.")
         return splits
     elif "test" in splits and settings.val_fraction is None:
-        log.warning(
-            "The test split stands in for validation, so the best checkpoint is chosen on test "
-            "data. Report the last step's figures, or hold data out with --task.val_fraction 0.1."
-        )
         return splits | {"val": splits["test"]}
     else:
         held = hold_out(train, settings.val_fraction or 0.1, settings.split_seed)
@@ -65,8 +55,17 @@ def add_validation(splits: dict[str, Split], settings: Settings) -> dict[str, Sp
 
 def load_splits(settings: Settings) -> tuple[list[str], dict[str, Split]]:
     """The class names, and `train`, `val` and perhaps `test`."""
-    classes, splits = read_data(settings)
-    splits = add_validation(splits, settings)
+    classes, found = read_data(settings)
+    splits = add_validation(found, settings)
+    if "val" in found and settings.folds:
+        log.warning("The folds are cut from the training split; the validation split is unused.")
+    if "val" in found and settings.val_fraction:
+        log.warning("Ignoring task.val_fraction, because the data has a validation split.")
+    if splits["val"] is splits.get("test"):
+        log.warning(
+            "The test split stands in for validation, so the best checkpoint is chosen on test "
+            "data. Report the last step's figures, or hold data out with --task.val_fraction 0.1."
+        )
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
     names = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
     log.info("Data: %s; %d classes: %s", sizes, len(classes), names)

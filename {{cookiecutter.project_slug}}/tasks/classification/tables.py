@@ -75,7 +75,7 @@ def read_table(
     if not known:
         _check_labels(table, sorted(files["train"]))
 
-    classes, splits = make_splits(files, dict.fromkeys(files, root), known)
+    classes, splits = make_splits(files, dict.fromkeys(files, root), table, known)
     if "train" in rows and rows["train"][0].group is not None:
         groups = [first_rows[os.fsdecode(path)].group or "" for path in splits["train"].images]
         splits["train"] = replace(splits["train"], groups=np.unique(groups, return_inverse=True)[1])
@@ -222,7 +222,7 @@ def _choose_columns(table: Path, names: list[str], settings: Settings) -> dict[s
         elif found or role in ("path", "label") or given not in (None, "none"):
             raise UsageError(
                 f"{table}: {'several columns could be' if found else 'no column is'} the "
-                f"{given or role}, among {found or names}. Name it in --task.{role}_column."
+                f"{given or role}, among {found or names}. Name one in --task.{role}_column."
             )
     log.info("Columns: %s", ", ".join(f"{name!r} for the {role}" for role, name in columns.items()))
     return columns
@@ -243,9 +243,10 @@ class _Finder:
         paths = [self._find(folder, row) for row in rows]
         if missing := [row for row, path in zip(rows, paths, strict=True) if not path]:
             listed = ", ".join(f"{row.path} (line {row.line})" for row in missing[:5])
+            zeros = " A spreadsheet may have dropped leading zeros." * missing[0].path.isdigit()
             raise UsageError(
-                f"{self.table}: {len(missing)} of {len(rows)} {split} images are not in "
-                f"{self.root / folder}: {listed}. Mend those rows, or set --task.image_dir."
+                f"{self.table}: {len(missing)} image(s) are not in {self.root / folder}: "
+                f"{listed}.{zeros} Mend those rows, or set --task.image_dir."
             )
         return paths
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tasks.base import Export, Recipe, Request, Task
+from tasks.base import Export, Recipe, Request, Task, pick_split, pick_split_to_score
 from tasks.classification.audit import audit_images
 from tasks.classification.images import ImageDataset, Split
 from tasks.classification.inputs import resolve_inputs
@@ -25,7 +25,6 @@ from tasks.classification.prediction import find_images, load_batches
 from tasks.classification.settings import Settings
 from tasks.classification.splits import add_validation, load_splits, read_data
 from tasks.classification.transforms import BatchAugment, choose_crop, image_transform
-from utils.errors import check_choice
 from utils.modules import get_params
 
 Batch = tuple[Tensor, Tensor]
@@ -60,12 +59,10 @@ class Classification(Task):
         return self.trained_classes or self.data[0]
 
     def build_dataset(self, split: str) -> ImageDataset:
-        check_choice("split", split, self.splits)
-        return self.serve(self.splits[split], training=split == "train")
+        return self.serve(pick_split(self.splits, split), training=split == "train")
 
     def build_other_dataset(self) -> ImageDataset:
-        splits = self.data[1]
-        return self.serve(splits.get("val") or splits.get("test") or splits["train"])
+        return self.serve(pick_split_to_score(self.data[1]))
 
     def serve(self, split: Split, training: bool = False) -> ImageDataset:
         transform, side = image_transform(self.settings, self.inputs, self.facts, training)
@@ -243,4 +240,4 @@ class Classification(Task):
         return Export(model, lambda size: torch.randn(size, *self.example_input().shape[1:]), facts)
 
     def save_for_hub(self, model: nn.Module, folder: Path) -> nn.Module:
-        return save_to_folder(model, self.classes, self.preprocessing, folder)
+        return save_to_folder(model, self.settings, self.classes, self.preprocessing, folder)

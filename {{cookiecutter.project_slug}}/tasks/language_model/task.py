@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from tasks.base import Export, Recipe, Request, Task
+from tasks.base import Export, Recipe, Request, Task, pick_split, pick_split_to_score
 from tasks.language_model.audit import audit_texts
 from tasks.language_model.corpus import Corpus, find_alphabet
 from tasks.language_model.datasets import (
@@ -35,7 +35,7 @@ from tasks.language_model.settings import Settings
 from tasks.language_model.sources import find_files
 from tasks.language_model.tokenizer import Bytes, Characters, HuggingFace, Tokenizer
 from utils.data import Shuffled
-from utils.errors import UsageError, check_choice
+from utils.errors import UsageError
 
 
 class LanguageModel(Task):
@@ -101,8 +101,7 @@ class LanguageModel(Task):
         return Recipe(lr={"adamw": lr, "sgd": 0.1}[optimizer])
 
     def build_dataset(self, split: str) -> Windows | Pairs:
-        check_choice("split", split, self.splits)
-        return self.splits[split]
+        return pick_split(self.splits, split)
 
     @classmethod
     def audit(cls, settings: Any) -> Iterator[Exception | str]:
@@ -182,8 +181,7 @@ class LanguageModel(Task):
         self.is_reopened = True
 
     def build_other_dataset(self) -> Windows | Pairs:
-        corpora = self.corpora
-        return whole(corpora.get("val") or corpora.get("test") or corpora["train"], self.settings)
+        return whole(pick_split_to_score(self.corpora), self.settings)
 
     def predict(self, model: nn.Module, request: Request) -> Iterator[dict[str, Any] | Exception]:
         for text in request.inputs:
