@@ -89,7 +89,7 @@ def test_every_form_gives_the_same_images(read, form):
         ("id,split\na1,train\na2,val", "no column is the label"),
         ("id,class,category\na1,1,0", "several columns could be the label"),
         ("id,label,split\na1,x,tarin", "line 2: unknown split 'tarin'"),
-        ("id,label,set\na1,x,train\na2,y,train\nb1,z,val", "class in val of .*train.csv: 'z'"),
+        ("id,label,set\na1,x,train\na2,y,train\nb1,z,val", "class in val of .*t.txt: 'z'"),
         ("id,label,set,patient\na1,x,train,7\na2,y,val,7", "line 3: the group '7' is in val here"),
         ("id,label\na1,x\na2,x", "at least two labels"),
         ("id,label\n", "no rows"),
