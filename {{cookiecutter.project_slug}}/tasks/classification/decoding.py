@@ -1,6 +1,7 @@
 """Tell images from other files, and decode them to what a viewer would show."""
 
 import contextlib
+import errno
 import importlib
 import importlib.util
 import os
@@ -106,11 +107,10 @@ def _open(path: Path) -> Iterator[Image.Image]:
                     raise ValueError(f"one side is over {MOST_ELONGATION} times the other")
                 yield image
             except Exception as error:  # a decoder can raise nearly anything
-                if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (
-                    None,
-                    22,
-                ):
-                    raise  # 22 is a seek to where a broken header points
+                # EINVAL is a seek to where a broken header points.
+                is_the_disks = getattr(error, "errno", None) not in (None, errno.EINVAL)
+                if is_the_disks or isinstance(error, MemoryError):
+                    raise
                 raise UnreadableSample(f"{path}: {_explain(error, start)}") from error
     except OSError as error:
         raise UsageError(f"cannot read the image {path}: {error.strerror}.") from error
