@@ -13,7 +13,7 @@ from timm.data import create_transform
 from support.processes import start_training
 from support.projects import EVERYTHING, assert_same_run, write_images
 from tasks.classification.decoding import read_image
-from tasks.classification.images import ImageDataset, Split
+from tasks.classification.images import ImageDataset, Split, stack_images
 from tasks.classification.inputs import Inputs
 from tasks.classification.settings import Settings
 from tasks.classification.splits import load_splits
@@ -125,3 +125,13 @@ def test_jobs_build_the_cache_once_and_train_as_without(project, train, images, 
         assert_same_run(tmp_path / name, run)
     logs = "".join(file.read_text() for file in tmp_path.glob("?/logs/rank_?.log"))
     assert logs.count("Caching train") == 1 and "red/0.png: the file is empty" in logs
+
+
+def test_a_batch_keeps_its_channels_last(tmp_path):
+    """The layout that the resize is quick in, and that the model wants."""
+    picture((301, 203)).save(file := tmp_path / "a.jpg")
+    facts = timm.get_pretrained_cfg("resnet18.a1_in1k").to_dict()
+    crops = [ours(file, facts, training).byte() for training in (True, False)]
+    images, labels = stack_images([(crops[0], 4), (crops[1], 2)])
+    assert crops[0].stride(0) == images.stride(1) == 1 and labels.tolist() == [4, 2]
+    assert images[0].equal(crops[0]) and images[1].equal(crops[1])

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from tasks.classification.decoding import read_image
@@ -115,3 +115,9 @@ class ImageDataset(Dataset[tuple[Tensor, int]]):
         if len(image) != self.channels:
             image = rgb_to_grayscale(image) if self.channels == 1 else image.repeat(3, 1, 1)
         return self.transform(image), int(self.split.labels[index])
+
+
+def stack_images(samples: list[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
+    """With channels still last in memory: reordering them would take as long as a resize."""
+    images, labels = default_collate([(image.permute(1, 2, 0), label) for image, label in samples])
+    return images.permute(0, 3, 1, 2), labels

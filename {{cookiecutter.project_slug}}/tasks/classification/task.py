@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tasks.base import Export, Recipe, Request, Task, pick_split, pick_split_to_score
 from tasks.classification.audit import audit_images
-from tasks.classification.images import ImageDataset, Split
+from tasks.classification.images import ImageDataset, Split, stack_images
 from tasks.classification.inputs import resolve_inputs
 from tasks.classification.models import (
     create_model,
@@ -33,6 +33,7 @@ MOST_CLASSES_IN_A_MATRIX = 1000
 
 class Classification(Task):
     settings: Settings
+    collate = staticmethod(stack_images)
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
