@@ -24,14 +24,8 @@ SIZES = {"tiny": "{layers: 1, width: 16, heads: 1}", "large": "{layers: 8, width
 def resident(project: Path, size: str, mode: str, processes: int) -> tuple[float, float]:
     """The fullest rank's private GB after the second step, and the seconds that a save takes."""
     run = project / f"runs/{size}_{mode}_{processes}"
-    flags: list[object] = [
-        "--task.model_args",
-        SIZES[size],
-        "--task.context_length",
-        8,
-        "--steps",
-        2,
-    ]
+    flags: list[object] = ["--task.model_args", SIZES[size], "--task.context_length", 8]
+    flags += ["--steps", 2, "--background_save", "false"]  # whose copy only DDP would hold
     flags += ["--batch_size", 4, "--micro_batch_size", 1, "--task.max_val_tokens", 9]
     flags += ["--task.sample_length", 0, "--parallel", mode, "--device", "cpu"]
     train(project, run, *flags, processes=processes)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from timm.data import Mixup, create_transform, rand_augment_transform, str_to_pil_interp
 from timm.data.random_erasing import RandomErasing
 from timm.data.transforms import RandomResizedCropAndInterpolation
@@ -85,8 +86,9 @@ class RandomResizedCrop(v2.RandomResizedCrop):
     def forward(self, image: Tensor) -> Tensor:
         box = RandomResizedCropAndInterpolation.get_params(image, self.scale, self.ratio)
         top, left, height, width = box
-        crop = image.permute(1, 2, 0)[top : top + height, left : left + width].contiguous()
-        return v2.functional.resize(crop.permute(2, 0, 1), self.size, self.interpolation)
+        crop = image[None, :, top : top + height, left : left + width]
+        crop, mode = crop.contiguous(memory_format=torch.channels_last), self.interpolation.value
+        return F.interpolate(crop, self.size, mode=mode, antialias=mode != "nearest-exact")[0]
 
 
 def _rand_augment(policy: str, inputs: Inputs, interpolation: str) -> Callable[[Any], Any]:
