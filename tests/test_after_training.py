@@ -162,7 +162,8 @@ def test_an_export_that_cannot_be_or_is_wrong_leaves_nothing(project, moved, tmp
         return script(project, "export.py", moved / "copy", *flags, before=before)
 
     export("hub").expect_mistake("--format hub", "CompactCNN")
-    export("onnx", _without_onnx).expect_mistake("pip install onnx onnxscript onnxruntime")
+    result = export("onnx", _without_onnx).expect_mistake()
+    assert result.output.count("pip install onnx onnxscript onnxruntime") == 1
     assert "not kept" in export("safetensors", _spoil_what_is_loaded_back).expect(1).output
     assert not list(tmp_path.iterdir())
 

@@ -120,6 +120,7 @@ def test_a_run_tells_where_its_time_goes(train, run):
     flags = [*TINY, "--steps", 7, "--log_every", 2, "--profile"]
     output = train(run, *flags, before=[_hint_at_any_wait]).expect_clean().output
     assert output.count("waiting for data") == 1 and "convolution" in output
+    assert "ERROR" not in output
     events = json.loads((run / "profile/rank_0.json").read_text())["traceEvents"]
     assert sum(event.get("name", "").startswith("ProfilerStep#") for event in events) == 5
     assert 0 < rows(run)[-1]["train/data_wait"] < 1 and 0.1 < rows(run)[-1]["train/memory_gb"] < 9

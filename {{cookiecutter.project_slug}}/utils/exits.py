@@ -42,7 +42,8 @@ def run_and_exit(main: Callable[[], int]) -> NoReturn:
 def _fail(error: Exception) -> NoReturn:
     disk_is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
     explained = disk_is_full or isinstance(error, UsageError | RunError)
-    log.error("%s", error, exc_info=not explained, extra=FILE_ONLY)
+    if log.hasHandlers():  # before init_logger, logging would print it as well
+        log.error("%s", error, exc_info=not explained, extra=FILE_ONLY)
     if _is_first_to_fail():
         if not explained:
             traceback.print_exception(error)

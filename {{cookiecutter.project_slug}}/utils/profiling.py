@@ -1,6 +1,7 @@
 """`--profile`: a torch.profiler trace of a few steps."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ def get_profiler(enabled: bool, steps_left: int, run_dir: Path, world: World) ->
     if not enabled:
         return NoOp()
     on_gpu = world.device.type == "cuda"
+    if not on_gpu:  # or the tracer reports the missing GPU as an error
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
     def write(result: profiler.profile) -> None:
         file = run_dir / "profile" / f"rank_{world.rank}.json"
