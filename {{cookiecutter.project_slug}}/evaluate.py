@@ -60,9 +60,8 @@ def save_picture(picture: Image.Image, file: Path) -> None:
 def main(arguments: Namespace, cfg: Config) -> int:
     run = open_run(arguments, cfg, needs_data=True)
     name, dataset = choose_dataset(run, cfg, arguments.split)
-    workers = None if cfg.num_workers == "auto" else cfg.num_workers
     skip = cfg.unreadable == "skip"
-    loaders = Loaders(run.task.collate, run.world, cfg.seed, workers, skip_unreadable=skip)
+    loaders = Loaders(run.task.collate, run.world, cfg.seed, cfg.num_workers, skip_unreadable=skip)
     loader = loaders.evaluation(dataset, cfg.eval_batch_size or cfg.micro_batch_size)
     result = evaluate(run.task, run.model, loader, run.autocast, show_progress=run.world.is_logger)
     if result and run.world.is_logger:

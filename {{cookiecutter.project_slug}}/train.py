@@ -78,7 +78,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
         logger_rank=cfg.logger_rank,
         dist_url=cfg.dist_url,
         timeout_minutes=cfg.timeout_minutes,
-        num_threads=None if cfg.num_threads == "auto" else cfg.num_threads,
+        num_threads=cfg.num_threads,
     )
     init_logger(logger_rank=cfg.logger_rank, quiet=cfg.quiet, mute_others=True)
     parallel, devices = choose_parallel(cfg.parallel, world.device)
@@ -102,9 +102,8 @@ def main(cfg: Config, stop: StopRequest) -> int:
     progress.check_data({"train": task.fingerprint(train_set), "val": task.fingerprint(val_set)})
     best_metric, direction = choose_best_metric(task, cfg.best_metric)
     stream = SampleStream(lambda generator: task.epoch_indices(train_set, generator), cfg.seed)
-    workers = None if cfg.num_workers == "auto" else cfg.num_workers
     fill, skip = parallel == "fsdp", cfg.unreadable == "skip"
-    loaders = Loaders(task.collate, world, cfg.seed, workers, fill, skip)
+    loaders = Loaders(task.collate, world, cfg.seed, cfg.num_workers, fill, skip)
     steps = loaders.training(train_set, stream, plan, progress.position)
     eval_batch_size = cfg.eval_batch_size or plan.micro_batch_size
     val_loader = loaders.evaluation(val_set, eval_batch_size, one_batch=cfg.check)

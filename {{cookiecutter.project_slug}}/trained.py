@@ -41,7 +41,7 @@ def open_run(arguments: Namespace, cfg: Config, needs_data: bool = False) -> Tra
         tf32=cfg.tf32,
         dist_url=cfg.dist_url,
         timeout_minutes=cfg.timeout_minutes,
-        num_threads=None if cfg.num_threads == "auto" else cfg.num_threads,
+        num_threads=cfg.num_threads,
     )
     init_logger(stdout_only=True, quiet=cfg.quiet, mute_others=True, to_stderr=True)
     if needs_data:

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -65,7 +65,7 @@ def init_training(
     logger_rank: int = 0,
     dist_url: str | None = None,
     timeout_minutes: float = 30,
-    num_threads: int | None = None,
+    num_threads: int | Literal["auto"] = "auto",
 ) -> World:
     """Pick this process's device and, under torchrun or srun, join the others."""
     launch = find_launcher()
@@ -77,7 +77,9 @@ def init_training(
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     keep_freed_memory()
     cpus = cpus_per_process(launch)
-    torch.set_num_threads(num_threads or min(cpus, torch.get_num_threads()))
+    torch.set_num_threads(
+        min(cpus, torch.get_num_threads()) if num_threads == "auto" else num_threads
+    )
 
     torch.backends.cudnn.deterministic = deterministic
     torch.backends.cudnn.benchmark = not deterministic

@@ -103,12 +103,12 @@ class _Batches(Dataset[Batch | UsageError]):
 
 @dataclass
 class Loaders:
-    """Makes this rank's loaders. With `num_workers` None, the device and the CPUs decide."""
+    """Makes this rank's loaders. With `num_workers` auto, the device and the CPUs decide."""
 
     collate: Callable[[list[Any]], Any]
     world: World
     seed: int
-    num_workers: int | None = None
+    num_workers: int | Literal["auto"] = "auto"
     fill: bool = False
     """Give all ranks equally many batches, as FSDP2 needs, by adding fillers."""
     skip_unreadable: bool = True
@@ -147,7 +147,7 @@ class Loaders:
         policy: Literal["replace", "drop"],
     ) -> DataLoader[Any]:
         workers = self.num_workers
-        if workers is None:  # on the CPU, workers would only take cores from the model
+        if workers == "auto":  # on the CPU, workers would only take cores from the model
             on_cpu = self.world.device.type == "cpu"
             workers = 0 if on_cpu else min(MOST_DEFAULT_WORKERS, self.world.cpus - 1)
         return DataLoader(
