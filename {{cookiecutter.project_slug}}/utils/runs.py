@@ -108,14 +108,22 @@ def pick_checkpoint(path: Path) -> Path:
     raise UsageError(f"{path} is neither a checkpoint nor a run that has one.")
 
 
+def find_weights(path: Path) -> Path:
+    """The file that `path` is, or that of a folder, a checkpoint or a run's best checkpoint."""
+    for file in (path, path / "model.pt", path / "model.safetensors"):
+        if file.is_file() and file.name not in ("best", "latest"):  # links can be text files
+            return file
+    return pick_checkpoint(path) / "model.pt"
+
+
 def find_task_settings(weights: Path) -> dict[str, Any]:
     """What a run, a checkpoint or an export says of its task. Others' files say nothing."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, SafetensorError):
-        if weights.is_file() and weights.name not in ("model.pt", "best", "latest"):
-            with safe_open(weights, "numpy") as file:
-                return dict(json.loads(file.metadata()["facts"])["task"])
-        checkpoint = pick_checkpoint(weights.parent if weights.name == "model.pt" else weights)
-        return dict(json.loads((checkpoint / "meta.json").read_bytes())["settings"]["task"])
+        file = find_weights(weights)
+        if file.name == "model.pt":
+            return dict(json.loads(file.with_name("meta.json").read_bytes())["settings"]["task"])
+        with safe_open(file, "numpy") as opened:
+            return dict(json.loads(opened.metadata()["facts"])["task"])
     return {}
 
 

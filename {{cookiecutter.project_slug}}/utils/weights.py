@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from utils.errors import UsageError
 from utils.parallel import trans_state_dict
-from utils.runs import pick_checkpoint
+from utils.runs import find_weights
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ USUAL_PREFIXES = ("model.", "model.module.", "module.", "net.")
 
 def load_weights(model: nn.Module, path: Path | str) -> None:
     """Load the tensors that fit by name and shape, and report the rest. A run gives its best."""
-    file, own = _find_file(Path(path)), model.state_dict(keep_vars=True)
+    file, own = find_weights(Path(path)), model.state_dict(keep_vars=True)
     found = _match_prefix(_read_tensors(file), own, file)
     fitting = {k: v for k, v in found.items() if k in own and own[k].shape == v.shape}
     if not any(value.ndim for value in fitting.values()):
@@ -44,13 +44,6 @@ def _report(what: str, keys: Collection[str]) -> None:
     if keys:
         more = f" and {len(keys) - 6} more" if len(keys) > 6 else ""
         log.warning("%s: %s%s", what, ", ".join(sorted(keys)[:6]), more)
-
-
-def _find_file(path: Path) -> Path:
-    for file in (path, path / "model.pt", path / "model.safetensors"):
-        if file.is_file() and file.name not in ("best", "latest"):  # links can be text files
-            return file
-    return pick_checkpoint(path) / "model.pt"
 
 
 def _read_tensors(file: Path) -> dict[str, Tensor]:
