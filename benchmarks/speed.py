@@ -17,6 +17,7 @@ from timing import Bench
 WORKS = {
     "mlp": speed_steps.mlp,
     "resnet": speed_steps.resnet,
+    "dispatch": speed_steps.dispatch,
     "jpegs": speed_images.jpegs,
     "photos": speed_images.photos,
     "save": speed_overheads.save,

@@ -5,8 +5,9 @@ DataLoader over data in memory. Only train.py has a schedule, keyed seeds and a 
 """
 
 import itertools
+import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ class Work:
     batch: int
     model: str = "mlp"
     size: int = 0
+    model_args: dict[str, Any] = field(default_factory=dict)
     channels_last: bool = True
     sliced: bool = False
     """Index the tensors a batch at a time, as train.py does with a TensorDataset."""
@@ -50,7 +52,7 @@ class Work:
             task = Regression(None)
             model, data = task.build_model(), task.build_dataset("train")
         else:
-            model = timm.create_model(self.model, num_classes=CLASSES)
+            model = timm.create_model(self.model, num_classes=CLASSES, **self.model_args)
             images = torch.randint(256, (IMAGES, 3, self.size, self.size), dtype=torch.uint8)
             data = TensorDataset(images, torch.arange(IMAGES) % CLASSES)
         model.to(self.device, memory_format=self.layout)
@@ -163,22 +165,35 @@ def mlp(bench: Bench) -> None:
     bench.take_turns("A tiny MLP, batch 32", 200, contenders(work, []) | sliced)
 
 
+def write_images(work: Work) -> list[object]:
+    """Gives the flags with which train.py reads them, from its cache and without augmentation."""
+    generator = np.random.RandomState(0)
+    for number in range(IMAGES):
+        (folder := work.project / f"images/{number % CLASSES}").mkdir(parents=True, exist_ok=True)
+        pixels = generator.randint(0, 256, (work.size, work.size, 3), np.uint8)
+        Image.fromarray(pixels).save(folder / f"{number}.bmp")
+    flags: list[object] = ["--task.data", "images", "--task.model", work.model]
+    flags += ["--task.model_args", json.dumps(work.model_args)]
+    flags += ["--task.image_size", work.size, "--task.cache_side", work.size]
+    return [*flags, "--task.crop", "none", "--task.hflip", 0, "--task.val_fraction", 0.01]
+
+
 def resnet(bench: Bench) -> None:
     project = generate_project(bench.folder)
     if bench.device == "cuda":
         work = Work(project, "cuda", 128, "resnet50", 224)
     else:
         work = Work(project, "cpu", 16, "resnet18", 112)
-    generator = np.random.RandomState(0)
-    for number in range(IMAGES):
-        (folder := project / f"images/{number % CLASSES}").mkdir(parents=True, exist_ok=True)
-        pixels = generator.randint(0, 256, (work.size, work.size, 3), np.uint8)
-        Image.fromarray(pixels).save(folder / f"{number}.bmp")
-    flags: list[object] = ["--task.data", "images", "--task.model", work.model]
-    flags += ["--task.image_size", work.size, "--task.cache_side", work.size]
-    flags += ["--task.crop", "none", "--task.hflip", 0, "--task.val_fraction", 0.01]
-    entries = contenders(work, flags)
+    entries = contenders(work, write_images(work))
     if not work.on_gpu:
         entries["bare loop, channels first"] = partial(bare, replace(work, channels_last=False))
     title = f"{work.model} at {work.size} pixels, batch {work.batch}"
     bench.take_turns(title, 100 if work.on_gpu else 2, entries)
+
+
+def dispatch(bench: Bench) -> None:
+    """resnet50's layers with next to no arithmetic: what is left when a GPU outruns its host."""
+    project = generate_project(bench.folder)
+    work = Work(project, bench.device, 2, "resnet50", 16, {"channels": [4] * 4})
+    title = "resnet50 narrowed to 4 channels, at 16 pixels, batch 2"
+    bench.take_turns(title, 20, contenders(work, write_images(work)))

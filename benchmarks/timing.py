@@ -46,20 +46,22 @@ class Bench:
         With the `images` of a step, it prints their rate.
         """
         rounds, running = self.repeats * (1 if self.device == "cuda" else 6), {}
-        for name, contender in contenders.items():
-            clock, log = Clock(block, rounds, self.device), self.folder / f"{name}.txt"
-            process = SERVER.Process(target=_run_with_clock, args=(log, contender, clock))
-            process.start()
-            clock.ours.close()
-            running[name] = process.pid or 0, clock.theirs
         results: dict[str, list[float]] = {name: [] for name in contenders}
         try:
-            for turn in range(rounds + 1):  # the first block is the warm-up
+            # Each warms up alone: cuDNN picks its kernels by timing them, and keeps its picks.
+            for name, contender in contenders.items():
+                clock, log = Clock(block, rounds, self.device), self.folder / f"{name}.txt"
+                process = SERVER.Process(target=_run_with_clock, args=(log, contender, clock))
+                process.start()
+                clock.ours.close()
+                pid, pipe = running[name] = process.pid or 0, clock.theirs
+                pipe.recv()
+                os.kill(pid, signal.SIGSTOP)
+            for turn in range(rounds):
                 for name in list(running)[:: -1 if turn % 2 else 1]:
                     pid, pipe = running[name]
-                    if turn:
-                        os.kill(pid, signal.SIGCONT)
-                        pipe.send(None)
+                    os.kill(pid, signal.SIGCONT)
+                    pipe.send(None)
                     results[name].append(pipe.recv())
                     os.kill(pid, signal.SIGSTOP)
         except EOFError:
@@ -68,9 +70,7 @@ class Bench:
             for pid, _ in running.values():
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)
-        shown = {
-            n: [1000 * images / t if images else t for t in ts[1:]] for n, ts in results.items()
-        }
+        shown = {n: [1000 * images / t if images else t for t in ts] for n, ts in results.items()}
         print_table(title, "images/s" if images else "ms a step", shown)
 
     def apart(self, function: Callable[[], T]) -> T:
