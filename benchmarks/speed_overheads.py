@@ -48,7 +48,7 @@ def _time_saves(project: Path, device: str, saves: int) -> dict[str, list[float]
     flags = ["--task.model_args", "{layers: 8, width: 1024, heads: 8}", "--device", device]
     flags += ["--task.context_length", "8", "--batch_size", "2", "--task.max_val_tokens", "9"]
     flags += ["--task.sample_length", "0", "--steps", str(saves), "--save_every", "1"]
-    run_train_py(project, [*flags, "--keep_checkpoints", 1], lambda *_: None)
+    run_train_py(project, [*flags, "--keep_checkpoints", 1, "--num_workers", 1], lambda *_: None)
     return {"train.py": pauses, "synced torch.save": plain}
 
 
@@ -83,12 +83,13 @@ def start_up(bench: Bench) -> None:
 
 def _resident(project: Path, device: str) -> dict[str, list[float]]:
     found: dict[str, list[float]] = {}
+    status = Path("/proc/self/status")
 
     def note(task: Any, model: Any, step: int) -> None:
         for mark in (300, 3000):
             if mark - 50 < step <= mark:
-                kilobytes = re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
-                found.setdefault(f"near step {mark}", []).append(int(kilobytes[0]) / 1000)
+                kilobytes = re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status.read_text())
+                found.setdefault(f"near step {mark}", []).append(sum(map(int, kilobytes)) / 1000)
 
     flags = ["--steps", 3000, "--eval_every", 100, "--batch_size", 8, "--device", device]
     run_train_py(project, [*flags, "--ema_decay", 0.99], note)
@@ -97,4 +98,6 @@ def _resident(project: Path, device: str) -> dict[str, list[float]]:
 
 def memory(bench: Bench) -> None:
     results = bench.apart(partial(_resident, generate_project(bench.folder), bench.device))
-    print_table("Private memory, with an evaluation and a save every 100 steps", "MB", results)
+    print_table(
+        "Memory without mapped files, with an evaluation and a save every 100 steps", "MB", results
+    )

@@ -1,6 +1,7 @@
 """Write checkpoints while training goes on."""
 
 import copy
+import mmap
 import os
 import threading
 from collections import defaultdict
@@ -12,6 +13,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
+
+SMALLEST_MAPPED_BYTES = 1 << 16
 
 
 class BackgroundWriter:
@@ -25,9 +28,8 @@ class BackgroundWriter:
         self._error: Exception | None = None
         self._buffers: list[Tensor] = []
         self._has_reserved = False
-        os.register_at_fork(
-            before=self._join
-        )  # a loader worker must not inherit a half-written file
+        # A loader worker must not inherit a half-written file.
+        os.register_at_fork(before=self._join)
 
     def __enter__(self) -> Self:
         return self
@@ -104,4 +106,8 @@ def _distinct_tensors(state: Any) -> list[list[Tensor]]:
 
 
 def _buffer_for(tensor: Tensor) -> Tensor:
-    return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+    if tensor.is_cuda or tensor.nbytes < SMALLEST_MAPPED_BYTES:
+        return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+    # Shared pages: once a loader worker is forked, the next write would duplicate private ones.
+    pages = torch.frombuffer(mmap.mmap(-1, tensor.nbytes), dtype=tensor.dtype)
+    return pages.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
