@@ -184,7 +184,11 @@ def resnet(bench: Bench) -> None:
         work = Work(project, "cuda", 128, "resnet50", 224)
     else:
         work = Work(project, "cpu", 16, "resnet18", 112)
-    entries = contenders(work, write_images(work))
+    flags = write_images(work)
+    entries = contenders(work, flags)
+    # Two controls: how far equal processes lie apart, and what logging, with its wait, costs.
+    entries["bare loop, a second process"] = partial(bare, work)
+    entries["train.py, never logging"] = partial(ours, work, [*flags, "--log_every", 10**9])
     if not work.on_gpu:
         entries["bare loop, channels first"] = partial(bare, replace(work, channels_last=False))
     title = f"{work.model} at {work.size} pixels, batch {work.batch}"

@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+# A process that has asked CUDA's driver for GPUs, as an import may, cannot fork users of one.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["torch", "torch._dynamo", "timm", "lightning", "accelerate"])
 

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 TIMEOUT = 240
+# A process that has asked CUDA's driver for GPUs, as an import may, cannot fork users of one.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
     [
