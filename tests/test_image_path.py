@@ -1,5 +1,6 @@
 """The fast image path gives timm's pictures, and the cache gives the files'."""
 
+import io
 import os
 import random
 import shutil
@@ -7,8 +8,10 @@ import shutil
 import numpy as np
 import pytest
 import timm
+import torch
 from PIL import Image, ImageFilter, ImageOps
 from timm.data import create_transform
+from torchvision.transforms import v2
 
 from support.processes import start_training
 from support.projects import EVERYTHING, assert_same_run, write_images
@@ -17,7 +20,7 @@ from tasks.classification.images import ImageDataset, Split, stack_images
 from tasks.classification.inputs import Inputs
 from tasks.classification.settings import Settings
 from tasks.classification.splits import load_splits
-from tasks.classification.transforms import image_transform
+from tasks.classification.transforms import RandomHorizontalFlip, image_transform
 
 INPUTS = Inputs(96, 3, [0.5] * 3, [0.5] * 3)
 
@@ -84,6 +87,42 @@ def test_training_crops_are_timms(tmp_path):
         crop = ours(file, facts, training=True)
         random.seed(seed)
         assert (crop - theirs(Image.open(file))).abs().max() <= 2
+
+
+def test_flips_are_torchvisions():
+    def flips(kind):
+        torch.manual_seed(0)
+        return torch.stack([kind(0.3)(torch.arange(12).view(3, 2, 2)) for _ in range(20)])
+
+    assert flips(RandomHorizontalFlip).equal(flips(v2.RandomHorizontalFlip))
+
+
+def jpeg_bytes(size, **options):
+    picture(size).save(buffer := io.BytesIO(), "JPEG", **options)
+    return buffer.getvalue()
+
+
+def segment(marker, payload):
+    return bytes([0xFF, marker]) + (len(payload) + 2).to_bytes(2) + payload
+
+
+@pytest.mark.parametrize("kept_in", ["exif", "xmp"])
+@pytest.mark.parametrize("behind", ["nothing", "a thumbnail", "large comments", "padding"])
+def test_an_orientation_is_found_anywhere_before_the_pixels(tmp_path, kept_in, behind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    turn = exif.tobytes()
+    if kept_in == "xmp":
+        turn = b'http://ns.adobe.com/xap/1.0/\0<rdf:Description tiff:Orientation="6"/>'
+    before = {
+        "nothing": b"",
+        "a thumbnail": segment(0xE0, b"JFXX\0\x10" + jpeg_bytes((8, 8))),
+        "large comments": segment(0xFE, bytes(60_000)) * 3,
+        "padding": b"\xff" * 3,
+    }[behind]
+    plain, file = jpeg_bytes((40, 24)), tmp_path / "a.jpg"
+    file.write_bytes(plain[:2] + before + segment(0xE1, turn) + plain[2:])
+    assert np.array_equal(read_image(file), np.rot90(Image.open(io.BytesIO(plain)), -1))
 
 
 def test_a_large_jpeg_is_decoded_no_larger_than_needed(tmp_path):

@@ -28,6 +28,7 @@ FOREIGN_EXTENSIONS = {".cr2", ".cr3", ".nef", ".arw", ".dng", ".raf", ".orf", ".
 FOREIGN_EXTENSIONS |= {".dcm", ".jxl", ".svg", ".psd", ".eps", ".exr", ".tga"}
 """Images that must be converted first. Of a camera's raw file, Pillow would read the thumbnail."""
 NOTE_EXTENSIONS = {".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".xmp", ".yaml"}
+START_OF_SCAN = 0xDA
 HEIC_REMEDY = "HEIC needs a plug-in: run `pip install pillow-heif`, or convert it to JPEG"
 
 Image.MAX_IMAGE_PIXELS = MOST_PIXELS
@@ -74,21 +75,32 @@ def read_image(path: Path, least_side: int | None = None) -> np.ndarray:
 
 def _read_plain_jpeg(path: Path, least_side: int | None) -> np.ndarray | None:
     """A short cut for the usual file, with Pillow's very pixels but without its copies."""
-    with open(path, "rb") as file:
+    with open(path, "rb", buffering=0) as file:
         if os.fstat(file.fileno()).st_size > 1 << 20:
             return None
         content = file.read()
     height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
     if colours not in ("Gray", "YCbCr") or max(height, width) > 4000 or min(height, width) < 8:
         return None
-    if (least_side and min(height, width) >= 2 * least_side) or b"tiff:Orientation" in content:
+    header = _before_the_pixels(content)
+    if (least_side and min(height, width) >= 2 * least_side) or b"tiff:Orientation" in header:
         return None
-    if (start := content.find(b"Exif\0\0")) >= 0:
+    if (start := header.find(b"Exif\0\0")) >= 0:
         with warnings.catch_warnings(action="ignore"):
             (exif := Image.Exif()).load(content[start : start + (1 << 16)])
             if exif.get(ExifTags.Base.Orientation, 1) != 1:
                 return None
     return simplejpeg.decode_jpeg(content, "GRAY" if colours == "Gray" else "RGB")
+
+
+def _before_the_pixels(jpeg: bytes) -> bytes:
+    """The part that can hold an orientation. If its segments are irregular, the whole file."""
+    place = 2
+    while jpeg[place] == 0xFF and jpeg[place + 1] != 0xFF:
+        if jpeg[place + 1] == START_OF_SCAN:
+            return jpeg[:place]
+        place += 2 + int.from_bytes(jpeg[place + 2 : place + 4])
+    return jpeg
 
 
 @contextlib.contextmanager

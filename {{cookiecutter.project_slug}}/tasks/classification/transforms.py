@@ -48,7 +48,7 @@ def image_transform(
     if hflip is None:
         hflip = 0.0 if settings.data == "mnist" else 0.5  # a mirrored digit is no digit
     if hflip:
-        steps.append(v2.RandomHorizontalFlip(hflip))
+        steps.append(RandomHorizontalFlip(hflip))
     if settings.randaugment:
         augment = _rand_augment(settings.randaugment, inputs, interpolation.value)
         steps += [v2.ToPILImage(), augment, v2.PILToTensor()]
@@ -89,6 +89,13 @@ class RandomResizedCrop(v2.RandomResizedCrop):
         crop = image[None, :, top : top + height, left : left + width]
         crop, mode = crop.contiguous(memory_format=torch.channels_last), self.interpolation.value
         return F.interpolate(crop, self.size, mode=mode, antialias=mode != "nearest-exact")[0]
+
+
+class RandomHorizontalFlip(v2.RandomHorizontalFlip):
+    """The same for one image, without the search through its arguments that takes half the time."""
+
+    def forward(self, image: Tensor) -> Tensor:
+        return image.flip(-1) if torch.rand(1) < self.p else image
 
 
 def _rand_augment(policy: str, inputs: Inputs, interpolation: str) -> Callable[[Any], Any]:
