@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -63,10 +64,12 @@ class _Batches(Dataset[Batch | UsageError]):
     unreadable: Literal["replace", "drop", "stop"]
 
     def __getitem__(self, draw: Draw) -> Batch | UsageError:
-        seed_cpu(*self.keys, draw.position)
         if type(self.dataset) is TensorDataset and self.collate is default_collate:
-            data = list(self.dataset[torch.tensor(draw.indices)])  # the same, five times quicker
+            # The same batch five times quicker, and nothing in it is random.
+            indices = torch.from_numpy(np.array(draw.indices))
+            data = [tensor[indices] for tensor in self.dataset.tensors]
             return Batch(draw.position, 0 if draw.is_filler else len(draw.indices), data)
+        seed_cpu(*self.keys, draw.position)
         skipped: dict[int, str] = {}
         try:
             samples = self._fetch(draw.indices, skipped)
