@@ -2,7 +2,7 @@
 
 pip install lightning accelerate
 python benchmarks/speed.py --photos FOLDER_OF_JPEGS
-python benchmarks/speed.py mlp resnet --device cuda
+python benchmarks/speed.py resnet --device cuda --repeats 3
 """
 
 import argparse
