@@ -21,6 +21,7 @@ from tasks.classification.inputs import Inputs
 from tasks.classification.settings import Settings
 from tasks.classification.splits import load_splits
 from tasks.classification.transforms import RandomHorizontalFlip, image_transform
+from utils.errors import UsageError
 
 INPUTS = Inputs(96, 3, [0.5] * 3, [0.5] * 3)
 
@@ -95,6 +96,17 @@ def test_flips_are_torchvisions():
         return torch.stack([kind(0.3)(torch.arange(12).view(3, 2, 2)) for _ in range(20)])
 
     assert flips(RandomHorizontalFlip).equal(flips(v2.RandomHorizontalFlip))
+
+
+def test_a_step_that_gives_floats_is_refused_with_a_remedy_that_works():
+    def first_image(*steps):
+        split = Split(np.full((1, 4, 4, 3), 200, np.uint8), np.zeros(1, int))
+        return ImageDataset(split, 3, v2.Compose(steps), 4)[0][0]
+
+    to_floats = v2.ToDtype(torch.float32, scale=True)
+    with pytest.raises(UsageError, match=r"not torch.float32.*ToDtype\(torch.uint8, scale=True\)"):
+        first_image(to_floats)
+    assert (first_image(to_floats, v2.ToDtype(torch.uint8, scale=True)) == 200).all()
 
 
 def jpeg_bytes(size, **options):

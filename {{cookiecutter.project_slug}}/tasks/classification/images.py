@@ -114,7 +114,13 @@ class ImageDataset(Dataset[tuple[Tensor, int]]):
         image = torch.from_numpy(self.split.read(index, self.least_side)).permute(2, 0, 1)
         if len(image) != self.channels:
             image = rgb_to_grayscale(image) if self.channels == 1 else image.repeat(3, 1, 1)
-        return self.transform(image), int(self.split.labels[index])
+        image = self.transform(image)
+        if image.dtype != torch.uint8:  # floats from 0 to 1 would train as black, unnoticed
+            raise UsageError(
+                f"the steps in transforms.py must give uint8 images, not {image.dtype}, as they "
+                "are normalised on the device. End with v2.ToDtype(torch.uint8, scale=True)."
+            )
+        return image, int(self.split.labels[index])
 
 
 def stack_images(samples: list[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:

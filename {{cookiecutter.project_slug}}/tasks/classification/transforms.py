@@ -26,9 +26,9 @@ INTERPOLATIONS = {
 def image_transform(
     settings: Settings, inputs: Inputs, facts: dict[str, Any], training: bool
 ) -> tuple[Callable[[Tensor], Tensor], int]:
-    """From a uint8 tensor to one of the input's size. Add steps of your own to the list.
+    """From a uint8 tensor to a uint8 tensor of the input's size, not yet normalised.
 
-    Also gives the short side that they need, so that a large photo is decoded no larger.
+    Also gives the short side that the steps need, so that a large photo is decoded no larger.
     """
     crop, crop_share = choose_crop(settings, inputs, facts)
     interpolation = INTERPOLATIONS.get(facts["interpolation"], v2.InterpolationMode.BICUBIC)
@@ -49,6 +49,7 @@ def image_transform(
         hflip = 0.0 if settings.data == "mnist" else 0.5  # a mirrored digit is no digit
     if hflip:
         steps.append(RandomHorizontalFlip(hflip))
+    # Add augmentation of your own here, such as steps.append(v2.ColorJitter(0.4, 0.4, 0.4)).
     if settings.randaugment:
         augment = _rand_augment(settings.randaugment, inputs, interpolation.value)
         steps += [v2.ToPILImage(), augment, v2.PILToTensor()]
