@@ -6,14 +6,20 @@ python benchmarks/speed.py resnet --device cuda --repeats 3
 """
 
 import argparse
+import signal
+import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
+
+import torch
 
 import speed_images
 import speed_overheads
 import speed_steps
 from timing import Bench
 
+PEERS = ["lightning", "accelerate"]
 WORKS = {
     "mlp": speed_steps.mlp,
     "resnet": speed_steps.resnet,
@@ -26,21 +32,39 @@ WORKS = {
 }
 
 
-def main() -> None:
+def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Time a generated project against its peers.")
     parser.add_argument("works", nargs="*", help=f"of {', '.join(WORKS)}; all by default")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--photos", type=Path, help="a folder with a few hundred ImageNet JPEGs")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=5, help="more are steadier; 5 by default")
     arguments = parser.parse_args()
-    works = arguments.works or list(WORKS)
+    works = arguments.works = arguments.works or list(WORKS)
     if unknown := set(works) - set(WORKS):
         parser.error(f"unknown work: {', '.join(unknown)}")
-    if {"jpegs", "photos"} & set(works) and not arguments.photos:
-        parser.error("jpegs and photos need --photos")
-    for work in works:
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda, but torch finds no GPU here")
+    if {"mlp", "resnet", "dispatch"} & set(works) and not all(map(find_spec, PEERS)):
+        parser.error(f"mlp, resnet and dispatch need the peers: pip install {' '.join(PEERS)}")
+    files = sorted(arguments.photos.rglob("*")) if arguments.photos else []
+    arguments.jpegs = [file for file in files if file.suffix.lower() in (".jpg", ".jpeg")]
+    if {"jpegs", "photos"} & set(works) and len(arguments.jpegs) < speed_images.FEWEST_PHOTOS:
+        found = f"; {arguments.photos} has {len(arguments.jpegs)}" if arguments.photos else ""
+        parser.error(
+            f"jpegs and photos need --photos with {speed_images.FEWEST_PHOTOS} JPEGs or more{found}"
+        )
+    return arguments
+
+
+def main() -> None:
+    arguments = read_arguments()
+    for stop in (signal.SIGTERM, signal.SIGHUP):  # an orderly exit ends the frozen contenders
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
+    for work in arguments.works:
         with tempfile.TemporaryDirectory() as folder:
-            WORKS[work](Bench(Path(folder), arguments.device, arguments.repeats, arguments.photos))
+            WORKS[work](Bench(Path(folder), arguments.device, arguments.repeats, arguments.jpegs))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from generated import generate_project
 from timing import Bench, Clock, enter
 
 BATCH = 32
+FEWEST_PHOTOS = BATCH + 1  # a batch to train on, and one for validation
 
 
 def drain(batches: Iterable[Any], clock: Clock) -> None:
@@ -63,13 +64,11 @@ def with_timm(data: Path, as_bytes: bool, clock: Clock) -> None:
 
 def _layout(bench: Bench, most: int) -> list[tuple[Path, Path]]:
     """The user's JPEGs, each with a place in an image folder of two classes."""
-    assert bench.photos
-    found = sorted(p for p in bench.photos.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
     folders = ["val/0", *(f"train/{number % 2}" for number in range(most))]
     places = [bench.folder / f"data/{folder}/{number}.jpg" for number, folder in enumerate(folders)]
     for place in places:
         place.parent.mkdir(parents=True, exist_ok=True)
-    return list(zip(found, places, strict=False))
+    return list(zip(bench.photos, places, strict=False))
 
 
 def _compare(bench: Bench, title: str, count: int, cached: bool) -> None:

@@ -26,7 +26,7 @@ class Bench:
     folder: Path
     device: str
     repeats: int
-    photos: Path | None
+    photos: list[Path]
 
     def compare(self, title: str, unit: str, contenders: Mapping[str, Callable[[], float]]) -> None:
         results: dict[str, list[float]] = {name: [] for name in contenders}
