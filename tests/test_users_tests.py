@@ -8,9 +8,9 @@ from support.projects import generate
 
 UNSEEDED = (
     "tasks/classification/images.py",
-    "        return self.transform(image),",
+    "        image = self.transform(image)",
     "        image = image.roll(int(np.random.default_rng().integers(30)), 1)\n"
-    "        return self.transform(image),",
+    "        image = self.transform(image)",
 )
 MEAN_IN_THE_TASK = ("tasks/classification/task.py", 'reduction="sum"', 'reduction="mean"')
 MEAN_IN_THE_LOOP = (
