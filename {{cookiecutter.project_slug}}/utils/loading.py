@@ -66,8 +66,7 @@ class _Batches(Dataset[Batch | UsageError]):
     def __getitem__(self, draw: Draw) -> Batch | UsageError:
         if type(self.dataset) is TensorDataset and self.collate is default_collate:
             # The same batch five times quicker, and nothing in it is random.
-            indices = torch.from_numpy(np.array(draw.indices))
-            data = [tensor[indices] for tensor in self.dataset.tensors]
+            data = list(self.dataset[torch.from_numpy(np.array(draw.indices))])
             return Batch(draw.position, 0 if draw.is_filler else len(draw.indices), data)
         seed_cpu(*self.keys, draw.position)
         skipped: dict[int, str] = {}
