@@ -84,6 +84,29 @@ def test_all_eight_orientations_load_upright(tmp_path, kind):
         assert np.abs(loaded.astype(int) - upright).mean() < 2, orientation
 
 
+def segment(marker, payload):
+    return bytes([0xFF, marker]) + (len(payload) + 2).to_bytes(2) + payload
+
+
+@pytest.mark.parametrize("kept_in", ["exif", "xmp"])
+@pytest.mark.parametrize("behind", ["nothing", "a thumbnail", "large comments", "padding"])
+def test_an_orientation_is_found_anywhere_before_the_pixels(tmp_path, kept_in, behind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    turn = exif.tobytes()
+    if kept_in == "xmp":
+        turn = b'http://ns.adobe.com/xap/1.0/\0<rdf:Description tiff:Orientation="6"/>'
+    before = {
+        "nothing": b"",
+        "a thumbnail": segment(0xE0, b"JFXX\0\x10" + encoded("JPEG", (8, 8))),
+        "large comments": segment(0xFE, bytes(60_000)) * 3,
+        "padding": b"\xff" * 3,
+    }[behind]
+    plain, file = encoded("JPEG", (24, 40)), tmp_path / "a.jpg"
+    file.write_bytes(plain[:2] + before + segment(0xE1, turn) + plain[2:])
+    assert np.array_equal(read_image(file), np.rot90(Image.open(io.BytesIO(plain)), -1))
+
+
 def png_header(width, height):
     chunk = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
     return encoded()[:12] + chunk + struct.pack(">I", zlib.crc32(chunk)) + encoded()[33:]

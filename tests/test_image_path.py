@@ -1,6 +1,5 @@
 """The fast image path gives timm's pictures, and the cache gives the files'."""
 
-import io
 import os
 import random
 import shutil
@@ -107,34 +106,6 @@ def test_a_step_that_gives_floats_is_refused_with_a_remedy_that_works():
     with pytest.raises(UsageError, match=r"not torch.float32.*ToDtype\(torch.uint8, scale=True\)"):
         first_image(to_floats)
     assert (first_image(to_floats, v2.ToDtype(torch.uint8, scale=True)) == 200).all()
-
-
-def jpeg_bytes(size, **options):
-    picture(size).save(buffer := io.BytesIO(), "JPEG", **options)
-    return buffer.getvalue()
-
-
-def segment(marker, payload):
-    return bytes([0xFF, marker]) + (len(payload) + 2).to_bytes(2) + payload
-
-
-@pytest.mark.parametrize("kept_in", ["exif", "xmp"])
-@pytest.mark.parametrize("behind", ["nothing", "a thumbnail", "large comments", "padding"])
-def test_an_orientation_is_found_anywhere_before_the_pixels(tmp_path, kept_in, behind):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    turn = exif.tobytes()
-    if kept_in == "xmp":
-        turn = b'http://ns.adobe.com/xap/1.0/\0<rdf:Description tiff:Orientation="6"/>'
-    before = {
-        "nothing": b"",
-        "a thumbnail": segment(0xE0, b"JFXX\0\x10" + jpeg_bytes((8, 8))),
-        "large comments": segment(0xFE, bytes(60_000)) * 3,
-        "padding": b"\xff" * 3,
-    }[behind]
-    plain, file = jpeg_bytes((40, 24)), tmp_path / "a.jpg"
-    file.write_bytes(plain[:2] + before + segment(0xE1, turn) + plain[2:])
-    assert np.array_equal(read_image(file), np.rot90(Image.open(io.BytesIO(plain)), -1))
 
 
 def test_a_large_jpeg_is_decoded_no_larger_than_needed(tmp_path):
