@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shlex
 import sys
 import time
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from config import FIXED_FOR_A_RUN, NOT_SAVED, Config
+from loop_support import check_loop
 from tasks.settings import find_settings_class
 from utils.entries import Entry, split_file, split_flags
 from utils.errors import UsageError, check_choice, missing_path
@@ -32,9 +34,31 @@ resume, each --config FILE, flags. In a file, --optimizer.lr is `lr` nested unde
 def read_command_line() -> Config:
     """The settings of this start. On --help, or on a mistake, print and exit."""
     try:
-        return load_config(sys.argv[1:])
+        config = load_config(sys.argv[1:])
+        if loop := getattr(sys.modules["__main__"], "__file__", None):
+            check_loop(Path(loop), config)
+        return config
     except UsageError as error:
         refuse(error)
+
+
+def read_flags(flags: Sequence[object], loop: str) -> Config:
+    """The settings of a `train.run`, whose loop is in the file `loop`. A mistake raises."""
+    words = as_words(flags)
+    if {"-h", "--help"} & set(words):
+        raise UsageError("for the help, run `python train.py --help`.")
+    # In a SLURM job, all trials of a search would otherwise be one run.
+    config = load_config(words, use_job_folder=False)
+    config.command = shlex.join(["python", Path(loop).name, *words])
+    check_loop(Path(loop), config)
+    return config
+
+
+def as_words(flags: Sequence[object]) -> list[str]:
+    if isinstance(flags, str):
+        raise UsageError(f"flags are a list of words, such as {flags.split()}, and not one string.")
+    is_yaml = dict | list | tuple | None
+    return [show(flag) if isinstance(flag, is_yaml) else str(flag) for flag in flags]
 
 
 def refuse(error: UsageError) -> NoReturn:
@@ -45,9 +69,11 @@ def refuse(error: UsageError) -> NoReturn:
     sys.exit(2)
 
 
-def load_config(arguments: Sequence[str]) -> Config:
+def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config:
     defaults, *given = _layers(arguments)
-    output_dir = _last("output_dir", defaults, *given) or _folder_of_slurm_job()
+    output_dir = _last("output_dir", defaults, *given)
+    if not output_dir and use_job_folder:
+        output_dir = _folder_of_slurm_job()
     run_dir = Path(os.path.expanduser(output_dir)) if output_dir else None
     saved = _saved_entries(run_dir) if run_dir else []
     task = find_settings_class(_last("task.name", defaults, saved, *given))
@@ -81,7 +107,8 @@ def load_config(arguments: Sequence[str]) -> Config:
 
 def settings_to_save(config: Config) -> dict[str, Any]:
     values = dataclasses.asdict(config)
-    kept = {k: v for k, v in values.items() if k not in (*NOT_SAVED, "given", "saved")}
+    left_out = (*NOT_SAVED, "given", "saved", "command")
+    kept = {key: value for key, value in values.items() if key not in left_out}
     return json.loads(json.dumps(kept, default=str))  # plain values, also for a Path
 
 
@@ -162,6 +189,8 @@ def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
 def _check(config: Config, schema: Schema) -> None:
     if config.steps is None and config.epochs is None:
         raise UsageError("the run has no length. Give --steps or --epochs.")
+    if config.unfreeze_at and not config.freeze:
+        raise UsageError("--unfreeze_at needs the parts that are frozen until then, in --freeze.")
     check_choice("tracker.name", config.tracker.name, ["none", *list_trackers()])
     config.task.check()
     values = schema.values(config)

@@ -27,39 +27,54 @@ WeightInit = Literal[
 class OptimizerConfig:
     """The optimizer"""
 
-    name: Literal["adamw", "sgd"] = "adamw"
-    """AdamW, or SGD with momentum."""
+    name: str = "adamw"
+    """adamw; sgd, with momentum; muon, with AdamW for embeddings, the head and vectors; or any
+    name in timm.optim.list_optimizers(), such as lion or lamb, which needs an lr."""
     lr: Positive | None = None
     """The peak learning rate. null: the task's choice for this optimizer and model."""
     lr_scales: dict[str, NonNegative] = field(default_factory=dict)
     """Factors on lr for parts of the model, such as '{layer4: 2, fc: 10}'. They join the
     task's own, which speed up the new head of a pretrained model."""
+    layer_decay: AboveZero | None = field(default=None, kw_only=True)
+    """Each layer's rate as a share of the next one's; 0.75 is usual in fine-tuning. null: off."""
     lr_scaling: Literal["none", "linear", "sqrt"] = "none"
     """Scale lr by batch_size / base_batch_size, or by the root of that."""
     base_batch_size: Count = 256
     """The batch size that lr was tuned for; only lr_scaling uses it."""
     weight_decay: NonNegative | None = None
-    """Never applied to biases and norm layers. null: 0.05 for AdamW, 5e-4 for SGD."""
-    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
-    """AdamW's decay rates for the mean and the square of the gradient."""
-    eps: Positive = 1e-8
-    """AdamW's guard against division by zero."""
-    momentum: BelowOne = 0.9
-    """SGD's momentum."""
+    """Never applied to biases and norm layers. null: 0.05 for AdamW and Muon, 5e-4 for SGD, and
+    0 for timm's."""
+    betas: tuple[BelowOne, BelowOne] | None = None
+    """The decay rates for the mean and the square of the gradient. null: the optimizer's own."""
+    eps: Positive | None = None
+    """The guard against division by zero. null: the optimizer's own."""
+    momentum: BelowOne | None = None
+    """For SGD, Muon and their kin. null: 0.9."""
+
+    def __post_init__(self) -> None:
+        if self.name in ("adamw", "sgd", "muon"):  # each of timm's has defaults of its own
+            self.betas = self.betas or (0.9, 0.999)
+            self.eps = self.eps or 1e-8
+            self.momentum = 0.9 if self.momentum is None else self.momentum
 
 
 @dataclass
 class SchedulerConfig:
     """The learning-rate schedule"""
 
-    name: Literal["cosine", "linear", "quarter_cosine", "wsd", "constant"] = "cosine"
-    """The decay after the warm-up. wsd stays at the peak, then falls in a straight line."""
+    name: Literal["cosine", "linear", "quarter_cosine", "wsd", "constant", "plateau"] = "cosine"
+    """The decay after the warm-up. wsd stays at the peak, then falls in a straight line. plateau
+    falls whenever best_metric stops improving."""
     warmup_steps: Index | None = None
     """Steps to reach the peak. null: a tenth of the run, and at most 2000."""
     min_lr_ratio: Share = 0.0
     """Where the decay ends, as a share of the peak."""
     decay_share: AboveZero = 0.2
     """For wsd: the share of the steps after the warm-up that the fall takes."""
+    plateau_patience: Count = 3
+    """For plateau: the rate falls after this many evaluations in a row without a new best."""
+    plateau_factor: AboveZero = 0.3
+    """For plateau: what each fall multiplies the rate by."""
 
 
 @dataclass
@@ -97,6 +112,9 @@ class Config:
     """Train nothing, but look for all that would stop or corrupt the run. It needs no GPU."""
     stop_at: Count | None = None
     """Save and exit after this step, without changing the schedule."""
+    overfit: Count | None = field(default=None, kw_only=True)
+    """To debug: train and validate on this many training samples, each with one fixed
+    augmentation. The loss should fall to about zero. null: off."""
     seed: Index = 0
     """Sets the initial weights, the order of the data, augmentation and dropout."""
 
@@ -131,7 +149,8 @@ class Config:
     """Write checkpoints while training goes on. It keeps a copy of the state in CPU memory, and
     so is never done under fsdp."""
     best_metric: str | None = None
-    """The validation metric that checkpoints/best follows. null: the task's main one."""
+    """The validation metric that checkpoints/best follows; SPLIT/metric if the task has several
+    validation splits. null: the task's main one, on its first split."""
     patience: Count | None = None
     """Stop early after this many evaluations in a row without a new best. null: never."""
 
@@ -144,6 +163,8 @@ class Config:
     """Replaces the rate of every dropout module. null: the model's own."""
     freeze: list[str] = field(default_factory=list)
     """Parts of the model that stay as they are, by dotted name, such as conv1,layer1.0."""
+    unfreeze_at: Count | None = field(default=None, kw_only=True)
+    """After this many steps, the parts in freeze are trained too. null: never."""
     batch_norm: Literal["auto", "reduce", "broadcast", "sync", "frozen"] = "auto"
     """BatchNorm's running statistics: after each update their mean over the processes, or rank
     0's; SyncBatchNorm (GPUs only); or never updated. auto: frozen if pretrained, else reduce."""
@@ -189,15 +210,16 @@ class Config:
     tracker: TrackerConfig = field(default_factory=TrackerConfig)
     task: TaskSettings = field(default_factory=TaskSettings)
 
-    # No settings, but what cli.py found out on the way: the keys that the user gave, and what
-    # the run folder held.
+    # No settings, but what cli.py found out on the way: the keys that the user gave, what the run
+    # folder held, and the command if it is not this process's.
     given: set[str] = field(default_factory=set, init=False, repr=False)
     saved: dict[str, object] = field(default_factory=dict, init=False, repr=False)
+    command: str | None = field(default=None, init=False, repr=False)
 
 
 # A resume refuses another value for these, as the result would be neither run.
 FIXED_FOR_A_RUN = (
-    *("seed", "optimizer.name", "task.name", "task.model", "task.tokenizer"),
+    *("seed", "overfit", "optimizer.name", "task.name", "task.model", "task.tokenizer"),
     *("task.folds", "task.fold", "task.split_seed", "task.val_fraction"),
 )
 

@@ -9,7 +9,7 @@ from run_cli import parse_run_command, run_parser
 
 if __name__ == "__main__":
     parser = run_parser(__doc__)
-    parser.add_argument("--split", choices=["val", "test"], help="default: val, or all of new data")
+    parser.add_argument("--split", help="default: that of the best metric, or all of new data")
     parser.add_argument("--output", help="the folder for pictures; default: the run's evaluation/")
     arguments, config = parse_run_command(parser)
 
@@ -24,9 +24,10 @@ from typing import Any
 from PIL import Image
 
 from config import Config
+from tasks.base import choose_best_metric
 from trained import Trained, open_run
-from utils.errors import UsageError
-from utils.evaluation import evaluate
+from utils.errors import UsageError, check_choice
+from utils.evaluation import evaluate, split_and_metric
 from utils.exits import run_and_exit
 from utils.loading import Loaders
 
@@ -35,17 +36,26 @@ log = logging.getLogger("evaluate")
 
 def choose_dataset(run: Trained, cfg: Config, split: str | None) -> tuple[str, Any]:
     """Data at another path is scored whole, unless it is the run's own, moved."""
-    task, trained_on = run.task, run.meta["progress"]["data"]["val"]
-    if split is None and "task.data" in cfg.given:
+    task = run.task
+    splits = task.validation_splits()
+    if split is not None:
+        check_choice("split", split, dict.fromkeys([*splits, "test"]))
+        return split, task.build_dataset(split)
+
+    split, _ = split_and_metric(choose_best_metric(task, cfg.best_metric)[0], splits)
+    trained_on = run.meta["progress"]["data"].get(split)
+    if "task.data" in cfg.given:
         with contextlib.suppress(UsageError):
-            if task.fingerprint(dataset := task.build_dataset("val")) == trained_on:
+            if task.fingerprint(dataset := task.build_dataset(split)) == trained_on:
                 log.info("This is the run's own data, so its validation split is scored.")
-                return "val", dataset
+                return split, dataset
         return "other", task.build_other_dataset()
-    dataset = task.build_dataset(split or "val")
-    if split is None and task.fingerprint(dataset) != trained_on:
+    dataset = task.build_dataset(split)
+    if task.fingerprint(dataset) != trained_on:
         log.warning("The validation data is no longer what the run had (%s).", trained_on)
-    return split or "val", dataset
+    if len(splits) > 1:
+        log.info("Scoring %s. --split takes any of: %s.", split, ", ".join(splits))
+    return split, dataset
 
 
 def save_picture(picture: Image.Image, file: Path) -> None:

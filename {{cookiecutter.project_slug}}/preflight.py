@@ -4,25 +4,31 @@ import contextlib
 import copy
 import json
 import logging
+import math
 import os
 import re
 import shutil
 import signal
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 
 from config import Config
+from contract.checks import check_task
+from contract.state import check_resume, record
 from tasks.base import find_task_class
 from utils.checkpoint import list_checkpoints, read_meta
 from utils.data import plan_batches
-from utils.distributed import end_training
+from utils.distributed import end_training, pick_device
 from utils.errors import RunError, UnreadableSample, UsageError
-from utils.launcher import find_launcher
+from utils.launcher import Launch, find_launcher
 from utils.logs import init_logger
 from utils.resume import Progress
 from utils.signals import EXIT_STATUS
@@ -36,11 +42,13 @@ def check_run(cfg: Config, train: Callable[[Config], int]) -> int:
     """Report all problems at once, and return the exit status. `train` is the real loop."""
     if find_launcher().world_size > 1:
         raise UsageError("--check is for plain python. It reads the batch script by itself.")
-    for number, status in EXIT_STATUS.items():  # nothing to save, but a folder to remove
-        signal.signal(number, lambda *_, status=status: sys.exit(status))
+    if threading.current_thread() is threading.main_thread():
+        for number, status in EXIT_STATUS.items():  # nothing to save, but a folder to remove
+            signal.signal(number, lambda *_, status=status: sys.exit(status))
     init_logger(stdout_only=True, quiet=cfg.quiet)
     problems: dict[str, None] = {}
-    for findings in (check_batches(cfg), check_data(cfg), check_trial(cfg, train)):
+    checks = [check_batches(cfg), check_data(cfg), check_contract(cfg), check_trial(cfg, train)]
+    for findings in checks:
         try:
             for problem in findings:
                 problems[problem] = None
@@ -111,6 +119,13 @@ def check_data(cfg: Config) -> Iterator[str]:
         log.warning("A run will skip those %d unreadable sample(s).", skipped)
 
 
+def check_contract(cfg: Config) -> Iterator[str]:
+    log.info("Fetching the model, and testing the task on a few samples")
+    device = pick_device("cpu" if _tries_on_cpu(cfg) else cfg.device, Launch())
+    with _mute_tasks():
+        yield from check_task(cfg.task, device, cfg.batch_norm)
+
+
 def check_trial(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
     """Train, evaluate, save and resume, on the disk that the run would use."""
     run_dir = Path(cfg.output_dir or "runs").absolute()
@@ -118,17 +133,11 @@ def check_trial(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
     if not disk.is_dir() or not os.access(disk, os.W_OK):
         yield f"cannot write the run to {disk}."
         disk = Path(tempfile.gettempdir())
-    log.info("Fetching the model, then trying a step, an evaluation and a checkpoint")
+    log.info("Trying two steps, an evaluation, a checkpoint and a resume")
     with tempfile.TemporaryDirectory(prefix=".check-", dir=disk) as folder:
-        for step in (1, 2):
-            with _as_only_rank(quiet=cfg.quiet):
-                train(_trial_settings(cfg, Path(folder), step))
+        yield from _make_the_second_step_twice(cfg, train, Path(folder))
         trial = list_checkpoints(Path(folder, "run/checkpoints"))[-1]
         size, meta = _bytes_in(trial), read_meta(trial)
-        row = json.loads(Path(folder, "run/metrics.jsonl").read_text().splitlines()[-1])
-    for key in ("train/loss", "val/loss"):
-        if row.get(key, 0) is None:
-            yield f"{key} is not finite in the second step."
 
     earlier = list_checkpoints(run_dir / "checkpoints")
     # Beside those that are kept: the best, and the one that is being written.
@@ -146,34 +155,95 @@ def check_trial(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
         Progress(**read_meta(earlier[-1])["progress"]).check_data(meta["progress"]["data"])
 
 
-def _trial_settings(cfg: Config, folder: Path, step: int) -> Config:
-    """Two samples a step, which a login node can afford."""
+def _make_the_second_step_twice(
+    cfg: Config, train: Callable[[Config], int], folder: Path
+) -> Iterator[str]:
+    """First in one go with the first step, and then after a resume from that."""
+    task_class = find_task_class(cfg.task.name)
+    with _as_only_rank(cfg.quiet), record(task_class) as unbroken:
+        train(_trial_settings(cfg, folder, "unbroken"))
+    row = _last_row(folder / "run")
+    for key, value in row.items():
+        if key.endswith("/loss") and value is None:
+            yield f"{key} is not finite in the second step."
+
+    *_, first, second = list_checkpoints(folder / "run/checkpoints")
+    (second / "model.pt").rename(folder / "unbroken.pt")
+    shutil.rmtree(second)
+    with _as_only_rank(cfg.quiet), record(task_class) as resumed:
+        train(_trial_settings(cfg, folder, "resumed"))
+
+    # A GPU may round differently each time.
+    losses = [each.get("train/loss") or 0 for each in (row, _last_row(folder / "run"))]
+    update = _distance(first / "model.pt", folder / "unbroken.pt")
+    weights_differ = _distance(second / "model.pt", folder / "unbroken.pt") > 0.01 * update
+    results_differ = weights_differ or not math.isclose(*losses, rel_tol=1e-5)
+    yield from check_resume(task_class.__name__, unbroken, resumed, results_differ)
+
+
+def _trial_settings(cfg: Config, folder: Path, start: str) -> Config:
+    """Two steps of two samples, which a login node can afford."""
     trial = copy.deepcopy(cfg)
-    trial.output_dir, trial.dist_url = str(folder / "run"), f"file://{folder}/meeting{step}"
+    trial.output_dir = str(folder / "run")
+    trial.dist_url = f"file://{folder}/meeting-{start}"
     trial.batch_size = trial.micro_batch_size = trial.eval_batch_size = 2
-    trial.steps, trial.stop_at, trial.eval_every, trial.eval_at_start = 2, step, 1, False
-    trial.accumulation_steps, trial.logger_rank, trial.num_workers, trial.saved = None, 0, 0, {}
-    trial.tracker.name, trial.patience = "none", None
-    trial.quiet, trial.stdout_only, trial.profile = True, True, False
+    trial.accumulation_steps = None
+    trial.steps = max(cfg.steps or 1000, 2)  # a task's own schedule may need some length
+    trial.stop_at = trial.keep_checkpoints = 2
+    trial.eval_every = trial.save_every = 1
+    trial.unfreeze_at = 1 if cfg.unfreeze_at else None
+    trial.eval_at_start = trial.profile = False
+    trial.logger_rank = trial.num_workers = 0
+    trial.quiet = trial.stdout_only = True
+    trial.tracker.name = "none"
+    trial.patience = None
+    trial.saved = {}
     if cfg.saved and not Path(cfg.init_from or "").exists():  # a resume no longer needs it
         trial.init_from = None
-    if cfg.device == "cpu" or not torch.cuda.is_available():
+    if _tries_on_cpu(cfg):
         trial.device, trial.precision, trial.compile = "cpu", "fp32", False
         trial.batch_norm = "reduce" if cfg.batch_norm == "sync" else cfg.batch_norm
     return trial
 
 
+def _tries_on_cpu(cfg: Config) -> bool:
+    return cfg.device == "cpu" or not torch.cuda.is_available()
+
+
 @contextlib.contextmanager
 def _as_only_rank(quiet: bool) -> Iterator[None]:
     """A group of one, so that DDP or FSDP2 gets to object to the model."""
-    os.environ.update(RANK="0", WORLD_SIZE="1")
-    # What the data has to say has been said, but --init_from's report is new.
-    logging.getLogger("tasks").setLevel(logging.ERROR)
+    with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE="1"), _mute_tasks():
+        try:
+            yield
+        finally:
+            end_training()
+            init_logger(stdout_only=True, quiet=quiet)
+
+
+@contextlib.contextmanager
+def _mute_tasks() -> Iterator[None]:
+    """What the data has to say has been said, but --init_from's report is new."""
+    logger = logging.getLogger("tasks")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        end_training()
-        init_logger(stdout_only=True, quiet=quiet)
+        logger.setLevel(level)
+
+
+def _last_row(run_dir: Path) -> dict[str, Any]:
+    return json.loads((run_dir / "metrics.jsonl").read_text().splitlines()[-1])
+
+
+def _distance(first: Path, second: Path) -> float:
+    """Between two files of weights."""
+    one, other = (torch.load(file, weights_only=True, mmap=True) for file in (first, second))
+    keys = [
+        key for key, value in one.items() if torch.is_tensor(value) and value.is_floating_point()
+    ]
+    return math.hypot(*((one[key] - other[key]).nan_to_num(0).float().norm() for key in keys))
 
 
 def _bytes_in(folder: Path) -> int:

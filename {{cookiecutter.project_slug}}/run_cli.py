@@ -41,23 +41,30 @@ def parse_run_command(parser: argparse.ArgumentParser) -> tuple[argparse.Namespa
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is nothing to save
     arguments, flags = parser.parse_known_args()
     try:
-        arguments.checkpoint = pick_checkpoint(Path(os.path.expanduser(arguments.run)))
-        saved = flatten(json.loads((arguments.checkpoint / "meta.json").read_bytes())["settings"])
-        schema = Schema(Config, GROUPS | {"task": find_settings_class(saved["task.name"])})
-        own = [Entry(key, [_as_word(saved[key])], f"{arguments.checkpoint}: ") for key in saved]
-        own = [
-            entry for entry in own if entry.key in schema.hints and entry.key not in OF_THE_MACHINE
-        ]
-        given = schema.read(split_flags(flags))
-        if "task.data" in given:  # these pointed into the old data
-            own = [entry for entry in own if entry.key not in ("task.val_data", "task.image_dir")]
-        config = schema.build(schema.read(own) | given)
-        config.given = set(given)
+        arguments.checkpoint, config = open_checkpoint(arguments.run, flags)
     except UsageError as error:
         refuse(error)
-    except (ValueError, KeyError) as error:
-        refuse(UsageError(f"a meta.json in {arguments.run} is damaged: {error!r}"))
     return arguments, config
+
+
+def open_checkpoint(run: Path | str, flags: list[str]) -> tuple[Path, Config]:
+    """The run's best checkpoint, or the one that `run` is, and its settings under the flags."""
+    try:
+        checkpoint = pick_checkpoint(Path(os.path.expanduser(run)))
+        saved = flatten(json.loads((checkpoint / "meta.json").read_bytes())["settings"])
+        schema = Schema(Config, GROUPS | {"task": find_settings_class(saved["task.name"])})
+    except UsageError:
+        raise
+    except (ValueError, KeyError) as error:
+        raise UsageError(f"a meta.json in {run} is damaged: {error!r}") from error
+    keys = [key for key in saved if key in schema.hints and key not in OF_THE_MACHINE]
+    given = schema.read(split_flags(flags))
+    if "task.data" in given:  # these pointed into the old data
+        keys = [key for key in keys if key not in ("task.val_data", "task.image_dir")]
+    own = schema.read(Entry(key, [_as_word(saved[key])], f"{checkpoint}: ") for key in keys)
+    config = schema.build(own | given)
+    config.given = set(given)
+    return checkpoint, config
 
 
 def _as_word(value: Any) -> str:

@@ -1,6 +1,6 @@
 """Train a model, on one device or on many. `python train.py --help` lists the settings."""
 
-from cli import describe_changes, read_command_line, settings_to_save
+from cli import describe_changes, read_command_line, read_flags, settings_to_save
 from utils.signals import EXIT_STATUS, StopRequest
 
 if __name__ == "__main__":
@@ -10,38 +10,40 @@ if __name__ == "__main__":
 
 import logging
 import math
-import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from config import Config
-from preflight import check_run
-from tasks.base import Task, choose_best_metric, create_task
-from utils.background import BackgroundWriter
-from utils.checkpoint import Stateful, check_finite, load_checkpoint, save_checkpoint
+from contract.watch import Watch
+from tasks.base import Task, choose_best_metric, choose_passes, choose_recipe, create_task
+from utils.checkpoint import Stateful, add_state, check_finite, load_checkpoint
 from utils.clipping import dispatch_clip_grad
-from utils.data import SampleStream, plan_batches
-from utils.distributed import NoOp, agree_on_step, distribute_bn, init_training, run_on_rank
-from utils.ema import MovingAverage
-from utils.errors import check_choice
-from utils.evaluation import evaluate, preview
+from utils.data import BatchPlan, SampleStream, plan_batches
+from utils.distributed import NoOp, World, agree_on_step, distribute_bn, init_training, run_on_rank
+from utils.evaluation import evaluate_splits, find_metric, preview
 from utils.exits import run_and_exit
 from utils.init import init_modules
-from utils.loading import Loaders, Step, accumulate
+from utils.loading import Loaders, Step
 from utils.logs import init_logger
 from utils.metrics import Speedometer, WeightedAvgStats
 from utils.modules import freeze_batch_norm, freeze_parts, set_dropout
-from utils.optim import set_optim
+from utils.optim import create_optimizer, describe_rate
+from utils.own_optimizer import adopt_optimizer
+from utils.own_scheduler import adopt_scheduler
 from utils.parallel import choose_parallel, place_model, wrap_model
 from utils.precision import get_autocast, get_loss_scaler, resolve_precision
 from utils.profiling import get_profiler
-from utils.reporting import Reporter, log_banner
-from utils.resume import find_checkpoint
+from utils.reporting import Reporter, log_banner, read_last_evaluation
+from utils.resume import Progress, find_checkpoint
 from utils.runs import create_run_dir, record_start
+from utils.saving import Saver
+from utils.schedulers import create_scheduler
 from utils.seeding import set_random_seed
 from utils.summary import get_net_params, print_networks
 from utils.weights import load_weights
@@ -49,28 +51,8 @@ from utils.weights import load_weights
 log = logging.getLogger("train")
 
 
-def build_model(cfg: Config, task: Task, resuming: bool) -> nn.Module:
-    """The task's model, initialised and frozen as the settings say. Its recipe fills their gaps."""
-    model = task.build_model().train()
-    recipe = task.recipe(model, cfg.optimizer.name)
-    cfg.optimizer.lr = cfg.optimizer.lr or recipe.lr
-    cfg.optimizer.lr_scales = recipe.lr_scales(cfg.optimizer.lr) | cfg.optimizer.lr_scales
-    cfg.batch_norm = recipe.batch_norm if cfg.batch_norm == "auto" else cfg.batch_norm
-
-    if cfg.weight_init != "default":
-        init_modules(map(model.get_submodule, recipe.untrained_parts), cfg.weight_init)
-    if cfg.init_from and not resuming:
-        load_weights(model, cfg.init_from)
-    if cfg.dropout is not None:
-        set_dropout(model, cfg.dropout)
-    freeze_parts(model, cfg.freeze)
-    if cfg.batch_norm == "frozen":
-        freeze_batch_norm(model)
-    return model
-
-
-def main(cfg: Config, stop: StopRequest) -> int:
-    # ---- Processes ----
+def start_processes(cfg: Config) -> tuple[World, str, BatchPlan]:
+    """Join the other processes, and fit the batch sizes to their number."""
     world = init_training(
         cfg.device,
         deterministic=cfg.deterministic,
@@ -92,37 +74,117 @@ def main(cfg: Config, stop: StopRequest) -> int:
         even=cfg.batch_norm == "sync",
     )
     cfg.batch_size, cfg.micro_batch_size = plan.batch_size, plan.micro_batch_size
+    return world, parallel, plan
+
+
+def load_data(
+    cfg: Config, task: Task, progress: Progress
+) -> tuple[Any, SampleStream, dict[str, Any]]:
+    """The training set, the order of its samples, and the validation sets by name."""
+    train_set = task.build_dataset("train")
+    val_sets = {split: task.build_dataset(split) for split in task.validation_splits()}
+    datasets = {"train": train_set, **val_sets}
+    progress.check_data({split: task.fingerprint(data) for split, data in datasets.items()})
+    stream = SampleStream(lambda generator: task.epoch_indices(train_set, generator), cfg.seed)
+    if cfg.overfit:
+        from utils.overfitting import keep_first_samples
+
+        few, stream = keep_first_samples(train_set, stream, cfg.overfit)
+        return few, stream, dict.fromkeys(val_sets, few)
+    return train_set, stream, val_sets
+
+
+def build_model(cfg: Config, task: Task, resuming: bool) -> nn.Module:
+    """The task's model, initialised and frozen as the settings say. Its recipe fills their gaps."""
+    model = task.build_model().train()
+    recipe = choose_recipe(task, model, cfg.optimizer.name, cfg.optimizer.lr)
+    cfg.optimizer.lr = cfg.optimizer.lr or recipe.lr
+    cfg.optimizer.lr_scales = recipe.lr_scales(cfg.optimizer.lr) | cfg.optimizer.lr_scales
+    cfg.batch_norm = recipe.batch_norm if cfg.batch_norm == "auto" else cfg.batch_norm
+
+    if cfg.weight_init != "default":
+        init_modules(map(model.get_submodule, recipe.untrained_parts), cfg.weight_init)
+    if cfg.init_from and not resuming:
+        load_weights(model, cfg.init_from)
+    if cfg.dropout is not None:
+        set_dropout(model, cfg.dropout)
+    if not cfg.unfreeze_at:  # or else Unfreezer freezes them, once the optimizer has them
+        freeze_parts(model, cfg.freeze)
+    if cfg.batch_norm == "frozen":
+        freeze_batch_norm(model)
+    return model
+
+
+def build_optimizer_and_scheduler(
+    cfg: Config, task: Task, model: nn.Module, total_steps: int
+) -> tuple[Optimizer, Any]:
+    """The task's own, or else those that the settings name."""
+    optimizer = task.build_optimizer(model, cfg.optimizer)
+    if optimizer is None:
+        optimizer = create_optimizer(model, **asdict(cfg.optimizer), batch_size=cfg.batch_size)
+    else:
+        adopt_optimizer(optimizer, model, cfg.optimizer, cfg.given)
+
+    if cfg.scheduler.warmup_steps is None:
+        cfg.scheduler.warmup_steps = min(total_steps // 10, 2000)
+    scheduler = task.build_scheduler(optimizer, total_steps)
+    if scheduler is not None:
+        best = choose_best_metric(task, cfg.best_metric)
+        return optimizer, adopt_scheduler(scheduler, optimizer, total_steps, best, cfg.given)
+    return optimizer, create_scheduler(optimizer, total_steps, **asdict(cfg.scheduler))
+
+
+def open_run_folder(
+    cfg: Config, world: World, progress: Progress, total_steps: int
+) -> tuple[Path, Any]:
+    """The run folder, and the Reporter that writes there. Only the logging rank has a real one."""
     output_dir = Path(cfg.output_dir) if cfg.output_dir else None
-    checkpoint, progress = run_on_rank(cfg.logger_rank, lambda: find_checkpoint(output_dir))
+    run_dir = run_on_rank(cfg.logger_rank, lambda: create_run_dir(output_dir))
+    cfg.output_dir = str(run_dir)
+    init_logger(run_dir, logger_rank=cfg.logger_rank, stdout_only=cfg.stdout_only, quiet=cfg.quiet)
+    if not world.is_logger:
+        return run_dir, NoOp()
+    settings = settings_to_save(cfg)
+    record_start(run_dir, settings, cfg.command)
+    return run_dir, Reporter(run_dir, settings, progress.finished_step, total_steps, cfg.quiet)
+
+
+def main(cfg: Config, stop: StopRequest) -> int:
+    # ---- Processes ----
+    world, parallel, plan = start_processes(cfg)
+    checkpoint, progress = run_on_rank(cfg.logger_rank, lambda: find_checkpoint(cfg.output_dir))
 
     # ---- Data ----
     set_random_seed(cfg.seed)  # the same on all ranks, so that they build the same task
     task = create_task(cfg.task)
-    train_set, val_set = task.build_dataset("train"), task.build_dataset("val")
-    progress.check_data({"train": task.fingerprint(train_set), "val": task.fingerprint(val_set)})
+    train_set, stream, val_sets = load_data(cfg, task, progress)
     best_metric, direction = choose_best_metric(task, cfg.best_metric)
-    stream = SampleStream(lambda generator: task.epoch_indices(train_set, generator), cfg.seed)
-    fill, skip = parallel == "fsdp", cfg.unreadable == "skip"
-    loaders = Loaders(task.collate, world, cfg.seed, cfg.num_workers, fill, skip)
+    loaders = Loaders(
+        task.collate,
+        world,
+        cfg.seed,
+        cfg.num_workers,
+        fill=parallel == "fsdp",
+        skip_unreadable=cfg.unreadable == "skip",
+    )
     steps = loaders.training(train_set, stream, plan, progress.position)
     eval_batch_size = cfg.eval_batch_size or plan.micro_batch_size
-    val_loader = loaders.evaluation(val_set, eval_batch_size, one_batch=cfg.check)
+    val_loaders = {
+        split: loaders.evaluation(val_set, eval_batch_size, one_batch=cfg.check)
+        for split, val_set in val_sets.items()
+    }
 
     # ---- Length ----
     steps_left = stream.steps_until(cfg.epochs or 0, progress.position, plan.batch_size)
     total_steps = cfg.steps or progress.step + steps_left
     last_step = min(total_steps, cfg.stop_at or total_steps)
-    eval_every = cfg.eval_every or max(1, round(stream.epoch_length / plan.batch_size))
-    save_every = cfg.save_every or min(eval_every, 1000)
-    if cfg.scheduler.warmup_steps is None:
-        cfg.scheduler.warmup_steps = min(total_steps // 10, 2000)
+    steps_per_epoch = stream.epoch_length / plan.batch_size
+    eval_every = cfg.eval_every or max(1, round(steps_per_epoch))
     if cfg.eval_at_start and checkpoint is None:
-        progress.pending_row = {}
+        progress.request_evaluation()
     progress.judge(total_steps, cfg.patience)
     if progress.outcome or progress.finished_step >= last_step:
-        limits = {"done": "--steps or --epochs", "stopped early": "--patience", None: "--stop_at"}
-        more = limits[progress.outcome]
-        log.info("%s has finished step %d. A larger %s goes on.", output_dir, progress.step, more)
+        log.info("%s has finished step %d. %s", cfg.output_dir, progress.step, progress.advice())
         return 0
 
     # ---- Model and optimizer ----
@@ -131,9 +193,13 @@ def main(cfg: Config, stop: StopRequest) -> int:
     model = build_model(cfg, task, resuming=checkpoint is not None)
     if world.is_logger and checkpoint is None:
         print_networks(model, task.example_input())
-    ema = MovingAverage(model, cfg.ema_decay) if cfg.ema_decay else None
-    if ema:
+    ema = None
+    if cfg.ema_decay:
+        from utils.ema import MovingAverage
+
+        ema = MovingAverage(model, cfg.ema_decay)
         place_model(ema.module, parallel, world.device)
+    evaluated = ema.module if ema else model
     wrapped = wrap_model(
         model,
         parallel,
@@ -142,20 +208,17 @@ def main(cfg: Config, stop: StopRequest) -> int:
         find_unused_parameters=cfg.find_unused_parameters,
         compile=cfg.compile,
     )
-    optimizer, scheduler = set_optim(
-        model,
-        **asdict(cfg.optimizer),
-        batch_size=plan.batch_size,
-        schedule=cfg.scheduler.name,
-        total_steps=total_steps,
-        warmup_steps=cfg.scheduler.warmup_steps,
-        min_lr_ratio=cfg.scheduler.min_lr_ratio,
-        decay_share=cfg.scheduler.decay_share,
-    )
+    optimizer, scheduler = build_optimizer_and_scheduler(cfg, task, model, total_steps)
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    unfreezer = None
+    if cfg.unfreeze_at:
+        from utils.unfreezing import Unfreezer
+
+        unfreezer = Unfreezer(model, cfg.freeze, cfg.unfreeze_at, parallel, progress.step)
     precision = resolve_precision(cfg.precision, world.device)
     autocast = get_autocast(precision=precision, device=world.device)
     scaler = get_loss_scaler(precision=precision, device=world.device)
-    parameters = [p for p in model.parameters() if p.requires_grad]
+    passes = choose_passes(task, autocast, progress)
     losses, speed = WeightedAvgStats(), Speedometer(task.unit)
 
     # ---- What a checkpoint holds: add anything that has state_dict and load_state_dict ----
@@ -166,8 +229,10 @@ def main(cfg: Config, stop: StopRequest) -> int:
         "scaler": scaler,
         "task": task,
         "losses": losses,
-        **({"ema": ema.module} if ema else {}),
     }
+    if ema:
+        state["ema"] = ema.module
+    add_state(state, task.extra_state())
     if checkpoint:
         meta = load_checkpoint(checkpoint, state)
         if ema and "ema" not in meta["contents"]:
@@ -175,121 +240,118 @@ def main(cfg: Config, stop: StopRequest) -> int:
         log.info("Resuming from %s", checkpoint)
     for change in describe_changes(cfg):
         log.warning("Changed setting %s", change)
+    watch = Watch(task, state, enabled=not cfg.check)  # warns if the task breaks a rule
+    watch.check_data(train_set)
 
     # ---- The run folder: made last, so that a mistake above leaves nothing behind ----
-    run_dir = run_on_rank(cfg.logger_rank, lambda: create_run_dir(output_dir))
-    init_logger(run_dir, logger_rank=cfg.logger_rank, stdout_only=cfg.stdout_only, quiet=cfg.quiet)
-    reporter: Any = NoOp()
+    run_dir, reporter = open_run_folder(cfg, world, progress, total_steps)
     banner = {
         "precision": precision,
         "batch": plan,
-        "steps": f"{total_steps:,} ({stream.epoch_length / plan.batch_size:,.1f} an epoch)",
-        "learning rate": f"{scheduler.base_lrs[0]:g}, {cfg.optimizer.name}, {cfg.scheduler.name}",
+        "steps": f"{total_steps:,} ({steps_per_epoch:,.1f} an epoch)",
+        "learning rate": describe_rate(optimizer, scheduler, cfg.scheduler.name),
         "lr scales": cfg.optimizer.lr_scales,
         "parameters": f"{get_net_params(model, False):,} ({get_net_params(model):,} trainable)",
         "run folder": run_dir,
     }
-    if world.is_logger:
-        record_start(run_dir, settings_to_save(cfg))
-        log_banner(world, parallel, banner)
-        reporter = Reporter(
-            run_dir, settings_to_save(cfg), progress.finished_step, total_steps, cfg.quiet
-        )
-    in_background = cfg.background_save and parallel != "fsdp"
-    saved_step, saved_at, writer = progress.step, time.monotonic(), BackgroundWriter()
+    log_banner(world, parallel, banner)
+    saver = Saver(
+        run_dir / "checkpoints",
+        state,
+        progress,
+        settings_to_save(cfg),
+        reporter,
+        loaders,
+        every_steps=cfg.save_every or min(eval_every, 1000),
+        every_minutes=cfg.save_minutes,
+        keep=cfg.keep_checkpoints,
+        writer_rank=cfg.logger_rank,
+        in_background=cfg.background_save and parallel != "fsdp",
+    )
 
     def update(step: Step, counts: list[float], total_count: float) -> Tensor:
         """One optimizer step. The counts are this rank's micro-batches', and the whole step's."""
-        for batch, count in zip(accumulate(wrapped, step), counts, strict=True):
+        for batch, count in passes(wrapped, step, counts, total_count):
             with autocast():
                 loss, terms = task.loss(wrapped, batch, progress.step)
+            watch.check_loss(loss, count)
             # A sum over the step's count, never a mean of means. DDP divides by the ranks itself.
             scaler.scale(loss * (world.world_size / total_count if count else 0)).backward()
             if count:
                 losses.add_sums({"loss": loss, **terms}, count)
+        if unfreezer:
+            unfreezer.after_backward(progress.step)
         scaler.unscale_(optimizer)
         grad_norm = dispatch_clip_grad(parameters, cfg.clip.threshold, cfg.clip.mode)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
         scheduler.step()
-        progress.step, progress.position = progress.step + 1, step.end_position
+        progress.step += 1
+        progress.position = step.end_position
         if cfg.batch_norm in ("reduce", "broadcast"):
             distribute_bn(model, cfg.batch_norm)
         if ema:
             ema.update(model, progress.step)
         task.after_update(model, progress.step)
+        watch.check_state()
         return grad_norm
-
-    def report(row: dict[str, float], with_evaluation: bool) -> None:
-        """Log this step. If a signal cuts the evaluation short, the row waits for the resume."""
-        evaluated = ema.module if ema else model
-        result = evaluate(task, evaluated, val_loader, autocast, stop) if with_evaluation else None
-        if with_evaluation and result is None:
-            progress.pending_row = row
-            return
-        progress.pending_row, val = None, result.metrics if result else {}
-        reporter.write(progress.step, progress.position / stream.epoch_length, row, val)
-        if result:
-            check_choice("best_metric, by the task's summarize():", best_metric, val)
-            progress.record(best_metric, val[best_metric], direction)
-            progress.judge(total_steps, cfg.patience)
-            reporter.show(progress.step, preview(task, evaluated, autocast))
-            reporter.show(progress.step, task.details(result.totals))
-        if not math.isfinite(row.get("loss", 0)):
-            check_finite(model, progress.step)
-        speed.restart()
-
-    def save() -> None:
-        nonlocal saved_step, saved_at
-        reporter.flush()
-        progress.count_skipped(loaders.skipped)
-        save_checkpoint(
-            run_dir / "checkpoints",
-            progress.step,
-            state,
-            {"progress": asdict(progress), "settings": settings_to_save(cfg)},
-            best_step=progress.best_step,
-            keep=cfg.keep_checkpoints,
-            writer_rank=cfg.logger_rank,
-            background=writer if in_background else None,
-        )
-        saved_step, saved_at = progress.step, time.monotonic()
 
     # ---- The loop ----
     profiler = get_profiler(cfg.profile, last_step - progress.step, run_dir, world)
-    with reporter, writer, profiler:
-        if progress.pending_row is not None:  # eval_at_start, or a stop cut an evaluation short
-            report(progress.pending_row, with_evaluation=True)
-            save()
-        while progress.step < last_step and progress.pending_row is None and not progress.outcome:
+    epoch = progress.position / stream.epoch_length
+    with reporter, saver, profiler:
+        while True:
+            if progress.owes_evaluation:  # also after a resume, if a signal cut one short
+                results = evaluate_splits(task, evaluated, val_loaders, autocast, stop)
+                if results is None:  # a signal cut it short
+                    break
+                watch.check_evaluation(evaluated, val_sets, eval_batch_size)
+                train_metrics = progress.finish_evaluation()
+                reporter.write_evaluation(progress.step, epoch, train_metrics, results)
+                score = find_metric(results, best_metric)
+                progress.record(best_metric, score, direction)
+                progress.judge(total_steps, cfg.patience)
+                scheduler.after_evaluation(score, progress.evaluations_since_best)
+                reporter.show(progress.step, preview(task, evaluated, autocast))
+                for split, result in results.items():
+                    reporter.show(progress.step, task.details(result.totals), split)
+                speed.restart()
+
+            saver.save_if_due()
+            if progress.step >= last_step or progress.outcome:
+                break
+
             step = next(steps)
             counts = [batch.count_with(task.count) for batch in step.micro_batches]
-            overdue = time.monotonic() - saved_at > 60 * (cfg.save_minutes or math.inf)
-            total_count, stop_signal, overdue = agree_on_step(sum(counts), stop.received, overdue)
+            total_count, stop_signal, saver.is_requested = agree_on_step(
+                sum(counts), stop.received, saver.is_overdue()
+            )
             if stop_signal:
                 break
+
             if progress.step == 0 and world.is_logger:
                 reporter.show(0, task.show_batch(step.micro_batches[0].data))
             lr = scheduler.get_last_lr()[0]
             grad_norm = update(step, counts, total_count)
+            epoch = progress.position / stream.epoch_length
             speed.add(plan.batch_size, total_count, step.wait_seconds)
             reporter.advance(progress.step)
-            if in_background and world.is_logger:
-                writer.reserve(state)
+            profiler.step()
 
             evaluation_is_due = progress.step % eval_every == 0 or progress.step == total_steps
             if evaluation_is_due or progress.step % cfg.log_every == 0:
                 row = losses.average_stats | {"lr": float(lr), "grad_norm": grad_norm.item()}
                 row |= speed.read() | progress.count_skipped(loaders.skipped)
                 losses.reset()
-                report(row, evaluation_is_due)
-            if progress.step % save_every == 0 or progress.step == progress.best_step or overdue:
-                save()
-            writer.check()
-            profiler.step()
-        if saved_step != progress.step:
-            save()
+                if evaluation_is_due:
+                    progress.request_evaluation(row)
+                else:
+                    reporter.write(progress.step, epoch, row, val={})
+                if not math.isfinite(row.get("loss", 0)):
+                    check_finite(model, progress.step)
+                speed.restart()
+        saver.save()
 
     # No rank exits before the last write is done. A signal may have come in an evaluation.
     _, stop_signal, _ = agree_on_step(0, stop.received)
@@ -298,9 +360,28 @@ def main(cfg: Config, stop: StopRequest) -> int:
         log.info("%s: %s. The run is in %s", progress.outcome.capitalize(), best, run_dir)
         return 0
     log.info("Stopped at step %d. To go on: --output_dir %s", progress.step, run_dir)
-    return EXIT_STATUS[stop_signal] if stop_signal and progress.finished_step < last_step else 0
+    if stop_signal and progress.finished_step < last_step:
+        return EXIT_STATUS[stop_signal]
+    return 0
+
+
+def train_or_check(cfg: Config, stop: StopRequest) -> int:
+    if cfg.check:
+        from preflight import check_run
+
+        return check_run(cfg, partial(main, stop=stop))
+    return main(cfg, stop)
+
+
+def run(flags: Sequence[object] = ()) -> dict[str, float]:
+    """Train from Python, as in `run(["--steps", 100])`, and return the last evaluation's row."""
+    from utils.in_process import borrowed_process
+
+    cfg = read_flags(flags, loop=__file__)
+    with borrowed_process() as stop:
+        train_or_check(cfg, stop)
+    return read_last_evaluation(Path(cfg.output_dir)) if cfg.output_dir else {}
 
 
 if __name__ == "__main__":
-    train = partial(main, stop=stop_request)
-    run_and_exit(lambda: check_run(config, train) if config.check else train(config))
+    run_and_exit(lambda: train_or_check(config, stop_request))

@@ -1,26 +1,37 @@
-"""What train.py asks of a task. A task fills in four methods; the others have defaults."""
+"""What train.py asks of a task. A task fills in four methods; the others have defaults.
+
+`python train.py --check` tests a task against the rules that stand here.
+"""
 
 import difflib
 import importlib
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import Dataset, default_collate
 
 from tasks.settings import TaskSettings
+from utils.checkpoint import Stateful
 from utils.errors import UsageError, unknown
+from utils.evaluation import Autocast
+from utils.loading import plain_passes
+from utils.resume import Progress
 from utils.scanning import scan
+from utils.totals import Rows as Rows
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+LIKE_A_TYPO = 0.82  # how similar a method's name must be to one of Task's
 
 
 @dataclass
@@ -34,8 +45,11 @@ class Recipe:
     batch_norm: Literal["reduce", "frozen"] = "reduce"
     untrained_parts: list[str] = field(default_factory=lambda: [""])
     """The dotted names of what --weight_init may touch. The empty name is the whole model."""
+    muon_factor: float = 1
+    """Muon's rate, as a multiple of AdamW's."""
 
     def lr_scales(self, lr: float) -> dict[str, float]:
+        """The factors on `lr` that give each of the fast parts its rate."""
         return {name: round(max(1, least / lr), 3) for name, least in self.fast_parts.items()}
 
 
@@ -66,16 +80,19 @@ class Export:
 
 
 class Task(ABC):
-    """Draw random numbers from the global generators of torch, NumPy or Python, never from one of
-    your own: the loop seeds those for every batch, which is what makes a run repeatable.
-    """
+    """Three rules make a run the same on any number of processes, and across a stop:
 
-    unit = "samples"
-    """What `count` counts. The speed is logged in it."""
+    - Return sums over the batch, never means. The loop divides.
+    - Draw random numbers from the global generators of torch, NumPy or Python, never from one of
+      your own. The loop seeds those for every batch.
+    - Change state only in `after_update`, and save it through `extra_state` or `state_dict`.
+    """
 
     def __init__(self, settings: TaskSettings) -> None:
         """What the task writes into `settings` here is saved with the run."""
         self.settings: Any = settings
+
+    # ---- Required ----
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -83,39 +100,24 @@ class Task(ABC):
 
     @abstractmethod
     def build_dataset(self, split: str) -> Dataset[Any]:
-        """An ordinary map-style data set with a length, for `train`, `val` or `test`."""
+        """An ordinary map-style data set with a length: `train`, a validation split, or `test`."""
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Any, step: int) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss summed over the batch, and any named terms to log, also summed.
 
         The loop divides by the whole step's `count`. `step` is the number of finished updates.
+        If a sample's loss depends on other samples, as a contrastive one does, use `JointTask`.
         """
 
     @abstractmethod
-    def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        """Tensors that add up across batches, one of them the summed `loss`."""
+    def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | Rows]:
+        """Sums over the batch, usually with `loss` among them, or `Rows` for other metrics."""
 
-    def summarize(self, totals: Mapping[str, Tensor]) -> Mapping[str, float | Tensor]:
-        """All metrics, from the undivided totals of `evaluate` and of `count` and `samples`."""
-        sums = {key: value for key, value in totals.items() if key not in ("count", "samples")}
-        return {key: value.double() / totals["count"] for key, value in sums.items()}
+    # ---- For training: data ----
 
-    def directions(self) -> dict[str, str]:
-        """`min` or `max` for each metric that `best` can follow. The first is the default."""
-        return {"loss": "min"}
-
-    def preview(self, model: nn.Module) -> dict[str, str]:
-        """Named texts for the log and TensorBoard, made on every rank after each evaluation."""
-        return {}
-
-    def details(self, totals: Mapping[str, Tensor]) -> dict[str, Any]:
-        """PIL pictures for TensorBoard and evaluate.py, and plain values for the latter's JSON."""
-        return {}
-
-    def show_batch(self, batch: Any) -> dict[str, Any]:
-        """Texts or PIL pictures of the run's first batch, which is on the CPU."""
-        return {}
+    unit = "samples"
+    """What `count` counts. The speed is logged in it."""
 
     def count(self, batch: Any) -> float | None:
         """What the loss is averaged over, say tokens, in a batch on the CPU. None: its samples."""
@@ -123,6 +125,10 @@ class Task(ABC):
 
     collate: Any = staticmethod(default_collate)
     """Makes a batch of a list of samples. Override it with a method, `collate(self, samples)`."""
+
+    def validation_splits(self) -> list[str]:
+        """The names of the validation sets, for `build_dataset`. Each logs under `NAME/`."""
+        return ["val"]
 
     def epoch_indices(self, dataset: Any, generator: torch.Generator) -> Tensor | Iterable[int]:
         """An epoch's order, drawn from `generator` alone. All epochs have the same length."""
@@ -136,18 +142,35 @@ class Task(ABC):
     def audit(cls, settings: Any) -> Iterator[Exception | str]:
         """For `--check`: read all the data, and yield whatever is wrong with it."""
         task = cls(settings)
-        for split in ("train", "val"):
+        for split in ["train", *task.validation_splits()]:
             dataset: Any = task.build_dataset(split)
-            yield from filter(
-                None, scan(partial(_read_sample, dataset), len(dataset), f"Reading {split}")
-            )
+            read = partial(_read_sample, dataset)
+            for problem in scan(read, len(dataset), f"Reading {split}"):
+                if problem:
+                    yield problem
+
+    # ---- For training: the optimizer ----
 
     def recipe(self, model: nn.Module, optimizer: str) -> Recipe:
+        """`optimizer` is `adamw` or `sgd`. All others start from AdamW's recipe."""
         return Recipe(lr={"adamw": 1e-3, "sgd": 0.05}[optimizer])
 
-    def example_input(self) -> Any:
-        """The model's input for one sample, on the CPU, for the table of MACs. None: no table."""
+    def build_optimizer(self, model: nn.Module, settings: Any) -> Optimizer | None:
+        """Any optimizer of the model's trainable parameters. None: the one in the settings.
+
+        The model is on its device. `settings` has the `--optimizer.*` values, such as `lr`.
+        """
         return None
+
+    def build_scheduler(self, optimizer: Optimizer, total_steps: int) -> Any:
+        """One of torch's or timm's, or any object with `step`. None: the one in the settings.
+
+        It is stepped after each update, so count in steps and not in epochs. If its `step` takes a
+        metric, it is stepped after each evaluation instead, with the metric that `best` follows.
+        """
+        return None
+
+    # ---- For training: state ----
 
     def setup(self, device: torch.device) -> None:
         """Runs before `build_model`. Build what else lives on the device, such as a teacher."""
@@ -155,14 +178,48 @@ class Task(ABC):
     def after_update(self, model: nn.Module, step: int) -> None:
         """Runs on every rank after each update. `step` is the number of finished updates."""
 
+    def extra_state(self) -> Mapping[str, Stateful]:
+        """Modules and other objects with a `state_dict`, by name, such as a teacher or a queue.
+
+        Checkpoints hold them, and every script restores them. Change them in place.
+        """
+        return {}
+
     def state_dict(self) -> dict[str, Any]:
-        """Whatever else changes in training. The logging rank's is saved, and loaded on all."""
+        """Plain values and tensors to save. The logging rank's are saved, and loaded on all."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` gave."""
 
-    # ---- For evaluate.py, predict.py and export.py ----
+    # ---- For training: what is reported ----
+
+    def summarize(self, totals: Mapping[str, Tensor]) -> Mapping[str, float | Tensor]:
+        """All metrics, from `evaluate`'s sums and rows over a split, its `count` and `samples`."""
+        sums = {key: value for key, value in totals.items() if key not in ("count", "samples")}
+        return {key: value.double() / totals["count"] for key, value in sums.items()}
+
+    def directions(self) -> dict[str, str]:
+        """`min` or `max` for each metric that `best` can follow. The first is the default."""
+        return {"loss": "min"}
+
+    def preview(self, model: nn.Module) -> dict[str, str]:
+        """Named texts for the log and TensorBoard, made on every rank after each evaluation."""
+        return {}
+
+    def details(self, totals: Mapping[str, Tensor]) -> dict[str, Any]:
+        """PIL pictures for TensorBoard and evaluate.py, and plain values for evaluate.py's JSON."""
+        return {}
+
+    def show_batch(self, batch: Any) -> dict[str, Any]:
+        """Texts or PIL pictures of the run's first batch, which is on the CPU."""
+        return {}
+
+    def example_input(self) -> Any:
+        """The model's input for one sample, on the CPU, for the table of MACs. None: no table."""
+        return None
+
+    # ---- For afterwards: evaluate.py, predict.py and export.py ----
 
     console_format = ".csv"
     """How predict.py prints rows: `.csv`, `.jsonl`, or `.txt` for their texts alone."""
@@ -172,7 +229,7 @@ class Task(ABC):
 
     def build_other_dataset(self) -> Dataset[Any]:
         """What to score of a `--task.data` that the run never saw."""
-        return self.build_dataset("val")
+        return self.build_dataset(self.validation_splits()[0])
 
     def predict(self, model: nn.Module, request: Request) -> Iterator[dict[str, Any] | Exception]:
         """A row for each input, or the error that says why not."""
@@ -192,6 +249,37 @@ class Task(ABC):
         raise UsageError("--format hub is for timm's and transformers' models. Use pt2 or onnx.")
 
 
+class JointTask(Task):
+    """For a loss that couples samples, such as a contrastive one. It sees the whole step at once,
+    whatever the micro-batch size and the number of processes.
+
+    Write `encode` and `joint_loss`, and leave `loss` as it is.
+    """
+
+    @abstractmethod
+    def encode(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor]:
+        """All that the loss needs, labels too, as tensors with a row for each sample.
+
+        It may run twice on a batch, so it must change no state.
+        """
+
+    @abstractmethod
+    def joint_loss(
+        self, encoded: Mapping[str, Tensor], step: int
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The summed loss and terms, from all of the step's rows, in order and in 32 bits.
+
+        It runs once a step and alike on every rank, so it may also update a queue.
+        """
+
+    def loss(self, model: nn.Module, batch: Any, step: int) -> tuple[Tensor, dict[str, Tensor]]:
+        from utils.grad_cache import CachedBatch
+
+        if isinstance(batch, CachedBatch):  # in training
+            return batch.backward_loss(partial(self.encode, model))
+        return self.joint_loss(self.encode(model, batch), step)
+
+
 def pick_split(splits: Mapping[str, T], name: str) -> T:
     if name not in splits:
         raise UsageError(f"the data has no {name} split.")
@@ -200,9 +288,12 @@ def pick_split(splits: Mapping[str, T], name: str) -> T:
 
 def pick_split_to_score(splits: Mapping[str, T]) -> T:
     """Of data that the run never saw. Data that is not split is all under `train`."""
-    name = next(name for name in ("val", "test", "train") if name in splits)
-    log.info("Scoring %s.", "all of the data" if name == "train" else f"the data's {name} split")
-    return splits[name]
+    for name in ("val", "test"):
+        if name in splits:
+            log.info("Scoring the data's %s split.", name)
+            return splits[name]
+    log.info("Scoring all of the data.")
+    return splits["train"]
 
 
 def _read_sample(dataset: Any, index: int) -> None:
@@ -211,27 +302,80 @@ def _read_sample(dataset: Any, index: int) -> None:
 
 def create_task(settings: TaskSettings) -> Task:
     cls = find_task_class(settings.name)
-    left_alone = [name for name in vars(Task) if getattr(cls, name) == getattr(Task, name)]
-    for name in vars(cls).keys() - vars(Task).keys():
-        for meant in difflib.get_close_matches(name, left_alone, 1, 0.82) if name[0] != "_" else []:
-            log.warning("%s.%s overrides nothing. Did you mean %s?", cls.__name__, name, meant)
+    _warn_of_misspelt_methods(cls)
     return cls(settings)
+
+
+def _warn_of_misspelt_methods(cls: type[Task]) -> None:
+    not_overridden = [name for name in vars(Task) if getattr(cls, name) == getattr(Task, name)]
+    new_names = [name for name in vars(cls) if name not in vars(Task) and name[0] != "_"]
+    for name in new_names:
+        for meant in difflib.get_close_matches(name, not_overridden, n=1, cutoff=LIKE_A_TYPO):
+            log.warning("%s.%s overrides nothing. Did you mean %s?", cls.__name__, name, meant)
 
 
 def find_task_class(name: str) -> type[Task]:
     """The one subclass of Task that `tasks/<name>/task.py` defines."""
     module = importlib.import_module(f"tasks.{name}.task")
     classes = [item for item in vars(module).values() if isinstance(item, type)]
-    tasks = [c for c in classes if issubclass(c, Task) and c.__module__ == module.__name__]
+    defined_here = [cls for cls in classes if cls.__module__ == module.__name__]
+    tasks = [cls for cls in defined_here if issubclass(cls, Task)]
     if len(tasks) != 1:
         raise TypeError(f"{module.__file__} must define one subclass of Task, not {len(tasks)}.")
     return tasks[0]
 
 
 def choose_best_metric(task: Task, name: str | None) -> tuple[str, str]:
-    """The metric that `best` follows, and its direction."""
+    """The metric that `best` follows, and its direction. Only those of `val` lack their split."""
+    splits = task.validation_splits()
+    _check_split_names(splits)
     directions = task.directions()
-    name = name.removeprefix("val/") if name else next(iter(directions))
-    if name not in directions:
-        raise UsageError(f"{unknown('best_metric', name, directions)} directions() lists those.")
-    return name, directions[name]
+    name = name or next(iter(directions))
+    split, _, metric = name.partition("/")
+    if split not in splits or not metric:
+        split, metric = splits[0], name
+    direction = directions.get(f"{split}/{metric}") or directions.get(metric)
+    if direction is None:
+        of_splits = f" The splits are {', '.join(splits)}." if len(splits) > 1 else ""
+        error = unknown("best_metric", metric, directions)
+        raise UsageError(f"{error} directions() lists those.{of_splits}")
+    if direction not in ("min", "max"):
+        raise UsageError(f"directions() must give 'min' or 'max' for {metric}, not {direction!r}.")
+    return metric if split == "val" else f"{split}/{metric}", direction
+
+
+def _check_split_names(splits: list[str]) -> None:
+    is_list = isinstance(splits, list | tuple) and len(splits) > 0
+    if not is_list or any(name == "train" or "/" in name for name in splits):
+        raise UsageError(
+            f"validation_splits() must give a list of names without a slash, and not 'train'. "
+            f"It gave {splits!r}."
+        )
+
+
+def choose_recipe(task: Task, model: nn.Module, optimizer: str, lr: float | None) -> Recipe:
+    """The task's recipe for any optimizer. `lr` is the rate that the user gave, if any."""
+    if optimizer in ("adamw", "sgd"):
+        return task.recipe(model, optimizer)
+    recipe = task.recipe(model, "adamw")
+    if optimizer == "muon":
+        return replace(recipe, lr=recipe.lr * recipe.muon_factor)
+
+    from utils.timm_optimizers import check_name
+
+    check_name(optimizer)
+    if lr is None:
+        raise UsageError(
+            f"{optimizer} has no default rate, so give --optimizer.lr. AdamW's would be "
+            f"{recipe.lr:g} for this model."
+        )
+    return recipe
+
+
+def choose_passes(task: Task, autocast: Autocast, progress: Progress) -> Callable[..., Any]:
+    """How a step's micro-batches reach `task.loss`: as they are, or with a cached gradient."""
+    if isinstance(task, JointTask):
+        from utils.grad_cache import GradCache
+
+        return GradCache(task, autocast, progress)
+    return plain_passes

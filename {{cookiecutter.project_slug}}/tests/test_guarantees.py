@@ -50,10 +50,12 @@ def test_two_processes_make_the_same_updates(task, unbroken, on_two_processes):
 
 
 def test_every_validation_sample_counts_once(task, train, on_two_processes, tmp_path):
-    assert column(on_two_processes, "val/samples") == [len(task.build_dataset("val"))]
+    splits = task.validation_splits()
+    for split in splits:
+        assert column(on_two_processes, f"{split}/samples") == [len(task.build_dataset(split))]
     # One process that starts from those weights, and leaves them as they are.
     still = ["--steps", 1, "--optimizer.lr", 1e-30, "--batch_norm", "frozen"]
     train(tmp_path, "--init_from", on_two_processes, *still)
-    for key in (f"val/{name}" for name in task.directions()):
+    for key in (f"{split}/{name}" for split in splits for name in task.directions()):
         hint = f"{key} depends on the number of processes. evaluate() must return sums."
         assert column(tmp_path, key) == pytest.approx(column(on_two_processes, key), rel=1e-4), hint

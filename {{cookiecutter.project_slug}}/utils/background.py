@@ -36,6 +36,7 @@ class BackgroundWriter:
 
     def __exit__(self, kind: type | None, *rest: object) -> None:
         self._join()
+        self._buffers.clear()  # the hook for forks keeps this object alive
         if kind is None:
             self.check()
 

@@ -24,7 +24,7 @@ from utils.background import BackgroundWriter
 from utils.distributed import gather_objects, get_rank, run_on_rank
 from utils.errors import RunError, UsageError
 from utils.files import sync_folder, synced_file, write_atomically
-from utils.optim import load_optimizer_state
+from utils.optimizer_state import load_optimizer_state
 from utils.parallel import plain_key, unwrap_model
 from utils.runs import resolve_checkpoint
 from utils.sharding import gather_state, is_sharded, local_part, shard_like
@@ -37,6 +37,20 @@ FORMAT_VERSION = 1
 class Stateful(Protocol):
     def state_dict(self) -> Mapping[str, Any]: ...
     def load_state_dict(self, state: Any, /) -> object: ...
+
+
+def add_state(state: dict[str, Stateful], extra: Mapping[str, Stateful]) -> None:
+    """Add a task's `extra_state` to what a checkpoint holds."""
+    for name, item in extra.items():
+        if name in state or name == "ema":
+            raise UsageError(f"extra_state() has the name {name!r}, which is taken. Use another.")
+        if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
+            raise UsageError(
+                f"{name!r} in extra_state() is a {type(item).__name__}, which has no state_dict() "
+                "and load_state_dict(). Make it a buffer of a module, or return it from the task's "
+                "own state_dict()."
+            )
+        state[name] = item
 
 
 def save_checkpoint(

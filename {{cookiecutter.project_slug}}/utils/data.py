@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """How a step of `batch_size` samples is cut into micro-batches and dealt to the ranks."""
+    """How a step of `batch_size` samples is cut into micro-batches, and shared among the ranks."""
 
     batch_size: int
     micro_batch_size: int
@@ -45,8 +45,9 @@ class BatchPlan:
     def passes(self, rank: int) -> list[range]:
         """The offsets within a step that each of this rank's forward passes takes."""
         size = self.micro_batch_size * self.devices_per_process
-        starts = range(0, self.batch_size, size)[rank :: self.world_size]
-        return [range(start, min(start + size, self.batch_size)) for start in starts]
+        all_starts = range(0, self.batch_size, size)
+        own_starts = all_starts[rank :: self.world_size]
+        return [range(start, min(start + size, self.batch_size)) for start in own_starts]
 
     def __str__(self) -> str:
         passes = f"{self.accumulation_steps}"
@@ -90,22 +91,23 @@ def plan_batches(
                 "--accumulation_steps out."
             )
 
-    counts = range(replicas, batch_size + 1, replicas if even else 1)
-    fitting = [batch_size // count for count in counts if batch_size % count == 0]
+    # A size fits if it divides the batch into at least one micro-batch for each device.
+    micro_batch_counts = range(replicas, batch_size + 1, replicas if even else 1)
+    fitting = [batch_size // count for count in micro_batch_counts if batch_size % count == 0]
     if micro_batch_size not in fitting:
         if "micro_batch_size" in given or not fitting:
-            raise _misfit(batch_size, micro_batch_size, replicas, fitting, even)
+            raise _sizes_do_not_fit(batch_size, micro_batch_size, replicas, fitting, even)
         smaller = max(size for size in fitting if size < micro_batch_size)
-        log.log(
-            logging.INFO if smaller > 1 else logging.WARNING,  # slow, and hard on BatchNorm
-            "micro_batch_size shrinks from %d to %d, to fit batch_size %d on %d device(s).",
-            *(micro_batch_size, smaller, batch_size, replicas),
-        )
+        level = logging.INFO if smaller > 1 else logging.WARNING  # 1 is slow, and bad for BatchNorm
+        message = "micro_batch_size shrinks from %d to %d, to fit batch_size %d on %d device(s)."
+        log.log(level, message, micro_batch_size, smaller, batch_size, replicas)
         micro_batch_size = smaller
     return BatchPlan(batch_size, micro_batch_size, world_size, devices_per_process)
 
 
-def _misfit(batch: int, micro: int, replicas: int, fitting: list[int], even: bool) -> UsageError:
+def _sizes_do_not_fit(
+    batch: int, micro: int, replicas: int, fitting: list[int], even: bool
+) -> UsageError:
     if batch % micro:
         cause = f"batch_size {batch} is not a multiple of micro_batch_size {micro}"
     elif batch // micro < replicas:
@@ -115,35 +117,40 @@ def _misfit(batch: int, micro: int, replicas: int, fitting: list[int], even: boo
         cause = f"SyncBatchNorm needs the same number of micro-batches on all {replicas} devices"
     unit = micro * replicas if even else micro
     remedy = f"--batch_size {_multiples_near(max(batch, micro * replicas), unit)}"
-    if nearest := sorted(sorted(fitting, key=lambda size: abs(size - micro))[:2]):
-        remedy = f"--micro_batch_size {' or '.join(map(str, nearest))}, or {remedy}"
+    if fitting:
+        nearest_two = sorted(fitting, key=lambda size: abs(size - micro))[:2]
+        sizes = " or ".join(str(size) for size in sorted(nearest_two))
+        remedy = f"--micro_batch_size {sizes}, or {remedy}"
     return UsageError(f"{cause}. Use {remedy}.")
 
 
 def _multiples_near(number: int, unit: int) -> str:
-    multiples = {max(1, number // unit) * unit, math.ceil(number / unit) * unit}
-    return " or ".join(map(str, sorted(multiples)))
+    below = max(1, number // unit) * unit
+    above = math.ceil(number / unit) * unit
+    return str(below) if below == above else f"{below} or {above}"
 
 
 class Shuffled(Sequence[int]):
     """A range in random order, at no cost for its length: each item is worked out on demand."""
 
     def __init__(self, items: range, generator: torch.Generator) -> None:
-        self.items, self.side = items, math.isqrt(len(items)) + 1
+        self.items = items
+        self.side = math.isqrt(len(items)) + 1  # of a square that holds all places
         self.keys = torch.randint(2**62, (4,), generator=generator).tolist()
 
     def __len__(self) -> int:
         return len(self.items)
 
     def __getitem__(self, place: Any) -> Any:
-        place = range(len(self))[place]
+        place = range(len(self))[place]  # checks the bounds, and turns a slice into a range
         if isinstance(place, range):
             return [self[each] for each in place]
         while True:  # a Feistel cipher permutes a square; go on until the result is in range
             row, column = divmod(place, self.side)
             for key in self.keys:
                 row, column = column, (row + derive_seed(key, column)) % self.side
-            if (place := row * self.side + column) < len(self):
+            place = row * self.side + column
+            if place < len(self):
                 return self.items[place]
 
 
@@ -155,8 +162,10 @@ class SampleStream:
     """
 
     def __init__(self, order: Callable[[torch.Generator], Tensor | Iterable[int]], seed: int):
-        self.order, self.seed = order, seed
-        self._epoch, self._indices = 0, self._draw(0)
+        self.order = order
+        self.seed = seed
+        self._epoch = 0
+        self._indices = self._order_of(0)
         self.epoch_length = len(self._indices)
         if not self.epoch_length:
             raise UsageError("the training data has no samples.")
@@ -166,7 +175,8 @@ class SampleStream:
         while len(indices) < count:
             epoch, offset = divmod(start + len(indices), self.epoch_length)
             if epoch != self._epoch:
-                self._epoch, self._indices = epoch, self._draw(epoch)
+                self._epoch = epoch
+                self._indices = self._order_of(epoch)
             if len(self._indices) != self.epoch_length:
                 raise UsageError("epoch_indices must give the same number of indices every epoch.")
             part = self._indices[offset : offset + count - len(indices)]
@@ -178,18 +188,19 @@ class SampleStream:
         samples = round(epochs * self.epoch_length, 6)  # 1.1 * 100 is a hair above 110
         return max(0, math.ceil((samples - position) / batch_size))
 
-    def _draw(self, epoch: int) -> Tensor | Shuffled:
+    def _order_of(self, epoch: int) -> Tensor | Shuffled:
         generator = torch.Generator().manual_seed(derive_seed(self.seed, "epoch", epoch))
         with preserve_rng():
             seed_cpu(self.seed, "global epoch", epoch)  # in case `order` forgets its generator
             order = self.order(generator)
             if isinstance(order, Shuffled):
                 return order
-            return torch.as_tensor(order if hasattr(order, "shape") else list(order))
+            is_array = hasattr(order, "shape")
+            return torch.as_tensor(order if is_array else list(order))
 
 
 class Draw(NamedTuple):
-    """The samples of one forward pass, and the position of the first, which keys its seeds."""
+    """The sample indices of one batch, and the position of the first, which keys its seeds."""
 
     position: int
     indices: list[int]
@@ -206,7 +217,8 @@ class StreamSampler:
     start: int = 0
 
     def __iter__(self) -> Iterator[Draw]:
-        passes, step_start = self.plan.passes(self.rank), self.start
+        passes = self.plan.passes(self.rank)
+        step_start = self.start
         while True:
             for offsets in passes:
                 position = step_start + offsets.start
@@ -218,5 +230,8 @@ def split_evaluation(
     length: int, batch_size: int, rank: int = 0, world_size: int = 1
 ) -> list[Draw]:
     """One rank's share of the batches that a single process would make. It may be empty."""
-    starts = range(0, length, batch_size)[rank::world_size]
-    return [Draw(start, list(range(start, min(start + batch_size, length)))) for start in starts]
+    draws = []
+    for start in range(0, length, batch_size)[rank::world_size]:
+        end = min(start + batch_size, length)
+        draws.append(Draw(start, list(range(start, end))))
+    return draws

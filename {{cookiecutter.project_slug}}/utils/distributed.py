@@ -71,7 +71,7 @@ def init_training(
     launch = find_launcher()
     if not 0 <= logger_rank < launch.world_size:
         raise UsageError(f"logger_rank is {logger_rank}; the last rank is {launch.world_size - 1}.")
-    chosen = _pick_device(device, launch)
+    chosen = pick_device(device, launch)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
@@ -104,7 +104,7 @@ def init_training(
     )
 
 
-def _pick_device(name: str, launch: Launch) -> torch.device:
+def pick_device(name: str, launch: Launch) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     has_mps = torch.backends.mps.is_available() and launch.launcher is None
     if name == "auto":
@@ -239,7 +239,10 @@ def _concatenate(values: Tensor) -> Tensor:
 def agree_on_step(
     count: float, received: Collection[signal.Signals], wish: bool = False
 ) -> tuple[float, signal.Signals | None, bool]:
-    """In one exchange on the CPU: the sum of the counts, any rank's signal, and any rank's wish."""
+    """One exchange on the CPU, with `wish` true if this rank wants a checkpoint.
+
+    It gives the sum of the counts, any rank's stop signal, and whether any rank wants a checkpoint.
+    """
     if not received and not dist.is_initialized():
         return count, None, wish
     values = [count, wish, *(number in received for number in EXIT_STATUS)]

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import itertools
 import logging
+import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -27,9 +29,12 @@ log = logging.getLogger(__name__)
 MOST_DEFAULT_WORKERS = 8
 MOST_UNREADABLE_IN_A_ROW = 100
 
+_iterators_with_workers: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 class Batch(NamedTuple):
     position: int
+    """Of its first sample, in the training stream or the validation data. It keys the seeds."""
     samples: int
     """0 for a filler: a batch of weight zero, that keeps a rank in step with the others."""
     data: Any
@@ -38,8 +43,10 @@ class Batch(NamedTuple):
     """The index of each unreadable sample, and what is wrong with it."""
 
     def count_with(self, count: Callable[[Any], float | None]) -> float:
-        """What a task's `count` makes of the batch; its None stands for the samples."""
-        counted = count(self.data) if self.samples else 0
+        """What the loss is averaged over: the task's `count`, or the samples if that is None."""
+        if not self.samples:
+            return 0.0
+        counted = count(self.data)
         return self.samples if counted is None else float(counted)
 
 
@@ -49,7 +56,9 @@ class Step:
 
     micro_batches: list[Batch]
     end_position: int
+    """Where in the stream the next step begins."""
     wait_seconds: float
+    """How long the loader took to hand these over."""
     seed: int
     device: torch.device
 
@@ -74,8 +83,9 @@ class _Batches(Dataset[Batch | UsageError]):
             samples = self._fetch(draw.indices, skipped)
             kept = samples
             if skipped and self.unreadable == "drop":
-                kept = [s for s, i in zip(samples, draw.indices, strict=True) if i not in skipped]
-            data = self.collate(kept or samples)
+                pairs = zip(draw.indices, samples, strict=True)
+                kept = [sample for index, sample in pairs if index not in skipped]
+            data = self.collate(kept or samples)  # with none kept, the batch serves as a filler
         except UsageError as error:
             return error  # if raised in a worker, it would come back wrapped in a traceback
         if draw.is_filler:
@@ -91,16 +101,19 @@ class _Batches(Dataset[Batch | UsageError]):
         return [self._first_readable(index, skipped) for index in indices]
 
     def _first_readable(self, index: int, skipped: dict[int, str]) -> Any:
-        """Which one that is depends on the data alone, so a run that skips stays exact."""
+        """The sample at `index`, or the next readable one: the same in every run."""
         for _ in range(MOST_UNREADABLE_IN_A_ROW):
             try:
                 return self.dataset[index]
             except UnreadableSample as error:
                 if self.unreadable == "stop":
                     raise UsageError(f"cannot read {error}. Mend or remove it.") from error
-                skipped[index] = last = str(error)
+                last_reason = str(error)
+                skipped[index] = last_reason
                 index = (index + 1) % len(self.dataset)
-        raise UsageError(f"{MOST_UNREADABLE_IN_A_ROW} samples in a row are unreadable; {last}.")
+        raise UsageError(
+            f"{MOST_UNREADABLE_IN_A_ROW} samples in a row are unreadable; {last_reason}."
+        )
 
 
 @dataclass
@@ -125,20 +138,25 @@ class Loaders:
         batches = iterate(self._loader(dataset, sampler, "load", "replace"))
         passes = len(plan.passes(self.world.rank))
         while True:
-            start = get_timepc()
+            started = get_timepc()
             micro_batches = list(itertools.islice(batches, passes))
             self.skipped.update(index for batch in micro_batches for index, _ in batch.skipped)
             if self.fill and passes < plan.accumulation_steps:
-                micro_batches.append(micro_batches[-1]._replace(samples=0))
+                filler = micro_batches[-1]._replace(samples=0)
+                micro_batches.append(filler)
             position += plan.batch_size
-            yield Step(micro_batches, position, get_timepc() - start, self.seed, self.world.device)
+            wait_seconds = get_timepc() - started
+            yield Step(micro_batches, position, wait_seconds, self.seed, self.world.device)
 
     def evaluation(self, dataset: Any, batch_size: int, one_batch: bool = False) -> DataLoader[Any]:
         """This rank's share of the data set. Go through it with `iterate`."""
         draws = split_evaluation(len(dataset), batch_size, self.world.rank, self.world.world_size)
-        if self.fill and len(draws) * self.world.world_size < len(dataset) / batch_size:
+        all_batches = math.ceil(len(dataset) / batch_size)
+        most_on_a_rank = math.ceil(all_batches / self.world.world_size)
+        if self.fill and len(draws) < most_on_a_rank:
             draws.append(Draw(0, [0], is_filler=True))
-        draws = draws[:1] if one_batch else draws
+        if one_batch:
+            draws = draws[:1]
         return self._loader(dataset, draws, "load for evaluation", "drop")
 
     def _loader(
@@ -152,10 +170,9 @@ class Loaders:
         if workers == "auto":  # on the CPU, workers would only take cores from the model
             on_cpu = self.world.device.type == "cpu"
             workers = 0 if on_cpu else min(MOST_DEFAULT_WORKERS, self.world.cpus - 1)
+        unreadable: Literal["replace", "drop", "stop"] = policy if self.skip_unreadable else "stop"
         return DataLoader(
-            _Batches(
-                dataset, self.collate, (self.seed, key), policy if self.skip_unreadable else "stop"
-            ),
+            _Batches(dataset, self.collate, (self.seed, key), unreadable),
             batch_size=None,
             sampler=draws,
             collate_fn=_unchanged,
@@ -171,10 +188,15 @@ def _unchanged(batch: Any) -> Any:
 
 
 def iterate(loader: DataLoader[Any]) -> Iterator[Batch]:
-    batches: Iterator[Any] = map(loader.dataset.__getitem__, loader.sampler)
-    if loader.num_workers or loader.pin_memory:  # else torch's iterator adds nothing but time
+    """The loader's batches. It raises a worker's error, and names each unreadable sample once."""
+    batches: Iterator[Any]
+    if loader.num_workers or loader.pin_memory:
         with shield_children():
             batches = iter(loader)
+        if loader.num_workers:
+            _iterators_with_workers.add(batches)
+    else:  # torch's iterator would add nothing but time
+        batches = (loader.dataset[draw] for draw in loader.sampler)
     for batch in batches:
         if isinstance(batch, UsageError):
             raise batch
@@ -188,6 +210,20 @@ def _warn_once(reason: str) -> None:
     log.warning("Skipping the unreadable %s", reason)
 
 
+def stop_workers() -> None:
+    """For a process that lives on after its run: a traceback can keep the loaders alive."""
+    for iterator in _iterators_with_workers:
+        iterator._shutdown_workers()
+    _warn_once.cache_clear()
+
+
+def plain_passes(
+    model: nn.Module, step: Step, counts: list[float], total_count: float
+) -> Iterator[tuple[Any, float]]:
+    """The usual way to a step's gradient: each micro-batch once, with its count."""
+    return zip(accumulate(model, step), counts, strict=True)
+
+
 def accumulate(model: nn.Module, step: Step) -> Iterator[Any]:
     """Yield the step's micro-batches on the device, for a forward and a backward pass each.
 
@@ -196,20 +232,25 @@ def accumulate(model: nn.Module, step: Step) -> Iterator[Any]:
     for batch in step.micro_batches:
         context: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if not batch.samples:
-            context = _preserve_buffers(model)
+            context = preserve_buffers(model)
         elif isinstance(model, DistributedDataParallel) and batch is not step.micro_batches[-1]:
             context = model.no_sync()
         with context:
-            seed_device(step.device, step.seed, "run", batch.position)
-            yield batch.data if step.device.type == "cpu" else to_device(batch.data, step.device)
+            yield start_pass(step, batch)
     check_all_parameters_used(model)
     # What the rest of the update draws is then the same on every rank.
     seed_device(step.device, step.seed, "update", step.end_position)
 
 
+def start_pass(step: Step, batch: Batch) -> Any:
+    """Seed the micro-batch's forward pass, and give its data on the device."""
+    seed_device(step.device, step.seed, "run", batch.position)
+    return batch.data if step.device.type == "cpu" else to_device(batch.data, step.device)
+
+
 @contextlib.contextmanager
-def _preserve_buffers(model: nn.Module) -> Iterator[None]:
-    """A filler must leave no trace in BatchNorm's statistics."""
+def preserve_buffers(model: nn.Module) -> Iterator[None]:
+    """For passes that must leave no trace in BatchNorm's statistics, such as a filler's."""
     before = {name: buffer.clone() for name, buffer in model.named_buffers()}
     yield
     for name, buffer in model.named_buffers():
@@ -220,20 +261,24 @@ def _preserve_buffers(model: nn.Module) -> Iterator[None]:
 def to_device(data: Any, device: torch.device) -> Any:
     """Move all tensors in a batch, which may be any nest of tuples, lists and dicts."""
     if isinstance(data, torch.Tensor):
-        return _send(data, device) if device.type == "cuda" and data.is_cpu else data.to(device)
+        if device.type == "cuda" and data.is_cpu:
+            return _copy_to_gpu(data, device)
+        return data.to(device)
     if hasattr(data, "to"):  # such as a PackedSequence, or a tokenizer's output
         return data.to(device)
     if isinstance(data, Mapping):
         return {key: to_device(value, device) for key, value in data.items()}
     if isinstance(data, list | tuple):
         moved = [to_device(value, device) for value in data]
-        return type(data)(*moved) if hasattr(data, "_fields") else type(data)(moved)
+        is_named_tuple = hasattr(data, "_fields")
+        return type(data)(*moved) if is_named_tuple else type(data)(moved)
     return data
 
 
-def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def _copy_to_gpu(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """On a stream of its own, so that the copy overlaps with what the GPU still has to do."""
-    copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
+    copying = _copy_stream(device)
+    computing = torch.cuda.current_stream(device)
     with torch.cuda.stream(copying):
         tensor = tensor.to(device, non_blocking=True)
     computing.wait_stream(copying)

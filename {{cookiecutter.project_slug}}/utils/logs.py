@@ -43,9 +43,7 @@ def init_logger(
     """
     root, rank = logging.getLogger(), get_rank()
     kept = [record for h in _handlers if isinstance(h, MemoryHandler) for record in h.buffer]
-    while _handlers:
-        root.removeHandler(_handlers[-1])
-        _handlers.pop().close()
+    close_logger()
 
     console = _Console("" if rank == logger_rank else f"[rank {rank}] ", to_stderr)
     console.setLevel(logging.INFO if rank == logger_rank and not quiet else logging.WARNING)
@@ -71,6 +69,13 @@ def init_logger(
         logging.getLogger(library).setLevel(logging.WARNING)
     sys.excepthook = _log_uncaught
     return root
+
+
+def close_logger() -> None:
+    """Remove and close the handlers of `init_logger`."""
+    while _handlers:
+        logging.getLogger().removeHandler(_handlers[-1])
+        _handlers.pop().close()
 
 
 class _Console(logging.Handler):

@@ -77,6 +77,10 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        # A module may do more in train(), as timm's LeViT does: it drops what it cached in eval.
+        model.train()
+        if not modes[model]:
+            model.eval()
         for module, training in modes.items():
             module.training = training
 

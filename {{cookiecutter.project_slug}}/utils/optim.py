@@ -1,6 +1,5 @@
-"""Build the optimizer and its schedule, and restore an optimizer's state."""
+"""Build the optimizer and its schedule."""
 
-import copy
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,11 +11,17 @@ from torch.optim import Optimizer
 
 from utils.errors import UsageError, check_choice
 from utils.modules import get_params
+from utils.optimizer_state import load_optimizer_state as load_optimizer_state
+from utils.optimizer_state import note_initial_values
 from utils.parallel import plain_key, unwrap_model
 from utils.schedulers import WarmupScheduler, get_scheduler
-from utils.sharding import is_shard, shard_like
+from utils.sharding import is_shard
 
-DEFAULT_WEIGHT_DECAY = {"adamw": 0.05, "sgd": 5e-4}
+# The optimizers that are ours. Any other name is timm's, and has no weight decay by default.
+DEFAULT_WEIGHT_DECAY = {"adamw": 0.05, "sgd": 5e-4, "muon": 0.05}
+
+# They update each number on its own, so a shard of a parameter is as good as the whole.
+ELEMENTWISE_OPTIMIZERS = ("SGD", "Adam", "AdamW", "Adamax", "Adadelta", "RMSprop", "Lion")
 
 
 def set_optim(
@@ -30,6 +35,7 @@ def set_optim(
     eps: float = 1e-8,
     momentum: float = 0.9,
     lr_scales: Mapping[str, float] | None = None,
+    layer_decay: float | None = None,
     lr_scaling: str = "none",
     batch_size: int | None = None,
     base_batch_size: int = 256,
@@ -38,56 +44,159 @@ def set_optim(
     min_lr_ratio: float = 0.0,
     decay_share: float = 0.2,
 ) -> tuple[Optimizer, WarmupScheduler]:
-    """AdamW or SGD over the trainable parameters of a model on its device, and the scheduler.
-
-    `lr_scales` maps dotted names of parts to factors on `lr`. With `lr_scaling` (`linear` or
-    `sqrt`), `lr` is the rate for `base_batch_size`, and is scaled to `batch_size`.
-    """
-    check_choice("optimizer", name, DEFAULT_WEIGHT_DECAY)
-    check_choice("learning-rate scaling", lr_scaling, ["none", "linear", "sqrt"])
-    if lr_scaling != "none":
-        if batch_size is None:
-            raise UsageError(f"lr_scaling {lr_scaling!r} needs a batch_size.")
-        growth = batch_size / base_batch_size
-        lr *= growth if lr_scaling == "linear" else math.sqrt(growth)
-    weight_decay = DEFAULT_WEIGHT_DECAY[name] if weight_decay is None else weight_decay
-    groups = _parameter_groups(unwrap_model(model), lr, weight_decay, lr_scales or {})
-    parameters = [p for group in groups for _, p in group["params"]]
-    fused = all(p.device.type in ("cpu", "cuda") and p.is_floating_point() for p in parameters)
-
-    optimizer: Optimizer
-    if name == "adamw":
-        optimizer = torch.optim.AdamW(groups, lr, betas, eps, fused=fused)
-    else:
-        fused = fused and not is_shard(parameters[0])  # torch has no fused SGD for shards
-        optimizer = torch.optim.SGD(groups, lr, momentum, fused=fused or None)
-        # Fused SGD leaves momentum uninitialised if the loss scaler skips the first step.
-        for parameter in parameters if momentum else []:
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    """`create_optimizer` and `get_scheduler` in one call."""
+    optimizer = create_optimizer(
+        model,
+        name,
+        lr=lr,
+        weight_decay=weight_decay,
+        betas=betas,
+        eps=eps,
+        momentum=momentum,
+        lr_scales=lr_scales,
+        layer_decay=layer_decay,
+        lr_scaling=lr_scaling,
+        batch_size=batch_size,
+        base_batch_size=base_batch_size,
+    )
     return optimizer, get_scheduler(
         schedule, optimizer, warmup_steps, total_steps, min_lr_ratio, decay_share
     )
 
 
-def _parameter_groups(
-    model: nn.Module, lr: float, weight_decay: float, lr_scales: Mapping[str, float]
-) -> list[dict[str, Any]]:
-    scales: dict[Tensor, float] = {}
+def create_optimizer(
+    model: nn.Module,
+    name: str = "adamw",
+    *,
+    lr: float,
+    weight_decay: float | None = None,
+    betas: tuple[float, float] | None = None,
+    eps: float | None = None,
+    momentum: float | None = None,
+    lr_scales: Mapping[str, float] | None = None,
+    layer_decay: float | None = None,
+    lr_scaling: str = "none",
+    batch_size: int | None = None,
+    base_batch_size: int = 256,
+) -> Optimizer:
+    """AdamW, SGD, Muon or one of timm's, over the trainable parameters of a model on its device.
+
+    `lr_scales` maps dotted names of parts to factors on `lr`. With `lr_scaling` (`linear` or
+    `sqrt`), `lr` is the rate for `base_batch_size`, and is scaled to `batch_size`.
+    """
+    model = unwrap_model(model)
+    lr = _scale_to_batch_size(lr, lr_scaling, batch_size, base_batch_size)
+    if weight_decay is None:
+        weight_decay = DEFAULT_WEIGHT_DECAY.get(name, 0.0)
+    scales = _rate_factors(model, lr_scales or {}, layer_decay)
+    groups = _parameter_groups(model, name, lr, weight_decay, scales)
+
+    if name in DEFAULT_WEIGHT_DECAY:
+        momentum = 0.9 if momentum is None else momentum
+        optimizer = _create_ours(name, groups, lr, betas or (0.9, 0.999), eps or 1e-8, momentum)
+    else:
+        from utils.timm_optimizers import create_timm_optimizer
+
+        optimizer = create_timm_optimizer(name, groups, lr, betas=betas, eps=eps, momentum=momentum)
+    prepare_optimizer(optimizer)
+    return optimizer
+
+
+def prepare_optimizer(optimizer: Optimizer) -> None:
+    """Call it on a new optimizer, before a scheduler touches it, so that it resumes exactly."""
+    kind = type(optimizer).__name__
+    works_on_shards = getattr(optimizer, "works_on_shards", kind in ELEMENTWISE_OPTIMIZERS)
+    if not works_on_shards and is_shard(optimizer.param_groups[0]["params"][0]):
+        raise UsageError(
+            f"{kind} is not known to work on the shards of --parallel fsdp. Use --parallel ddp, "
+            f"or one of Muon, {', '.join(ELEMENTWISE_OPTIMIZERS)}. A class of your own that does "
+            "work on them says so with `works_on_shards = True`."
+        )
+    note_initial_values(optimizer)
+    for group in optimizer.param_groups:
+        # Fused SGD leaves momentum uninitialised if the loss scaler skips the first step.
+        if type(optimizer) is torch.optim.SGD and group["momentum"] and not group["dampening"]:
+            for parameter in group["params"]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def describe_rate(optimizer: Optimizer, scheduler: Any, schedule: str) -> str:
+    """The peak rate, the optimizer, and `schedule` or else the class of the task's scheduler."""
+    own_scheduler = getattr(scheduler, "scheduler", None)
+    if own_scheduler is not None:
+        schedule = type(own_scheduler).__name__
+    return f"{float(scheduler.base_lrs[0]):g}, {type(optimizer).__name__}, {schedule}"
+
+
+def _create_ours(
+    name: str,
+    groups: list[dict[str, Any]],
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    momentum: float,
+) -> Optimizer:
+    parameters = [p for group in groups for _, p in group["params"]]
+    fused = all(p.device.type in ("cpu", "cuda") and p.is_floating_point() for p in parameters)
+    if name == "adamw":
+        return torch.optim.AdamW(groups, lr, betas, eps, fused=fused)
+    if name == "sgd":
+        fused = fused and not is_shard(parameters[0])  # torch has no fused SGD for shards
+        return torch.optim.SGD(groups, lr, momentum, fused=fused or None)
+    from utils.muon import Muon
+
+    return Muon(groups, lr, momentum, betas, eps, fused=fused)
+
+
+def _scale_to_batch_size(lr: float, rule: str, batch_size: int | None, base: int) -> float:
+    check_choice("learning-rate scaling", rule, ["none", "linear", "sqrt"])
+    if rule == "none":
+        return lr
+    if batch_size is None:
+        raise UsageError(f"lr_scaling {rule!r} needs a batch_size.")
+    growth = batch_size / base
+    return lr * (growth if rule == "linear" else math.sqrt(growth))
+
+
+def _rate_factors(
+    model: nn.Module, lr_scales: Mapping[str, float], layer_decay: float | None
+) -> dict[Tensor, float]:
+    scales: dict[Tensor, float] = dict.fromkeys(model.parameters(), 1.0)
     for part in sorted(lr_scales, key=len):  # a part inside another has the last word
         scales |= dict.fromkeys(get_params(model, part), lr_scales[part])
+    if layer_decay is not None:
+        from utils.layer_decay import layer_scales
+
+        for parameter, scale in layer_scales(model, layer_decay).items():
+            scales[parameter] *= scale
+    return scales
+
+
+def _parameter_groups(
+    model: nn.Module, optimizer: str, lr: float, weight_decay: float, scales: Mapping[Tensor, float]
+) -> list[dict[str, Any]]:
     exempt = _without_decay(model)
+    for_muon: set[Tensor] = set()
+    if optimizer == "muon":
+        from utils.muon import find_hidden_matrices
+
+        for_muon = find_hidden_matrices(model)
+
     members = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             decay = 0.0 if parameter in exempt else weight_decay
-            members[scales.get(parameter, 1.0), decay].append((plain_key(name), parameter))
+            key = (scales[parameter], decay, parameter in for_muon)
+            members[key].append((plain_key(name), parameter))
     if not members:
         raise UsageError("every parameter is frozen, so there is nothing to train.")
+
+    groups = []
+    for (scale, decay, use_muon), named_parameters in members.items():
+        group = {"params": named_parameters, "lr": lr * scale, "weight_decay": decay}
+        groups.append(group | {"use_muon": True} if use_muon else group)
     # The first group is the one whose rate is logged, so the unscaled ones lead.
-    return [
-        {"params": members[scale, decay], "lr": lr * scale, "weight_decay": decay}
-        for scale, decay in sorted(members, key=lambda key: key[0] != 1)
-    ]
+    return sorted(groups, key=lambda group: group["lr"] != lr)
 
 
 def _without_decay(model: nn.Module) -> set[Tensor]:
@@ -101,37 +210,3 @@ def _without_decay(model: nn.Module) -> set[Tensor]:
         if parameter.ndim <= 1 or name.endswith("bias") or name in listed:
             exempt.add(parameter)
     return exempt
-
-
-def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
-    """Restore moments and learning rates, but keep today's other settings, such as weight decay.
-
-    Parameters are matched by name where they have one, so parts can be frozen or regrouped.
-    """
-    today = optimizer.state_dict()
-    saved_ids = _ids_by_name(saved["param_groups"])
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    for name, index in _ids_by_name(today["param_groups"]).items():
-        if saved_ids.get(name) in saved["state"]:
-            state = saved["state"][saved_ids[name]]
-            today["state"][index] = {k: _fit(v, parameters[index]) for k, v in state.items()}
-    for group, saved_group in zip(today["param_groups"], saved["param_groups"], strict=False):
-        group["lr"] = saved_group["lr"]
-    optimizer.load_state_dict(today)
-
-
-def _fit(value: Any, parameter: Tensor) -> Any:
-    """A copy, sharded and laid out in memory like its parameter, as fused kernels assume."""
-    if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
-        return torch.empty_like(parameter, dtype=value.dtype).copy_(shard_like(value, parameter))
-    return copy.deepcopy(value)
-
-
-def _ids_by_name(groups: list[dict[str, Any]]) -> dict[str | int, int]:
-    return {
-        name: index
-        for group in groups
-        for name, index in zip(
-            group.get("param_names", group["params"]), group["params"], strict=True
-        )
-    }

@@ -17,6 +17,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from utils.distributed import NoOp, World, get_rank
+from utils.evaluation import Evaluation
 from utils.files import write_atomically
 from utils.logs import FILE_ONLY, add_scalars, add_settings, init_tb_logger
 from utils.runs import flatten
@@ -24,11 +25,14 @@ from utils.tracking import TrackerProcess
 
 log = logging.getLogger(__name__)
 
-LARGE_WAIT, SECONDS_BEFORE_HINT = 0.3, 20
+LARGE_WAIT = 0.3
+SECONDS_BEFORE_HINT = 20
 SECONDS_BETWEEN_CURVE_UPDATES = 1
 
 
 def log_banner(world: World, parallel: str, facts: Mapping[str, object]) -> None:
+    if not world.is_logger:
+        return
     on_gpu = world.device.type == "cuda"
     device = torch.cuda.get_device_name(world.device) if on_gpu else world.device.type
     lines = {
@@ -37,7 +41,8 @@ def log_banner(world: World, parallel: str, facts: Mapping[str, object]) -> None
         "processes": f"{world.world_size} on {world.nodes} node(s), parallel: {parallel}",
         **facts,
     }
-    log.info("\n%s\n", "\n".join(f"  {name:<14} {value}" for name, value in lines.items() if value))
+    banner = "\n".join(f"  {name:<14} {value}" for name, value in lines.items() if value)
+    log.info("\n%s\n", banner)
 
 
 class Reporter:
@@ -52,7 +57,8 @@ class Reporter:
         quiet: bool = False,
     ) -> None:
         self.total_steps = total_steps
-        self.starved_since: float | None = None
+        self.waiting_since: float | None = None
+        self.has_hinted = False
         self.unsent: list[tuple[int, dict[str, float]]] = []
         self.sent_at = time.monotonic()
         _drop_rows_after(finished_step, run_dir / "metrics.jsonl")
@@ -61,8 +67,10 @@ class Reporter:
             run_dir / "tensorboard", logger_rank=get_rank(), purge_step=finished_step + 1
         )
         add_settings(self.tensorboard, flatten(settings), max(0, finished_step))
-        name, project = settings["tracker"]["name"], settings["tracker"]["project"]
-        self.tracker: Any = NoOp() if name == "none" else TrackerProcess(name, project, run_dir)
+        tracker = settings["tracker"]
+        self.tracker: Any = NoOp()
+        if tracker["name"] != "none":
+            self.tracker = TrackerProcess(tracker["name"], tracker["project"], run_dir)
         self.bar = tqdm(
             initial=max(0, finished_step),
             total=total_steps,
@@ -89,52 +97,75 @@ class Reporter:
     def write(
         self, step: int, epoch: float, train: Mapping[str, float], val: Mapping[str, float]
     ) -> None:
-        row = {f"train/{k}": v for k, v in train.items()} | {f"val/{k}": v for k, v in val.items()}
+        """Log one step. `val` is empty unless it was evaluated."""
+        self._write_row(step, epoch, train, {"val": val} if val else {})
+
+    def write_evaluation(
+        self, step: int, epoch: float, train: Mapping[str, float], results: Mapping[str, Evaluation]
+    ) -> None:
+        """Log one step with the metrics of all its validation splits."""
+        metrics = {split: result.metrics for split, result in results.items()}
+        self._write_row(step, epoch, train, metrics)
+
+    def _write_row(
+        self,
+        step: int,
+        epoch: float,
+        train: Mapping[str, float],
+        validation: Mapping[str, Mapping[str, float]],
+    ) -> None:
+        row: dict[str, float] = {}
+        for split, metrics in {"train": train, **validation}.items():
+            row |= {f"{split}/{name}": value for name, value in metrics.items()}
         self.unsent.append((step, row))
         if time.monotonic() > self.sent_at + SECONDS_BETWEEN_CURVE_UPDATES:
             self._send_curves()
-        valid = {key: value if math.isfinite(value) else None for key, value in row.items()}
-        print(json.dumps({"step": step, "epoch": epoch, **valid}), file=self.rows, flush=True)
+        # JSON has no NaN or infinity.
+        finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
+        print(json.dumps({"step": step, "epoch": epoch, **finite}), file=self.rows, flush=True)
 
         where = f"step {step}/{self.total_steps}  epoch {epoch:.2f}"
+        has_bar = not self.bar.disable
         if train:
-            log.info("%s  %s", where, _format(train), extra=None if self.bar.disable else FILE_ONLY)
-        if val:
-            log.info("%s  val: %s", where, _format(val))
-        if not self.bar.disable:
+            log.info("%s  %s", where, _format(train), extra=FILE_ONLY if has_bar else None)
+        for split, metrics in validation.items():
+            log.info("%s  %s: %s", where, split, _format(metrics))
+        if has_bar:
             shown = {k: v for k, v in train.items() if k == "loss" or k.endswith("_per_s")}
             self.bar.set_postfix_str(_format(shown), refresh=False)
         self._watch_data_wait(train.get("data_wait", 0))
 
     def _send_curves(self) -> None:
-        """In bursts: each time TensorBoard's thread wakes, it takes turns with training."""
+        """In bursts: each time TensorBoard's thread wakes, it slows training down."""
         for step, row in self.unsent:
             add_scalars(self.tensorboard, row, step)
-        self.unsent, self.sent_at = [], time.monotonic()
+        self.unsent = []
+        self.sent_at = time.monotonic()
         self.tracker.check()
 
     def _watch_data_wait(self, share: float) -> None:
         """Give one hint, when the share has stayed large for a while."""
-        if self.starved_since == math.inf:
+        if share <= LARGE_WAIT or self.has_hinted:
+            self.waiting_since = None
             return
-        self.starved_since = (
-            (self.starved_since or time.monotonic()) if share > LARGE_WAIT else None
-        )
-        if self.starved_since and time.monotonic() - self.starved_since >= SECONDS_BEFORE_HINT:
-            self.starved_since = math.inf
+        if self.waiting_since is None:
+            self.waiting_since = time.monotonic()
+        if time.monotonic() - self.waiting_since >= SECONDS_BEFORE_HINT:
+            self.has_hinted = True
             log.info(
                 "Hint: %.0f%% of the time goes to waiting for data. Try more --num_workers and "
                 "CPUs, a local disk, or for images --task.cache_side.",
                 100 * share,
             )
 
-    def show(self, step: int, examples: Mapping[str, object]) -> None:
+    def show(self, step: int, examples: Mapping[str, object], split: str = "val") -> None:
         """Pictures go to TensorBoard, and texts to the log too."""
         for name, example in examples.items():
+            if split != "val":
+                name = f"{split}/{name}"
             if isinstance(example, Image.Image):
-                self.tensorboard.add_image(
-                    name, np.array(example.convert("RGB")), step, dataformats="HWC"
-                )
+                pixels = np.array(example.convert("RGB"))
+                self.tensorboard.add_image(name, pixels, step, dataformats="HWC")
             elif isinstance(example, str):
                 # A model can write anything, a terminal's control codes included.
                 text = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in example)
@@ -150,7 +181,21 @@ class Reporter:
 
 
 def _format(values: Mapping[str, float]) -> str:
-    return "  ".join(f"{k} {v:.0f}" if abs(v) >= 1e3 else f"{k} {v:.4g}" for k, v in values.items())
+    parts = []
+    for name, value in values.items():
+        style = ".0f" if abs(value) >= 1e3 else ".4g"
+        parts.append(f"{name} {value:{style}}")
+    return "  ".join(parts)
+
+
+def read_last_evaluation(run_dir: Path) -> dict[str, float]:
+    """The last row of metrics.jsonl that has validation metrics; empty if there is none."""
+    path = run_dir / "metrics.jsonl"
+    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+    for row in map(json.loads, reversed(lines)):
+        if any("/" in key and not key.startswith("train/") for key in row):
+            return {key: math.nan if value is None else value for key, value in row.items()}
+    return {}
 
 
 def _drop_rows_after(step: int, path: Path) -> None:

@@ -55,7 +55,7 @@ def _create_numbered(root: Path) -> Path:
 
 
 def lock_run_dir(run_dir: Path) -> None:
-    """Hold the folder until this process ends, however it ends."""
+    """Hold the folder until `unlock_run_dirs`, or until this process ends, however it ends."""
     if run_dir.resolve() in _locks:
         return
     try:
@@ -73,6 +73,11 @@ def lock_run_dir(run_dir: Path) -> None:
             ) from error
         log.warning("This file system has no locks: do not start a second run in %s.", run_dir)
     _locks[run_dir.resolve()] = descriptor
+
+
+def unlock_run_dirs() -> None:
+    while _locks:
+        os.close(_locks.popitem()[1])
 
 
 def is_live(run_dir: Path) -> bool:
@@ -138,7 +143,7 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def record_start(run_dir: Path, settings: Mapping[str, Any]) -> None:
+def record_start(run_dir: Path, settings: Mapping[str, Any], command: str | None = None) -> None:
     """Write config.yaml, and add this start's command, versions and commit to starts.jsonl."""
     text = yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
     write_atomically(run_dir / "config.yaml", text)
@@ -146,7 +151,7 @@ def record_start(run_dir: Path, settings: Mapping[str, Any]) -> None:
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
         "host": platform.node(),
         "folder": os.getcwd(),
-        "command": shlex.join(sys.orig_argv),
+        "command": command or shlex.join(sys.orig_argv),
         **git_state(),
         "versions": {"python": platform.python_version(), **_versions()},
     }

@@ -1,4 +1,4 @@
-"""Learning-rate schedules. The rate is a pure function of the step and today's arguments."""
+"""Learning-rate schedules. In all but `plateau`, the step and the arguments decide the rate."""
 
 import math
 from collections.abc import Callable
@@ -47,12 +47,18 @@ class WarmupScheduler(LRScheduler):
     def get_lr(self) -> list[float | Tensor]:
         return [peak * self.factor(self.last_epoch) for peak in self.base_lrs]
 
+    def after_evaluation(self, value: float, evaluations_since_best: int) -> None:
+        """Told of each evaluation, with the value of the metric that `best` follows."""
+
     def state_dict(self) -> dict[str, Any]:
         """The step alone, so that a new peak or a longer `total` takes effect on resume."""
         return {"last_epoch": self.last_epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.last_epoch = state_dict["last_epoch"]
+        self._set_rates()
+
+    def _set_rates(self) -> None:
         self._last_lr = self.get_lr()
         for group, lr in zip(self.optimizer.param_groups, self._last_lr, strict=True):
             group["lr"] = lr
@@ -112,8 +118,51 @@ class ConstantScheduler(WarmupLinearScheduler):
         super().__init__(optimizer, warmup, total, 1.0, last_epoch)
 
 
+class PlateauScheduler(ConstantScheduler):
+    """The warm-up, then the peak, which falls after each `patience` evaluations with no new best.
+
+    Each fall multiplies the rate by `drop`, down to `ratio` times the peak.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        warmup: int,
+        total: int,
+        ratio: float = 0.0,
+        patience: int = 3,
+        drop: float = 0.3,
+    ) -> None:
+        self.floor, self.patience, self.drop = ratio, patience, drop
+        self.level = 1.0
+        super().__init__(optimizer, warmup, total)
+
+    def factor(self, step: int) -> float:
+        return super().factor(step) * max(self.level, self.floor)
+
+    def after_evaluation(self, value: float, evaluations_since_best: int) -> None:
+        has_stalled = evaluations_since_best > 0 and evaluations_since_best % self.patience == 0
+        if has_stalled and self.last_epoch >= self.warmup:
+            self.level *= self.drop
+            self._set_rates()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "level": self.level}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.level = state_dict.get("level", 1.0)  # the run may have had another schedule so far
+        super().load_state_dict(state_dict)
+
+
 def get_scheduler(
-    name: str, optimizer: Optimizer, warmup: int, total: int, ratio: float, decay_share: float = 0.2
+    name: str,
+    optimizer: Optimizer,
+    warmup: int,
+    total: int,
+    ratio: float,
+    decay_share: float = 0.2,
+    plateau_patience: int = 3,
+    plateau_factor: float = 0.3,
 ) -> WarmupScheduler:
     schedules: dict[str, Callable[..., WarmupScheduler]] = {
         "cosine": partial(CosineScheduler, ratio=ratio),
@@ -121,6 +170,24 @@ def get_scheduler(
         "quarter_cosine": partial(CosineScheduler, ratio=ratio, quarter=True),
         "wsd": partial(WSDScheduler, ratio=ratio, decay_share=decay_share),
         "constant": ConstantScheduler,
+        "plateau": partial(
+            PlateauScheduler, ratio=ratio, patience=plateau_patience, drop=plateau_factor
+        ),
     }
     check_choice("scheduler", name, schedules)
     return schedules[name](optimizer, warmup, total)
+
+
+def create_scheduler(
+    optimizer: Optimizer,
+    total_steps: int,
+    *,
+    name: str,
+    warmup_steps: int,
+    min_lr_ratio: float,
+    **options: Any,
+) -> WarmupScheduler:
+    """`get_scheduler`, by the names of the settings."""
+    for group in optimizer.param_groups:
+        group["lr"] *= group.pop("lr_scale", 1)  # timm's layer decay leaves it to the scheduler
+    return get_scheduler(name, optimizer, warmup_steps, total_steps, min_lr_ratio, **options)

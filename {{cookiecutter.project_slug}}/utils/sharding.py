@@ -80,6 +80,11 @@ def local_part(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
 
 
+def whole_tensor(tensor: Tensor) -> Tensor:
+    """The tensor that this is a shard of. Every rank must call it."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
 def gather_state(state: Any, keep: bool) -> Any:
     """A state dict with whole tensors on the CPU, if `keep`. Every rank must call it.
 

@@ -18,10 +18,12 @@ def stop_signals() -> list[signal.Signals]:
 
 
 class StopRequest:
-    """Creating one installs the handlers. `received` then holds the signals that came."""
+    """Creating one installs the handlers, if it is to `listen`. `received` has what came."""
 
-    def __init__(self) -> None:
+    def __init__(self, listen: bool = True) -> None:
         self.received: set[signal.Signals] = set()
+        if not listen:
+            return
         for number in stop_signals():
             signal.signal(number, self._handle)
         if "TORCHELASTIC_RUN_ID" in os.environ:

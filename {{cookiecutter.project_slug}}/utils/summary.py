@@ -13,10 +13,6 @@ from utils.modules import eval_mode
 from utils.parallel import unwrap_model
 from utils.seeding import preserve_rng
 
-with warnings.catch_warnings(action="ignore", category=FutureWarning):  # it uses torch.jit.script
-    from fvcore.nn import FlopCountAnalysis, flop_count_table
-    from fvcore.nn.jit_handles import get_shape
-
 log = logging.getLogger(__name__)
 
 
@@ -41,6 +37,9 @@ def print_networks(
 
 
 def _log_table(model: nn.Module, example: Any, max_depth: int) -> int | None:
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of torch.jit.script
+        from fvcore.nn import FlopCountAnalysis, flop_count_table
+
     try:
         with (
             eval_mode(model),
@@ -82,5 +81,7 @@ class _Call(nn.Module):
 
 def _attention_macs(inputs: list[Any], outputs: list[Any]) -> int:
     """The two matrix products of fused attention, which fvcore leaves out."""
+    from fvcore.nn.jit_handles import get_shape
+
     query, key, value = (get_shape(tensor) for tensor in inputs[:3])
     return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])

@@ -98,7 +98,7 @@ class LanguageModel(Task):
         lr = 6e-4
         if isinstance(model, GPT):  # a wider model needs a lower rate
             lr = round(3e-3 * math.sqrt(128 / model.embedding.embedding_dim), 5)
-        return Recipe(lr={"adamw": lr, "sgd": 0.1}[optimizer])
+        return Recipe(lr={"adamw": lr, "sgd": 0.1}[optimizer], muon_factor=2)
 
     def build_dataset(self, split: str) -> Windows | Pairs:
         return pick_split(self.splits, split)

@@ -1,0 +1,106 @@
+"""Find the values that do not add up: those of a batch differ from those of its two halves."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from contract.probe import Result
+from utils.totals import Rows
+
+ROUNDING = 1e-4  # as a share of the values
+NEGLIGIBLE = 1e-5  # whatever the values
+
+# Random values are compared by their averages over several seeds.
+MOST_SEEDS = 48
+SEEDS_TO_ACCEPT, SHARE_TO_ACCEPT = 4, 0.05
+SEEDS_TO_REJECT, STANDARD_ERRORS_TO_REJECT = 16, 6
+
+
+@dataclass
+class Comparison:
+    """One value, for each seed: of the whole batch, and of its halves."""
+
+    wholes: list[Tensor] = field(default_factory=list)
+    firsts: list[Tensor] = field(default_factory=list)
+    seconds: list[Tensor] = field(default_factory=list)
+
+    @property
+    def changes_shape(self) -> bool:
+        return len({value.shape for value in self.wholes + self.firsts + self.seconds}) > 1
+
+    @property
+    def looks_like_a_mean(self) -> bool:
+        whole, first, second = self._averages()
+        return bool((2 * whole - first - second).norm() < 0.2 * (first + second).norm())
+
+    def __str__(self) -> str:
+        whole, first, second = (f"{float(value.sum()):.6g}" for value in self._averages())
+        return f"a batch gives {whole}, and its halves give {first} and {second}"
+
+    def adds_up(self, is_random: bool) -> bool | None:
+        """None, if it takes more seeds to tell."""
+        if self.changes_shape:
+            return False
+        whole, first, second = self._averages()
+        size = float(first.norm() + second.norm())
+        gap = float((whole - first - second).norm())
+        if not math.isfinite(gap):
+            return True  # nothing to compare; the trial run reports a loss that is not finite
+        is_beyond_rounding = gap > ROUNDING * size + NEGLIGIBLE
+        if not is_random:
+            return not is_beyond_rounding
+
+        seeds = len(self.wholes)
+        if seeds < SEEDS_TO_ACCEPT:
+            return None
+        gaps = torch.stack(self.wholes) - torch.stack(self.firsts) - torch.stack(self.seconds)
+        standard_error = float(gaps.std(0).norm()) / math.sqrt(seeds)
+        if gap + 3 * standard_error <= SHARE_TO_ACCEPT * size + NEGLIGIBLE:
+            return True
+        is_beyond_chance = gap > STANDARD_ERRORS_TO_REJECT * standard_error
+        return False if seeds >= SEEDS_TO_REJECT and is_beyond_chance else None
+
+    def _averages(self) -> list[Tensor]:
+        return [torch.stack(values).mean(0) for values in (self.wholes, self.firsts, self.seconds)]
+
+
+def find_non_sums(
+    measure: Callable[[Sequence[int], int], Result],
+    numbers: Sequence[int],
+    most_seeds: int = MOST_SEEDS,
+) -> dict[str, Comparison]:
+    """`measure` takes samples' numbers and a seed, and gives a dict. `count` is compared too."""
+    middle = len(numbers) // 2
+    batches = [numbers, numbers[:middle], numbers[middle:]]
+    comparisons: dict[str, Comparison] = defaultdict(Comparison)
+    for attempt in range(most_seeds):
+        results = [measure(batch, 3 * attempt + place) for place, batch in enumerate(batches)]
+        whole, first, second = (_sums(result.value, result.count) for result in results)
+        for key, value in whole.items():
+            comparisons[key].wholes.append(value)
+            comparisons[key].firsts.append(first.get(key, torch.zeros_like(value)))
+            comparisons[key].seconds.append(second.get(key, torch.zeros_like(value)))
+        is_random = any(result.is_random for result in results)
+        verdicts = {key: item.adds_up(is_random) for key, item in comparisons.items()}
+        if None not in verdicts.values():
+            break
+    return {key: comparisons[key] for key, adds_up in verdicts.items() if adds_up is False}
+
+
+def differ(first: Tensor, second: Tensor) -> bool:
+    """By more than rounding."""
+    if first.shape != second.shape:
+        return True
+    first, second = (value.detach().cpu().double().nan_to_num(0, 0, 0) for value in (first, second))
+    return bool((first - second).norm() > ROUNDING * first.norm() + NEGLIGIBLE)
+
+
+def _sums(values: Mapping[str, Any], count: float) -> dict[str, Tensor]:
+    sums = {key: value for key, value in values.items() if not isinstance(value, Rows)}
+    sums["count"] = count
+    return {key: torch.as_tensor(value).detach().cpu().double() for key, value in sums.items()}

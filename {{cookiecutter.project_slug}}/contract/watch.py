@@ -1,0 +1,150 @@
+"""What a plain run warns of: the faults of `--check` that are cheap to see."""
+
+import contextlib
+import copy
+import logging
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from contract.metrics import check_evaluation
+from contract.probe import Probe, without_tf32
+from contract.randomness import check_samples, describe_own_generator
+from contract.snapshots import (
+    GENERATOR,
+    Snapshot,
+    changed_paths,
+    is_scratch,
+    name_some,
+    roots_of,
+    take_snapshot,
+)
+from contract.state import STATE_ADVICE
+from tasks.base import Task
+from utils.distributed import gather_objects
+from utils.means import MEAN_ADVICE, is_a_mean
+from utils.parallel import unwrap_model
+from utils.seeding import preserve_rng
+from utils.sharding import reshard
+
+log = logging.getLogger(__name__)
+
+SAMPLES = 4
+MOST_ITEMS_TO_COPY = 100_000
+
+
+class Watch:
+    """Every rank makes the same calls. They change nothing in the run."""
+
+    def __init__(self, task: Task, state: Mapping[str, Any], enabled: bool = True) -> None:
+        self.task, self.state = task, state
+        self.name = type(task).__name__
+        self.pending = {"data", "loss", "state", "evaluation"} if enabled else set()
+        self.first_snapshots: tuple[Snapshot, Snapshot] | None = None
+
+    def check_data(self, train_set: Any) -> None:
+        if self._is_pending("data"):
+            probe = Probe(self.task, self.state["model"], {"train": train_set})
+            with _on_the_side():
+                _warn_of(check_samples(probe, SAMPLES))
+
+    def check_loss(self, loss: Tensor, count: float) -> None:
+        if count > 1 and self._is_pending("loss") and is_a_mean(loss, count):
+            log.warning(
+                "%s.loss() returns a mean, or has one as a term. %s", self.name, MEAN_ADVICE
+            )
+
+    def check_evaluation(
+        self, model: nn.Module, val_sets: Mapping[str, Any], batch_size: int
+    ) -> None:
+        if batch_size > 1 and self._is_pending("evaluation"):
+            model = unwrap_model(model)
+            size = min(batch_size, SAMPLES)
+            with _on_the_side(), without_tf32(), torch.compiler.set_stance("force_eager"):
+                probe = Probe(_stand_in(self.task), model, val_sets)
+                _warn_of(check_evaluation(probe, size, samples=size, most_seeds=1))
+            reshard(model)
+
+    def check_state(self) -> None:
+        """After each update. It compares what the first two have left."""
+        if "state" not in self.pending:
+            return
+        held = [unwrap_model(m) if isinstance(m, nn.Module) else m for m in self.state.values()]
+        others = [item for item in held if item is not self.task]
+        unsaved = take_snapshot(roots_of(self.task), skip=others)
+        saved = take_snapshot({"state_dict()": self.task.state_dict()})
+        if self.first_snapshots is None:
+            self.first_snapshots = unsaved, saved
+            return
+        self.pending.remove("state")
+        first_unsaved, first_saved = self.first_snapshots
+        if saved == first_saved:  # or else state_dict() may well hold what has changed
+            self._warn_of_changes(first_unsaved, unsaved)
+        self._compare_ranks(saved)
+
+    def _warn_of_changes(self, before: Snapshot, after: Snapshot) -> None:
+        changed = [path for path in changed_paths(before, after) if path in before]
+        generators = [path for path in changed if before[path].startswith(GENERATOR)]
+        public = [path for path in changed if not is_scratch(path)]
+        if generators:
+            log.warning("%s", describe_own_generator(self.name, generators))
+        elif public:
+            log.warning(
+                "%s changes %s in training, but no checkpoint holds that. %s",
+                self.name,
+                name_some(public),
+                STATE_ADVICE,
+            )
+
+    def _compare_ranks(self, saved: Snapshot) -> None:
+        extra = {name: item.state_dict() for name, item in self.task.extra_state().items()}
+        first, *others = gather_objects(saved | take_snapshot(extra))
+        different = [path for other in others for path in changed_paths(first, other)]
+        if different:
+            log.warning(
+                "%s differs from process to process, and a checkpoint holds only one's. Change it "
+                "alike on all: in after_update(), or in the joint_loss() of a JointTask.",
+                name_some(different),
+            )
+
+    def _is_pending(self, check: str) -> bool:
+        """True only once."""
+        was_pending = check in self.pending
+        self.pending.discard(check)
+        return was_pending
+
+
+def _warn_of(problems: Iterable[str]) -> None:
+    for problem in problems:
+        log.warning("%s", problem)
+
+
+@contextlib.contextmanager
+def _on_the_side() -> Iterator[None]:
+    """A task may refuse a batch that the run itself never gives it, and that is no fault."""
+    with preserve_rng(), contextlib.suppress(Exception):
+        yield
+
+
+def _stand_in(task: Task) -> Task:
+    """A copy with collections and meters of its own, in case `evaluate` gathers results there."""
+    stand_in = copy.copy(task)
+    vars(stand_in).update(_copy_of_gatherer(vars(task)))
+    return stand_in
+
+
+def _copy_of_gatherer(item: Any) -> Any:
+    if isinstance(item, Tensor | np.ndarray):
+        return copy.deepcopy(item) if math.prod(item.shape) <= MOST_ITEMS_TO_COPY else item
+    if isinstance(item, list | set | deque):
+        return copy.copy(item)
+    if isinstance(item, dict) and len(item) <= MOST_ITEMS_TO_COPY:
+        copied = copy.copy(item)
+        copied.update({key: _copy_of_gatherer(value) for key, value in item.items()})
+        return copied
+    return copy.deepcopy(item) if hasattr(item, "reset") else item  # as in torchmetrics

@@ -1,0 +1,143 @@
+"""Drive the scheduler that a task's `build_scheduler` made: torch's, timm's or the user's own."""
+
+import inspect
+import logging
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+from torch.optim import Optimizer
+
+from utils.errors import UsageError
+from utils.schedulers import WarmupScheduler
+
+log = logging.getLogger(__name__)
+
+
+def adopt_scheduler(
+    scheduler: Any,
+    optimizer: Optimizer,
+    total_steps: int,
+    best: tuple[str, str],
+    given: Collection[str],
+) -> Any:
+    """`best` is the metric that `best` follows, with its direction; `given`, the user's keys."""
+    flags = sorted(f"--{key}" for key in given if key.startswith("scheduler."))
+    if flags:
+        log.warning("The task builds its own scheduler, so it ignores %s.", ", ".join(flags))
+    if isinstance(scheduler, WarmupScheduler):
+        return scheduler
+    if not callable(getattr(scheduler, "step", None)):
+        raise UsageError(
+            f"build_scheduler() gave a {type(scheduler).__name__}, which has no step(). For a "
+            "function of the step, return torch.optim.lr_scheduler.LambdaLR(optimizer, function)."
+        )
+    return OwnScheduler(scheduler, optimizer, total_steps, *best)
+
+
+class OwnScheduler:
+    """Gives any scheduler the methods of `WarmupScheduler`.
+
+    It is stepped after each update or, if its `step` takes a metric, after each evaluation.
+    """
+
+    def __init__(
+        self, scheduler: Any, optimizer: Optimizer, total_steps: int, metric: str, direction: str
+    ) -> None:
+        self.scheduler, self.optimizer, self.metric = scheduler, optimizer, metric
+        self.is_timms = hasattr(scheduler, "step_update")
+        plateau = getattr(scheduler, "lr_scheduler", scheduler)  # timm's holds one of torch's
+        self.follows_metric = _needs_an_argument(plateau.step) and not hasattr(
+            plateau, "step_update"
+        )
+        self._check(getattr(plateau, "mode", direction), direction)
+
+        self.first_lrs = self.get_last_lr()
+        self.base_lrs = [g.get("max_lr", g.get("initial_lr", g["lr"])) for g in self._groups]
+        self.last_epoch = 0
+        self.metric_values: list[float] = []
+        self.recipe = repr([type(scheduler).__name__, total_steps, self.first_lrs, self._state()])
+
+    def get_last_lr(self) -> list[float]:
+        return [float(group["lr"]) for group in self._groups]
+
+    def step(self) -> None:
+        self.last_epoch += 1
+        if self.follows_metric:
+            return
+        if self.is_timms:  # it heeds one of the two, by its t_in_epochs
+            self.scheduler.step(self.last_epoch)
+            self.scheduler.step_update(self.last_epoch)
+        else:
+            with warnings.catch_warnings():  # the optimizer makes no step when fp16 overflows
+                warnings.filterwarnings("ignore", "Detected call of")
+                self.scheduler.step()
+
+    def after_evaluation(self, value: float, evaluations_since_best: int = 0) -> None:
+        if not self.follows_metric:
+            return
+        self.metric_values.append(value)
+        if self.is_timms:
+            self.scheduler.step(len(self.metric_values), value)
+        else:
+            self.scheduler.step(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "last_epoch": self.last_epoch,
+            "recipe": self.recipe,
+            "metric": self.metric,
+            "metric_values": self.metric_values,
+            "state": self._state(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """If the schedule is not what it was, today's is played forward to the saved step."""
+        is_unchanged = state.get("recipe") == self.recipe
+        if is_unchanged and state["state"] is not None and not self.follows_metric:
+            self.last_epoch = state["last_epoch"]
+            self.scheduler.load_state_dict(state["state"])
+            return
+        if state.get("metric_values") and state["metric"] != self.metric:
+            raise UsageError(
+                f"the task's scheduler has followed {state['metric']} so far, and cannot change "
+                f"to {self.metric}. Resume with --best_metric {state['metric']}."
+            )
+        if not is_unchanged:
+            log.warning(
+                "The task's schedule, its length or its rate has changed. It goes on as if it had "
+                "been today's from the start."
+            )
+        # Those that follow a metric are always played forward: timm's saves only part of its state.
+        for group, lr in zip(self._groups, self.first_lrs, strict=True):
+            group["lr"] = lr
+        for _ in range(state["last_epoch"]):
+            self.step()
+        for value in state.get("metric_values", []):
+            self.after_evaluation(value)
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups  # not kept, as loading a state replaces them
+
+    def _state(self) -> Any:
+        return self.scheduler.state_dict() if hasattr(self.scheduler, "state_dict") else None
+
+    def _check(self, mode: str, direction: str) -> None:
+        kind = type(self.scheduler).__name__
+        if self.follows_metric and mode != direction:
+            raise UsageError(
+                f"build_scheduler() gave a {kind} with mode {mode!r}, but it follows "
+                f"{self.metric}, whose direction is {direction!r}. Change its mode, or "
+                "--best_metric."
+            )
+        if not self.is_timms and any(group.get("lr_scale", 1) != 1 for group in self._groups):
+            raise UsageError(
+                f"the optimizer has timm's `lr_scale` in its groups, which {kind} would pass over. "
+                "Use one of timm's schedulers, or --optimizer.layer_decay."
+            )
+
+
+def _needs_an_argument(function: Any) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)

@@ -1,0 +1,86 @@
+"""When the loop saves a checkpoint, and what goes into it beside the state dicts."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from utils.background import BackgroundWriter
+from utils.checkpoint import Stateful, save_checkpoint
+from utils.distributed import get_rank
+from utils.loading import Loaders
+from utils.reporting import Reporter
+from utils.resume import Progress
+
+
+@dataclass
+class Saver:
+    """Every rank makes the same calls. Leaving the `with` block waits for the last write."""
+
+    directory: Path
+    state: Mapping[str, Stateful]
+    progress: Progress
+    settings: Mapping[str, Any]
+    reporter: Reporter
+    loaders: Loaders
+    every_steps: int
+    every_minutes: float | None
+    keep: int
+    writer_rank: int
+    in_background: bool
+    is_requested: bool = field(default=False, init=False)
+    """Set it, alike on all ranks, to have the next `save_if_due` save."""
+
+    def __post_init__(self) -> None:
+        self._writer = BackgroundWriter()
+        self._first_step = self.progress.step
+        self._note_saved()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._writer.__exit__(*error)
+
+    def is_overdue(self) -> bool:
+        """By this rank's clock. The ranks must agree on it before they act."""
+        minutes = (time.monotonic() - self._saved_at) / 60
+        return self.every_minutes is not None and minutes > self.every_minutes
+
+    def save_if_due(self) -> None:
+        step = self.progress.step
+        if self.in_background and step > self._first_step and get_rank() == self.writer_rank:
+            self._writer.reserve(self.state)
+        is_scheduled = step % self.every_steps == 0
+        is_best = step == self.progress.best_step
+        # A stop saved this step before its evaluation, which may have been made since.
+        is_incomplete = step == self._saved_step
+        if is_scheduled or is_best or is_incomplete or self.is_requested:
+            self.save()
+        self._writer.check()
+
+    def save(self) -> None:
+        """Does nothing if the last checkpoint is up to date."""
+        progress = self.progress
+        if progress.step == self._saved_step and progress.finished_step == self._finished_step:
+            return
+        self.reporter.flush()  # so that no checkpoint is ever ahead of the curves
+        progress.count_skipped(self.loaders.skipped)
+        save_checkpoint(
+            self.directory,
+            progress.step,
+            self.state,
+            {"progress": asdict(progress), "settings": self.settings},
+            best_step=progress.best_step,
+            keep=self.keep,
+            writer_rank=self.writer_rank,
+            background=self._writer if self.in_background else None,
+        )
+        self._note_saved()
+
+    def _note_saved(self) -> None:
+        self._saved_step = self.progress.step
+        self._finished_step = self.progress.finished_step
+        self._saved_at = time.monotonic()
+        self.is_requested = False

@@ -1,0 +1,92 @@
+"""Collect what a task's `evaluate` returns, over batches and ranks: sums, and rows."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from utils.errors import UsageError
+from utils.metrics import widen
+
+ROWS_ADVICE = "If it has a row for each sample, return Rows(tensor), and summarize() gets them all."
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A value of `evaluate` with a row for each sample, for a metric that is no sum.
+
+    `summarize` gets the rows of all samples as one tensor on the CPU, in the data set's order.
+    """
+
+    tensor: Tensor
+
+    def checked(self, key: str, samples: int) -> Tensor:
+        """A copy on the CPU. 16-bit floats become 32-bit ones, which NumPy can take."""
+        rows = torch.as_tensor(self.tensor).detach()
+        if rows.shape[:1] != (samples,):
+            raise UsageError(
+                f"evaluate() gave Rows of the shape {tuple(rows.shape)} for {key!r}, in a batch of "
+                f"{samples} samples. They need one row for each sample; pad, and add a mask."
+            )
+        is_half = rows.dtype in (torch.float16, torch.bfloat16)
+        return rows.to("cpu", torch.float32 if is_half else rows.dtype, copy=True)
+
+
+class Totals:
+    def __init__(self) -> None:
+        self.sums: dict[str, Tensor] = {}
+        self.rows: dict[str, dict[int, Tensor]] = defaultdict(dict)  # by key, then by position
+        self.skipped = 0
+
+    def add_batch(
+        self, values: Mapping[str, Tensor | Rows], position: int, samples: int, count: float
+    ) -> None:
+        counts = {
+            "count": torch.tensor(count, dtype=torch.float64),
+            "samples": torch.tensor(samples),
+        }
+        for key, value in {**values, **counts}.items():
+            if isinstance(value, Rows):
+                self.rows[key][position] = value.checked(key, samples)
+            else:
+                self._add(key, torch.as_tensor(value))
+
+    def to_cpu(self) -> Self:
+        self.sums = {key: value.cpu() for key, value in self.sums.items()}
+        return self
+
+    def merge(self, other: "Totals") -> None:
+        for key, value in other.sums.items():
+            self._add(key, value)
+        for key, batches in other.rows.items():
+            self.rows[key] |= batches
+        self.skipped += other.skipped
+
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = dict(self.sums)
+        for key, batches in self.rows.items():
+            shapes = {tuple(rows.shape[1:]) for rows in batches.values()}
+            if len(shapes) > 1:
+                raise UsageError(
+                    f"evaluate() gave rows of several shapes for {key!r}: {sorted(shapes)[:2]}. "
+                    "Pad them to one fixed length."
+                )
+            tensors[key] = torch.cat([batches[position] for position in sorted(batches)])
+            if len(tensors[key]) != tensors["samples"]:
+                raise UsageError(
+                    f"evaluate() must give Rows for {key!r} in every batch or in none."
+                )
+        return tensors
+
+    def _add(self, key: str, value: Tensor) -> None:
+        value = torch.as_tensor(widen(value)) if value.is_floating_point() else value.long()
+        total = self.sums.get(key, torch.tensor(0))
+        if total.ndim and value.ndim and total.shape != value.shape:
+            raise UsageError(
+                f"evaluate() gave {key!r} the shapes {tuple(total.shape)} and "
+                f"{tuple(value.shape)}, which do not add up across batches. {ROWS_ADVICE}"
+            )
+        self.sums[key] = total + value
