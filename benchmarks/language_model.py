@@ -1,6 +1,7 @@
 """Measure a freshly generated language-model project.
 
 python benchmarks/language_model.py from_scratch --data tiny_shakespeare.txt
+python benchmarks/language_model.py muon --data tiny_shakespeare.txt --seeds 5
 python benchmarks/language_model.py fine_tuning --data tiny_shakespeare.txt
 python benchmarks/language_model.py large_corpus --data tiny_shakespeare.txt
 """
@@ -27,6 +28,22 @@ def from_scratch(project: Path, data: Path, arguments: argparse.Namespace) -> No
             last = train(project, project / f"runs/{steps}_{seed}", *flags)[-1]
             loss, tokens = last["val/loss"], last["val/tokens"]
             print(f"{steps} steps, seed {seed}: {loss:.4f} over {tokens:,.0f} tokens", flush=True)
+
+
+def muon(project: Path, data: Path, arguments: argparse.Namespace) -> None:
+    """The two optimizers take turns, each with its defaults."""
+    ratios = []
+    for seed in range(arguments.seeds):
+        speeds = {}
+        for name in ("muon", "adamw"):
+            flags = ["--task.data", data, *SHAPE, "--steps", 300, "--seed", seed]
+            rows = train(project, project / f"runs/{name}_{seed}", *flags, "--optimizer.name", name)
+            speeds[name] = statistics.median(row["train/tokens_per_s"] for row in rows)
+            step = 1000 * 64 * 12 / speeds[name]
+            print(f"{name}, seed {seed}: {rows[-1]['val/loss']:.4f}, {step:.0f} ms", flush=True)
+        ratios.append(speeds["adamw"] / speeds["muon"])
+    middle = statistics.median(ratios)
+    print(f"Muon's step over AdamW's: {middle:.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
 def fine_tuning(project: Path, data: Path, arguments: argparse.Namespace) -> None:
@@ -84,7 +101,7 @@ def watch(project: Path, run: Path, *flags: object) -> tuple[float, float]:
 
 
 def main() -> None:
-    works = {work.__name__: work for work in (from_scratch, fine_tuning, large_corpus)}
+    works = {work.__name__: work for work in (from_scratch, muon, fine_tuning, large_corpus)}
     parser = argparse.ArgumentParser(description="Measure a generated language-model project.")
     parser.add_argument("work", choices=works)
     parser.add_argument("--data", type=Path, required=True, help="a text file of about 1 MB")

@@ -1,5 +1,6 @@
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 # Test processes outnumber the cores, and threads that spin for one would slow all of them down.
@@ -15,6 +16,7 @@ import torch  # noqa: E402
 
 from support.processes import start_training  # noqa: E402
 from support.projects import generate, write_dataset  # noqa: E402
+from support.tasks import OwnTask  # noqa: E402
 from support.texts import prose, write_hf_model  # noqa: E402
 
 hypothesis.settings.register_profile(
@@ -77,6 +79,12 @@ def resume(project):
 @pytest.fixture(scope="session")
 def custom_project(tmp_path_factory):
     return generate(tmp_path_factory.mktemp("custom"), task="custom")
+
+
+@pytest.fixture(scope="session")
+def own_task(tmp_path_factory):
+    """Makes an `OwnTask`, each in a folder of its own."""
+    return partial(OwnTask, generate(tmp_path_factory.mktemp("own"), task="custom"))
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,7 @@ def test_patience_is_remembered_across_a_resume(train, resume, run, tmp_path):
     train(run, *flags, "--stop_at", 5, ranks=2).expect()
     resume(run, ranks=2).expect()
     assert_same_run(run, tmp_path / "unbroken")
-    assert "A larger --patience goes on" in resume(run).expect().output
+    assert "To train further, raise --patience" in resume(run).expect().output
     resume(run, "--patience", 4).expect()
     assert meta(run)["step"] == 10
 

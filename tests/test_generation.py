@@ -211,7 +211,9 @@ def test_generation_needs_no_torch_and_python_is_copied_as_it_is(tmp_path, monke
 
 
 def test_imports_point_one_way():
-    for folder, forbidden in [("utils", {"tasks", "config", "cli"}), ("tasks", {"config", "cli"})]:
+    layers = ["utils", "tasks", "contract", "config", "cli"]
+    for height, folder in enumerate(layers[:3]):
+        forbidden = set(layers[height + 1 :])
         for source in (SOURCES / folder).rglob("*.py"):
             for node in ast.walk(ast.parse(source.read_text())):
                 names = [a.name for a in node.names] if isinstance(node, ast.Import) else []

@@ -99,7 +99,7 @@ def test_saved_settings_read_back_whole_without_those_of_the_moment(load, run):
         ("--epoch 3", "'epoch'. Did you mean 'epochs'"),
         ("--lr 3", "Did you mean 'optimizer.lr'"),
         ("--optimizer sgd", "Did you mean 'optimizer.name'"),
-        ("--optimizer.name adam", "Did you mean 'adamw'"),
+        ("--scheduler.name cosin", "Did you mean 'cosine'"),
         ("--task.name classify", "Did you mean 'classification'"),
         ("--batch_size 0", "batch_size must be a whole number from 1 up, not '0'"),
         ("--batch_size null", "batch_size must be"),

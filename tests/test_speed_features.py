@@ -71,14 +71,14 @@ def _count_collectives(file):
             print(dist.group.WORLD._get_sequence_number_for_group(), file=counts)
 
     if os.environ["RANK"] == "0":
-        in_update(2, note)()
-        in_update(3, note)()
+        in_update(3, note)()  # the first two are watched for a task's faults
+        in_update(4, note)()
 
 
 def test_an_update_has_as_many_collectives_at_any_accumulation(train, tmp_path):
     counts = []
     for batch in (8, 12, 32):
-        flags = [*TINY, "--batch_size", batch, "--steps", 4, "--eval_every", 9]
+        flags = [*TINY, "--batch_size", batch, "--steps", 5, "--eval_every", 9]
         file = tmp_path / f"{batch}.txt"
         train(
             tmp_path / str(batch), *flags, ranks=2, before=[partial(_count_collectives, file)]

@@ -76,7 +76,9 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
         output_dir = _folder_of_slurm_job()
     run_dir = Path(os.path.expanduser(output_dir)) if output_dir else None
     saved = _saved_entries(run_dir) if run_dir else []
-    task = find_settings_class(_last("task.name", defaults, saved, *given))
+    task_name = _last("task.name", defaults, saved, *given)
+    task = find_settings_class(task_name)
+    defaults = keep_for_task(defaults, task_name)
     schema = Schema(Config, GROUPS | {"task": task})
     _explain_foreign_flags([entry.key for entry in given[-1] if entry.key not in schema.hints])
     default_values, *given_values = map(schema.read, [defaults, *given])
@@ -103,6 +105,14 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
             config.given.add("micro_batch_size")
     _check(config, schema)
     return config
+
+
+def keep_for_task(defaults: list[Entry], task_name: str | None) -> list[Entry]:
+    """Without the settings of the default task that the task of this name does not have."""
+    if task_name == _last("task.name", defaults):
+        return defaults
+    known = {f"task.{field.name}" for field in dataclasses.fields(find_settings_class(task_name))}
+    return [entry for entry in defaults if entry.key in known or not entry.key.startswith("task.")]
 
 
 def settings_to_save(config: Config) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Train a model, on one device or on many. `python train.py --help` lists the settings."""
 
-from cli import describe_changes, read_command_line, read_flags, settings_to_save
-from utils.signals import EXIT_STATUS, StopRequest
+from cli import describe_changes, read_command_line, read_flags
+from utils.signals import StopRequest
 
 if __name__ == "__main__":
     # Ahead of the slow imports: --help answers at once, and an early signal is not fatal.
@@ -21,60 +21,30 @@ from torch.optim import Optimizer
 
 from config import Config
 from contract.watch import Watch
+from stages import conclude, create_loaders, create_saver, open_run_folder, start_processes
 from tasks.base import Task, choose_best_metric, choose_passes, choose_recipe, create_task
 from utils.checkpoint import Stateful, add_state, check_finite, load_checkpoint
 from utils.clipping import dispatch_clip_grad
-from utils.data import BatchPlan, SampleStream, plan_batches
-from utils.distributed import NoOp, World, agree_on_step, distribute_bn, init_training, run_on_rank
+from utils.data import SampleStream
+from utils.distributed import agree_on_step, distribute_bn, run_on_rank
 from utils.evaluation import evaluate_splits, find_metric, preview
 from utils.exits import run_and_exit
 from utils.init import init_modules
-from utils.loading import Loaders, Step
-from utils.logs import init_logger
+from utils.loading import Step
 from utils.metrics import Speedometer, WeightedAvgStats
 from utils.modules import freeze_batch_norm, freeze_parts, set_dropout
 from utils.optim import create_optimizer, describe_rate
-from utils.own_optimizer import adopt_optimizer
-from utils.own_scheduler import adopt_scheduler
-from utils.parallel import choose_parallel, place_model, wrap_model
+from utils.parallel import place_model, wrap_model
 from utils.precision import get_autocast, get_loss_scaler, resolve_precision
 from utils.profiling import get_profiler
-from utils.reporting import Reporter, log_banner, read_last_evaluation
+from utils.reporting import log_banner, read_last_evaluation
 from utils.resume import Progress, find_checkpoint
-from utils.runs import create_run_dir, record_start
-from utils.saving import Saver
 from utils.schedulers import create_scheduler
 from utils.seeding import set_random_seed
 from utils.summary import get_net_params, print_networks
 from utils.weights import load_weights
 
 log = logging.getLogger("train")
-
-
-def start_processes(cfg: Config) -> tuple[World, str, BatchPlan]:
-    """Join the other processes, and fit the batch sizes to their number."""
-    world = init_training(
-        cfg.device,
-        deterministic=cfg.deterministic,
-        tf32=cfg.tf32,
-        logger_rank=cfg.logger_rank,
-        dist_url=cfg.dist_url,
-        timeout_minutes=cfg.timeout_minutes,
-        num_threads=cfg.num_threads,
-    )
-    init_logger(logger_rank=cfg.logger_rank, quiet=cfg.quiet, mute_others=True)
-    parallel, devices = choose_parallel(cfg.parallel, world.device)
-    plan = plan_batches(
-        cfg.batch_size,
-        cfg.micro_batch_size,
-        world.world_size,
-        accumulation_steps=cfg.accumulation_steps,
-        devices_per_process=devices,
-        given=cfg.given,
-        even=cfg.batch_norm == "sync",
-    )
-    cfg.batch_size, cfg.micro_batch_size = plan.batch_size, plan.micro_batch_size
-    return world, parallel, plan
 
 
 def load_data(
@@ -123,30 +93,19 @@ def build_optimizer_and_scheduler(
     if optimizer is None:
         optimizer = create_optimizer(model, **asdict(cfg.optimizer), batch_size=cfg.batch_size)
     else:
+        from utils.own_optimizer import adopt_optimizer
+
         adopt_optimizer(optimizer, model, cfg.optimizer, cfg.given)
 
     if cfg.scheduler.warmup_steps is None:
         cfg.scheduler.warmup_steps = min(total_steps // 10, 2000)
     scheduler = task.build_scheduler(optimizer, total_steps)
     if scheduler is not None:
+        from utils.own_scheduler import adopt_scheduler
+
         best = choose_best_metric(task, cfg.best_metric)
         return optimizer, adopt_scheduler(scheduler, optimizer, total_steps, best, cfg.given)
     return optimizer, create_scheduler(optimizer, total_steps, **asdict(cfg.scheduler))
-
-
-def open_run_folder(
-    cfg: Config, world: World, progress: Progress, total_steps: int
-) -> tuple[Path, Any]:
-    """The run folder, and the Reporter that writes there. Only the logging rank has a real one."""
-    output_dir = Path(cfg.output_dir) if cfg.output_dir else None
-    run_dir = run_on_rank(cfg.logger_rank, lambda: create_run_dir(output_dir))
-    cfg.output_dir = str(run_dir)
-    init_logger(run_dir, logger_rank=cfg.logger_rank, stdout_only=cfg.stdout_only, quiet=cfg.quiet)
-    if not world.is_logger:
-        return run_dir, NoOp()
-    settings = settings_to_save(cfg)
-    record_start(run_dir, settings, cfg.command)
-    return run_dir, Reporter(run_dir, settings, progress.finished_step, total_steps, cfg.quiet)
 
 
 def main(cfg: Config, stop: StopRequest) -> int:
@@ -159,14 +118,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
     task = create_task(cfg.task)
     train_set, stream, val_sets = load_data(cfg, task, progress)
     best_metric, direction = choose_best_metric(task, cfg.best_metric)
-    loaders = Loaders(
-        task.collate,
-        world,
-        cfg.seed,
-        cfg.num_workers,
-        fill=parallel == "fsdp",
-        skip_unreadable=cfg.unreadable == "skip",
-    )
+    loaders = create_loaders(cfg, task, world, parallel)
     steps = loaders.training(train_set, stream, plan, progress.position)
     eval_batch_size = cfg.eval_batch_size or plan.micro_batch_size
     val_loaders = {
@@ -255,19 +207,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
         "run folder": run_dir,
     }
     log_banner(world, parallel, banner)
-    saver = Saver(
-        run_dir / "checkpoints",
-        state,
-        progress,
-        settings_to_save(cfg),
-        reporter,
-        loaders,
-        every_steps=cfg.save_every or min(eval_every, 1000),
-        every_minutes=cfg.save_minutes,
-        keep=cfg.keep_checkpoints,
-        writer_rank=cfg.logger_rank,
-        in_background=cfg.background_save and parallel != "fsdp",
-    )
+    saver = create_saver(cfg, state, progress, reporter, loaders, run_dir, eval_every, parallel)
 
     def update(step: Step, counts: list[float], total_count: float) -> Tensor:
         """One optimizer step. The counts are this rank's micro-batches', and the whole step's."""
@@ -352,17 +292,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
                     check_finite(model, progress.step)
                 speed.restart()
         saver.save()
-
-    # No rank exits before the last write is done. A signal may have come in an evaluation.
-    _, stop_signal, _ = agree_on_step(0, stop.received)
-    if progress.outcome:
-        best = progress.describe_best()
-        log.info("%s: %s. The run is in %s", progress.outcome.capitalize(), best, run_dir)
-        return 0
-    log.info("Stopped at step %d. To go on: --output_dir %s", progress.step, run_dir)
-    if stop_signal and progress.finished_step < last_step:
-        return EXIT_STATUS[stop_signal]
-    return 0
+    return conclude(progress, last_step, stop, run_dir)
 
 
 def train_or_check(cfg: Config, stop: StopRequest) -> int:

@@ -50,6 +50,8 @@ def defined_names(module):
     for node in ast.parse(inspect.getsource(module)).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             yield node.name
+        elif isinstance(node, ast.ImportFrom):  # `import x as x` keeps a moved name in its place
+            yield from (alias.name for alias in node.names if alias.asname == alias.name)
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             for target in getattr(node, "targets", None) or [node.target]:
                 yield from (name.id for name in ast.walk(target) if isinstance(name, ast.Name))

@@ -81,8 +81,8 @@ def rows(run):
 
 def logged(run):
     """The rows without what the clock decides."""
-    timings = ("train/samples_per_s", "train/tokens_per_s", "train/data_wait", "train/memory_gb")
-    return [{key: value for key, value in row.items() if key not in timings} for row in rows(run)]
+    timings = ("_per_s", "train/data_wait", "train/memory_gb")
+    return [{k: v for k, v in row.items() if not k.endswith(timings)} for row in rows(run)]
 
 
 def weights(run, checkpoint="latest"):

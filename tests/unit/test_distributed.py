@@ -84,13 +84,13 @@ def test_without_a_gpu(monkeypatch):
 
 @pytest.mark.parametrize(("launcher", "gpus", "index"), [("srun", 1, 0), ("torchrun", 4, 3)])
 def test_each_rank_gets_its_gpu(monkeypatch, launcher, gpus, index):
-    from utils.distributed import _pick_device
+    from utils.distributed import pick_device
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    assert _pick_device("auto", Launch(launcher, 3, 3, 4, 4)) == torch.device("cuda", index)
+    assert pick_device("auto", Launch(launcher, 3, 3, 4, 4)) == torch.device("cuda", index)
     with pytest.raises(UsageError, match="8 processes"):
-        _pick_device("auto", Launch("torchrun", 0, 0, 8, 8))
+        pick_device("auto", Launch("torchrun", 0, 0, 8, 8))
 
 
 def _join_again(world):

@@ -46,7 +46,11 @@ def test_hyperparameters_and_unknown_names():
     sgd, _ = set_optim(model, "sgd", momentum=0.7, **common)
     assert (adamw.defaults["betas"], adamw.defaults["eps"]) == ((0.5, 0.6), 0.1)
     assert sgd.defaults["momentum"] == 0.7
-    for wrong, listed in [("name", "adamw, sgd"), ("schedule", "wsd"), ("lr_scaling", "sqrt")]:
+    for wrong, listed in [
+        ("name", "unknown optimizer"),
+        ("schedule", "wsd"),
+        ("lr_scaling", "sqrt"),
+    ]:
         with pytest.raises(ValueError, match=listed):
             set_optim(model, **{wrong: "other"}, **common)
 

@@ -1,7 +1,7 @@
 """The loss must be a sum over samples, of which none depends on another."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from contract.probe import Probe
-from contract.sums import NEGLIGIBLE, ROUNDING, differ, find_non_sums
+from contract.sums import NEGLIGIBLE, differ, find_non_sums
 from tasks.base import JointTask
 from utils.grad_cache import check_encoded
 from utils.means import MEAN_ADVICE, is_a_mean
@@ -40,14 +40,16 @@ def check_loss(probe: Probe) -> Iterator[str]:
 def _check_plain_loss(probe: Probe) -> Iterator[str]:
     name = probe.name("loss")
     result = probe.call(probe.loss, "train", range(4))
-    if result.is_random and is_a_mean(result.value["loss"], 4):  # noise could hide it below
+    is_random = result.is_random
+    if is_random and is_a_mean(result.value["loss"], 4):  # noise could hide it below
         yield f"{name} returns a mean, or has one as a term. {MEAN_ADVICE}"
         return
-    del result
+    del result  # and its activations
     with torch.no_grad():
         non_sums = find_non_sums(partial(probe.call, probe.loss, "train"), range(4))
-        seed = _find_seed_that_couples(probe)
-        is_mixup = seed is not None and _mixes_at_random(probe, seed)
+        seeds = range(SEEDS_FOR_COUPLING if is_random else 1)
+        is_mixup = is_random and any(_mixes_inputs(probe, probe.loss, seed) for seed in seeds)
+        is_coupled = not is_mixup and any(_couples(probe, seed) for seed in seeds)
 
     if "count" in non_sums:
         yield (
@@ -61,7 +63,7 @@ def _check_plain_loss(probe: Probe) -> Iterator[str]:
     loss = non_sums.pop("loss", None)
     if loss and loss.looks_like_a_mean:
         yield f"{name} returns a mean: {loss}. {MEAN_ADVICE}"
-    elif seed is not None and not is_mixup:
+    elif is_coupled:
         yield f"{name} couples its samples: one's loss depends on the others. {COUPLING_ADVICE}"
     elif loss:
         yield (
@@ -77,31 +79,26 @@ def _check_plain_loss(probe: Probe) -> Iterator[str]:
             )
 
 
-def _find_seed_that_couples(probe: Probe) -> int | None:
+def _couples(probe: Probe, seed: int) -> bool:
     """In a sum, what a change of the batch's second half does is the same for any first half."""
-    for seed in range(SEEDS_FOR_COUPLING):
-        results = [probe.call(probe.loss, "train", batch, seed) for batch in CROSSED_BATCHES]
-        a, b, c, d = (float(result.value["loss"]) for result in results)
-        drew_alike = all(result.generators == results[0].generators for result in results)
-        if drew_alike and abs((a - b) - (c - d)) > ROUNDING * (abs(a) + abs(d)) + NEGLIGIBLE:
-            return seed
-        if not results[0].is_random:
-            break
-    return None
+    results = [probe.call(probe.loss, "train", batch, seed) for batch in CROSSED_BATCHES]
+    a, b, c, d = (float(result.value["loss"]) for result in results)
+    drew_alike = all(result.generators == results[0].generators for result in results)
+    return drew_alike and abs((a - b) - (c - d)) > probe.rounding * (abs(a) + abs(d)) + NEGLIGIBLE
 
 
-def _mixes_at_random(probe: Probe, seed: int) -> bool:
-    """Whether the model's outputs for the first half change with the second half."""
-    outputs: list[Any] = []
-    first_rows = []
-    with probe.model.register_forward_hook(lambda _, __, output: outputs.append(output)):
+def _mixes_inputs(probe: Probe, method: Callable[[Any], Any], seed: int) -> bool:
+    """Whether the model's inputs for the batch's first half change with its second half."""
+    inputs: list[Any] = []
+    first_halves, generators = [], []
+    with probe.model.register_forward_pre_hook(lambda _, *a: inputs.append(a), with_kwargs=True):
         for batch in CROSSED_BATCHES[:2]:
-            outputs.clear()
-            result = probe.call(probe.loss, "train", batch, seed)
-            tensors = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
-            first_rows.append([tensor[:2] for tensor in tensors if tensor.ndim])
-    pairs = zip(*first_rows, strict=False)
-    return result.is_random and any(a.shape == b.shape and differ(a, b) for a, b in pairs)
+            inputs.clear()
+            generators.append(probe.call(method, "train", batch, seed).generators)
+            tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
+            first_halves.append([tensor[:2] for tensor in tensors if tensor.shape[:1] == (4,)])
+    pairs = [(a, b) for a, b in zip(*first_halves, strict=False) if a.shape == b.shape]
+    return generators[0] == generators[1] and any(differ(*pair, probe.rounding) for pair in pairs)
 
 
 def _warn_of_mixup(name: str) -> None:
@@ -122,8 +119,8 @@ def _check_encode(probe: Probe, task: JointTask) -> Iterator[str]:
         other_rows = other.value[key]
         if rows.shape != other_rows.shape:
             yield f"{name} gives rows of several shapes for {key!r}. Pad them to one fixed length."
-        elif one.generators == other.generators and differ(rows[:2], other_rows[:2]):
-            if one.is_random:
+        elif one.generators == other.generators and differ(rows[:2], other_rows[:2], one.rounding):
+            if one.is_random and _mixes_inputs(probe, encode, seed=0):
                 _warn_of_mixup(name)
                 return
             yield (

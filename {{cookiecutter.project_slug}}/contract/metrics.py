@@ -56,7 +56,8 @@ def _check_batch(probe: Probe, split: str, numbers: range, most_seeds: int) -> d
         if isinstance(value, Rows) and not whole.is_random:
             rows = value.checked(key, len(numbers))
             first, second = (torch.as_tensor(half.value[key].tensor) for half in halves)
-            if differ(rows[:middle], first) or differ(rows[middle:], second):
+            pairs = [(rows[:middle], first), (rows[middle:], second)]
+            if any(differ(*pair, probe.rounding) for pair in pairs):
                 problems[key] = (
                     f"the Rows {key!r} of {name} depend on the other samples in their batch. "
                     "Return what belongs to each sample alone, such as its embedding, padded to "

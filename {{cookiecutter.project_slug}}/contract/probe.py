@@ -6,6 +6,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ class Result:
     is_random: bool
     generators: object
     """The global generators' states afterwards. Two calls that drew alike have the same."""
+    rounding: float
+    """The share of a value that rounding may change."""
 
 
 @dataclass
@@ -44,6 +47,12 @@ class Probe:
     @property
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
+
+    @cached_property
+    def rounding(self) -> float:
+        parameters = _all_modules(self.task, self.model).parameters()
+        has_16_bits = any(parameter.element_size() < 4 for parameter in parameters)
+        return 3e-2 if has_16_bits else 1e-4
 
     def name(self, method: str) -> str:
         return f"{type(self.task).__name__}.{method}()"
@@ -74,9 +83,8 @@ class Probe:
         count = self.task.count(batch)
         value = method(to_device(batch, self.device))
         after = _generator_states(self.device)
-        return Result(
-            value, len(samples) if count is None else float(count), after != before, after
-        )
+        count = len(samples) if count is None else float(count)
+        return Result(value, count, after != before, after, self.rounding)
 
     def loss(self, batch: Any) -> dict[str, Any]:
         with preserve_buffers(self.model):
@@ -93,8 +101,7 @@ def build_probe(settings: TaskSettings, device: torch.device | str = "cpu") -> P
     task.setup(torch.device(device))
     model = task.build_model().to(device).train()
 
-    others = [item for item in vars(task).values() if isinstance(item, nn.Module)]
-    for module in nn.ModuleList([model, *others]).modules():
+    for module in _all_modules(task, model).modules():
         if isinstance(module, NOISY_LAYERS):
             module.training = False
     for parameter in model.parameters():
@@ -115,6 +122,11 @@ def without_tf32() -> Iterator[None]:
     finally:
         for backend, allowed in before:
             backend.allow_tf32 = allowed
+
+
+def _all_modules(task: Task, model: nn.Module) -> nn.Module:
+    """The model, and those that the task holds, such as a teacher."""
+    return nn.ModuleList([model, *(m for m in vars(task).values() if isinstance(m, nn.Module))])
 
 
 def _generator_states(device: torch.device) -> object:

@@ -126,7 +126,7 @@ def _check_twice(probe: Probe, name: str, call: Callable[[], Any]) -> Iterator[s
     generators = [path for path in changed if after.get(path, "").startswith(GENERATOR)]
     if generators:
         yield describe_own_generator(name, generators)
-    elif not _are_alike(first, second):
+    elif not _are_alike(first, second, probe.rounding):
         suspects = [path for path in changed if not is_scratch(path)] or changed
         if suspects:
             yield (
@@ -138,7 +138,7 @@ def _check_twice(probe: Probe, name: str, call: Callable[[], Any]) -> Iterator[s
             yield f"{name} gives two results for one seed. {GENERATOR_ADVICE}"
 
 
-def _are_alike(first: Any, second: Any) -> bool:
+def _are_alike(first: Any, second: Any, rounding: float) -> bool:
     """Two dicts of digests, or of numbers, which a GPU may round differently each time."""
     if first.keys() != second.keys():
         return False
@@ -147,6 +147,6 @@ def _are_alike(first: Any, second: Any) -> bool:
         if isinstance(one, str):
             if one != other:
                 return False
-        elif differ(torch.as_tensor(one), torch.as_tensor(other)):
+        elif differ(torch.as_tensor(one), torch.as_tensor(other), rounding):
             return False
     return True

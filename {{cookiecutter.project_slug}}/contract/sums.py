@@ -12,8 +12,7 @@ from torch import Tensor
 from contract.probe import Result
 from utils.totals import Rows
 
-ROUNDING = 1e-4  # as a share of the values
-NEGLIGIBLE = 1e-5  # whatever the values
+NEGLIGIBLE = 1e-5  # however small the values are
 
 # Random values are compared by their averages over several seeds.
 MOST_SEEDS = 48
@@ -42,7 +41,7 @@ class Comparison:
         whole, first, second = (f"{float(value.sum()):.6g}" for value in self._averages())
         return f"a batch gives {whole}, and its halves give {first} and {second}"
 
-    def adds_up(self, is_random: bool) -> bool | None:
+    def adds_up(self, is_random: bool, rounding: float) -> bool | None:
         """None, if it takes more seeds to tell."""
         if self.changes_shape:
             return False
@@ -51,9 +50,8 @@ class Comparison:
         gap = float((whole - first - second).norm())
         if not math.isfinite(gap):
             return True  # nothing to compare; the trial run reports a loss that is not finite
-        is_beyond_rounding = gap > ROUNDING * size + NEGLIGIBLE
         if not is_random:
-            return not is_beyond_rounding
+            return gap <= rounding * size + NEGLIGIBLE
 
         seeds = len(self.wholes)
         if seeds < SEEDS_TO_ACCEPT:
@@ -86,18 +84,18 @@ def find_non_sums(
             comparisons[key].firsts.append(first.get(key, torch.zeros_like(value)))
             comparisons[key].seconds.append(second.get(key, torch.zeros_like(value)))
         is_random = any(result.is_random for result in results)
-        verdicts = {key: item.adds_up(is_random) for key, item in comparisons.items()}
+        rounding = results[0].rounding
+        verdicts = {key: item.adds_up(is_random, rounding) for key, item in comparisons.items()}
         if None not in verdicts.values():
             break
     return {key: comparisons[key] for key, adds_up in verdicts.items() if adds_up is False}
 
 
-def differ(first: Tensor, second: Tensor) -> bool:
-    """By more than rounding."""
+def differ(first: Tensor, second: Tensor, rounding: float) -> bool:
     if first.shape != second.shape:
         return True
     first, second = (value.detach().cpu().double().nan_to_num(0, 0, 0) for value in (first, second))
-    return bool((first - second).norm() > ROUNDING * first.norm() + NEGLIGIBLE)
+    return bool((first - second).norm() > rounding * first.norm() + NEGLIGIBLE)
 
 
 def _sums(values: Mapping[str, Any], count: float) -> dict[str, Tensor]:

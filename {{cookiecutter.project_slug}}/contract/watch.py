@@ -5,7 +5,7 @@ import copy
 import logging
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from contract.snapshots import (
 )
 from contract.state import STATE_ADVICE
 from tasks.base import Task
-from utils.distributed import gather_objects
+from utils.distributed import gather_objects, get_rank
 from utils.means import MEAN_ADVICE, is_a_mean
 from utils.parallel import unwrap_model
 from utils.seeding import preserve_rng
@@ -51,13 +51,11 @@ class Watch:
         if self._is_pending("data"):
             probe = Probe(self.task, self.state["model"], {"train": train_set})
             with _on_the_side():
-                _warn_of(check_samples(probe, SAMPLES))
+                _warn(*check_samples(probe, SAMPLES))
 
     def check_loss(self, loss: Tensor, count: float) -> None:
         if count > 1 and self._is_pending("loss") and is_a_mean(loss, count):
-            log.warning(
-                "%s.loss() returns a mean, or has one as a term. %s", self.name, MEAN_ADVICE
-            )
+            _warn(f"{self.name}.loss() returns a mean, or has one as a term. {MEAN_ADVICE}")
 
     def check_evaluation(
         self, model: nn.Module, val_sets: Mapping[str, Any], batch_size: int
@@ -67,7 +65,7 @@ class Watch:
             size = min(batch_size, SAMPLES)
             with _on_the_side(), without_tf32(), torch.compiler.set_stance("force_eager"):
                 probe = Probe(_stand_in(self.task), model, val_sets)
-                _warn_of(check_evaluation(probe, size, samples=size, most_seeds=1))
+                _warn(*check_evaluation(probe, size, samples=size, most_seeds=1))
             reshard(model)
 
     def check_state(self) -> None:
@@ -92,13 +90,11 @@ class Watch:
         generators = [path for path in changed if before[path].startswith(GENERATOR)]
         public = [path for path in changed if not is_scratch(path)]
         if generators:
-            log.warning("%s", describe_own_generator(self.name, generators))
+            _warn(describe_own_generator(self.name, generators))
         elif public:
-            log.warning(
-                "%s changes %s in training, but no checkpoint holds that. %s",
-                self.name,
-                name_some(public),
-                STATE_ADVICE,
+            _warn(
+                f"{self.name} changes {name_some(public)} in training, but no checkpoint holds "
+                f"that. {STATE_ADVICE}"
             )
 
     def _compare_ranks(self, saved: Snapshot) -> None:
@@ -106,10 +102,10 @@ class Watch:
         first, *others = gather_objects(saved | take_snapshot(extra))
         different = [path for other in others for path in changed_paths(first, other)]
         if different:
-            log.warning(
-                "%s differs from process to process, and a checkpoint holds only one's. Change it "
-                "alike on all: in after_update(), or in the joint_loss() of a JointTask.",
-                name_some(different),
+            _warn(
+                f"{self.name}'s {name_some(different)} differs from process to process, and a "
+                "checkpoint holds only one's. Change it alike on all: in after_update(), or in "
+                "the joint_loss() of a JointTask."
             )
 
     def _is_pending(self, check: str) -> bool:
@@ -119,8 +115,8 @@ class Watch:
         return was_pending
 
 
-def _warn_of(problems: Iterable[str]) -> None:
-    for problem in problems:
+def _warn(*problems: str) -> None:
+    for problem in problems if get_rank() == 0 else ():  # the other ranks would say the same
         log.warning("%s", problem)
 
 

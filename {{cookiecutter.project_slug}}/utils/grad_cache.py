@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from utils.distributed import gather_objects, reduce_tensor
+from utils.distributed import gather_objects, get_rank, reduce_tensor
 from utils.errors import UsageError
 from utils.loading import Batch, Step, accumulate, preserve_buffers, start_pass
 from utils.means import MEAN_ADVICE, is_a_mean
@@ -60,6 +60,7 @@ class GradCache:
     autocast: Callable[[], contextlib.AbstractContextManager[Any]]
     progress: Progress
     is_first_step: bool = True
+    needs_one_pass: bool = False
 
     def __call__(
         self, model: nn.Module, step: Step, counts: list[float], total_count: float
@@ -86,7 +87,9 @@ class GradCache:
 
     def _encode(self, model: nn.Module, step: Step) -> dict[int, Encoded]:
         """Each micro-batch's outputs, by its position."""
-        if len(step.micro_batches) == 1:  # its activations can stay, which saves the second pass
+        if self.is_first_step:  # DDP's forward pass communicates, so all ranks must go one way
+            self.needs_one_pass = reduce_tensor(len(step.micro_batches) == 1, "and")
+        if self.needs_one_pass:  # the only micro-batch can keep its activations
             (batch,) = step.micro_batches
             return {batch.position: self._encode_batch(model, step, batch)}
 
@@ -115,7 +118,8 @@ class GradCache:
         inputs = {k: v.requires_grad_() for k, v in encoded.items() if v.is_floating_point()}
         seed_device(step.device, step.seed, "joint loss", step.end_position)
         loss, terms = self.task.joint_loss(dict(encoded), self.progress.step)
-        if self.is_first_step and is_a_mean(loss, len(next(iter(encoded.values())))):
+        samples = len(next(iter(encoded.values())))
+        if self.is_first_step and get_rank() == 0 and is_a_mean(loss, samples):
             log.warning("joint_loss() returns a mean. %s", MEAN_ADVICE)
 
         parameters = [p for p in model.parameters() if p.requires_grad]

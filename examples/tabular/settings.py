@@ -1,0 +1,14 @@
+from dataclasses import dataclass
+
+from tasks.settings import TaskSettings
+
+
+@dataclass
+class Settings(TaskSettings):
+    """Regression on a table"""
+
+    table: str | None = None
+    """A CSV file of numbers, with commas and a header. null: made-up numbers."""
+    target: str = "target"
+    """The column to predict. All others are inputs."""
+    width: int = 64

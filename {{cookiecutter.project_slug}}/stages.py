@@ -1,0 +1,114 @@
+"""The stages of train.py that are the same for every method: processes, files and the exit."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cli import settings_to_save
+from config import Config
+from tasks.base import Task
+from utils.checkpoint import Stateful
+from utils.data import BatchPlan, plan_batches
+from utils.distributed import NoOp, World, agree_on_step, init_training, run_on_rank
+from utils.loading import Loaders
+from utils.logs import init_logger
+from utils.parallel import choose_parallel
+from utils.reporting import Reporter
+from utils.resume import Progress
+from utils.runs import create_run_dir, record_start
+from utils.saving import Saver
+from utils.signals import EXIT_STATUS, StopRequest
+
+log = logging.getLogger("train")
+
+
+def start_processes(cfg: Config) -> tuple[World, str, BatchPlan]:
+    """Join the other processes, and fit the batch sizes to their number."""
+    world = init_training(
+        cfg.device,
+        deterministic=cfg.deterministic,
+        tf32=cfg.tf32,
+        logger_rank=cfg.logger_rank,
+        dist_url=cfg.dist_url,
+        timeout_minutes=cfg.timeout_minutes,
+        num_threads=cfg.num_threads,
+    )
+    init_logger(logger_rank=cfg.logger_rank, quiet=cfg.quiet, mute_others=True)
+    parallel, devices = choose_parallel(cfg.parallel, world.device)
+    plan = plan_batches(
+        cfg.batch_size,
+        cfg.micro_batch_size,
+        world.world_size,
+        accumulation_steps=cfg.accumulation_steps,
+        devices_per_process=devices,
+        given=cfg.given,
+        even=cfg.batch_norm == "sync",
+    )
+    cfg.batch_size, cfg.micro_batch_size = plan.batch_size, plan.micro_batch_size
+    return world, parallel, plan
+
+
+def create_loaders(cfg: Config, task: Task, world: World, parallel: str) -> Loaders:
+    return Loaders(
+        task.collate,
+        world,
+        cfg.seed,
+        cfg.num_workers,
+        fill=parallel == "fsdp",
+        skip_unreadable=cfg.unreadable == "skip",
+    )
+
+
+def open_run_folder(
+    cfg: Config, world: World, progress: Progress, total_steps: int
+) -> tuple[Path, Any]:
+    """The run folder, and the Reporter that writes there. Only the logging rank has a real one."""
+    output_dir = Path(cfg.output_dir) if cfg.output_dir else None
+    run_dir = run_on_rank(cfg.logger_rank, lambda: create_run_dir(output_dir))
+    cfg.output_dir = str(run_dir)
+    init_logger(run_dir, logger_rank=cfg.logger_rank, stdout_only=cfg.stdout_only, quiet=cfg.quiet)
+    if not world.is_logger:
+        return run_dir, NoOp()
+    settings = settings_to_save(cfg)
+    record_start(run_dir, settings, cfg.command)
+    return run_dir, Reporter(run_dir, settings, progress.finished_step, total_steps, cfg.quiet)
+
+
+def create_saver(
+    cfg: Config,
+    state: Mapping[str, Stateful],
+    progress: Progress,
+    reporter: Reporter,
+    loaders: Loaders,
+    run_dir: Path,
+    eval_every: int,
+    parallel: str,
+) -> Saver:
+    return Saver(
+        run_dir / "checkpoints",
+        state,
+        progress,
+        settings_to_save(cfg),
+        reporter,
+        loaders,
+        every_steps=cfg.save_every or min(eval_every, 1000),
+        every_minutes=cfg.save_minutes,
+        keep=cfg.keep_checkpoints,
+        writer_rank=cfg.logger_rank,
+        in_background=cfg.background_save and parallel != "fsdp",
+    )
+
+
+def conclude(progress: Progress, last_step: int, stop: StopRequest, run_dir: Path) -> int:
+    """Say how the run has ended, and give the exit status."""
+    # No rank exits before the last write is done. A signal may have come in an evaluation.
+    _, stop_signal, _ = agree_on_step(0, stop.received)
+    if progress.outcome:
+        best = progress.describe_best()
+        log.info("%s: %s. The run is in %s", progress.outcome.capitalize(), best, run_dir)
+        return 0
+    log.info("Stopped at step %d. To go on: --output_dir %s", progress.step, run_dir)
+    if stop_signal and progress.finished_step < last_step:
+        return EXIT_STATUS[stop_signal]
+    return 0
