@@ -81,6 +81,17 @@ OWN_GENERATOR = """
     def setup(self, device):
         self.rng = torch.Generator().manual_seed(0)
     """ + loss(SUM.replace("(x)", "(x + torch.randn(x.shape, generator=self.rng))"))
+CENTRE = """
+    def build_model(self):
+        class Centred(nn.Linear):
+            def forward(self, x):
+                if self.training:
+                    self.centre.lerp_(x.mean(0), 0.1)
+                return super().forward(x - self.centre)
+        model = Centred(8, 3)
+        model.register_buffer("centre", torch.zeros(8))
+        return model
+"""
 
 FAULTS = {
     "mean": (MEAN, "Mine.loss() returns a mean", "reduction='sum'"),
@@ -145,6 +156,20 @@ FAULTS = {
         """,
         "build_optimizer()",
     ),
+    "mean of rare labels": (
+        loss("(model(x)[:, 0] ** 2 * (x[:, 7] > 1.5)).sum() / (x[:, 7] > 1.5).sum().clamp(min=1)"),
+        "Mine.loss() returns a mean",
+    ),
+    "mean of rare hits": (evaluate("(x[:, 7] > 1.5).float().mean()"), "'mine' of Mine.evaluate()"),
+    "a small mean in noise": (
+        loss(f"{NOISY}.square().sum() + 0.01 * model(x).abs().mean()"),
+        "Mine.loss() returns a mean, or has one as a term",
+    ),
+    "a small mean in a noisy metric": (
+        evaluate(f"{NOISY}.square().sum() + logits.abs().mean() / 100"),
+        "'mine' of Mine.evaluate() has a mean in it",
+    ),
+    "buffer": (CENTRE, "changes the buffer centre", "joint_loss()"),
     "joint mean": (
         joint(body="-(z @ z.T).log_softmax(1).diagonal().sum() / len(z)"),
         "Mine.joint_loss() returns a mean",
@@ -167,6 +192,15 @@ SOUND = {
     "saved teacher": TEACHER + "\n    def extra_state(self): return {'teacher': self.teacher}",
     "scratch": with_state("self._seen = 0", "self._seen += 1", "1"),
     "joint": joint(),
+    "a noisy mean times n": loss(f"0.1 * len(x) * F.cross_entropy({NOISY}, y) / 3"),
+    "a metric that needs all classes": """
+    def evaluate(self, model, batch): return {"y": Rows(batch[1])}
+    def summarize(self, totals): return {"loss": totals["y"].unique()[2]}
+    """,
+    "a loss for each rare event": """
+    def evaluate(self, model, batch): return {"events": (batch[0][:, 7] > 1.5).sum()}
+    def summarize(self, totals): return {"loss": 1 / totals["events"]}
+    """,
     "16 bits": loss("F.cross_entropy(model(x.bfloat16()), y, reduction='sum')")
     + """
     def build_model(self): return super().build_model().bfloat16()
@@ -205,8 +239,9 @@ def test_a_sound_task_raises_no_alarm(own_task, run, name):
             COUNTER.replace("0.9", "0.9 + torch.distributed.get_rank()") + SAVE_SCALE,
             "differs from process to process",
         ),
+        (CENTRE, "model.centre differs from process to process"),
     ],
-    ids=["mean", "joint", "metric", "rows", "data", "generator", "teacher", "ranks"],
+    ids=["mean", "joint", "metric", "rows", "data", "generator", "teacher", "ranks", "buffer"],
 )
 def test_a_plain_run_warns_once(own_task, run, methods, warning):
     output = own_task(methods).train(run, ranks=2).expect().output
@@ -242,6 +277,17 @@ def test_the_watch_leaves_no_trace_in_a_task_that_gathers_its_results(own_task, 
     """
     own_task(gathering).train(run).expect()
     assert [row["val/seen"] for row in logged(run) if "val/seen" in row] == [37, 37, 37]
+
+
+def test_a_joint_term_that_may_be_a_mean_is_named(own_task, run):
+    terms = "{'size': z.abs().mean(), 'hits': ((z @ z.T).argmax(1) == torch.arange(len(z))).sum()}"
+    output = own_task(joint().replace("{}", terms)).train(run, "--check").expect().output
+    assert "The term 'size' of Mine.joint_loss()" in output and "'hits'" not in output
+
+
+def test_a_fault_in_summarize_is_still_one_on_the_whole_split(own_task, run):
+    result = own_task("def summarize(self, totals): return totals['lost']").train(run, "--check")
+    assert "KeyError: 'lost'" in result.expect(2).output.partition("problem(s)")[2]
 
 
 def test_mixup_and_batch_norm_are_named_but_pass(train, run):

@@ -122,7 +122,7 @@ def test_it_is_one_run_on_three_processes_and_across_a_stop(examples, name, run,
 
 def test_users_own_files_are_read_or_refused(examples, run, tmp_path):
     table = tmp_path / "table.csv"
-    table.write_text("\ufeffprice,size\r\n" + "".join(f"{n**3},{n}\r\n" for n in range(50)))
+    table.write_text("\ufeffprice; size\r\n;\r\n" + "".join(f"{n**3};{n}\r\n" for n in range(50)))
     flags = ["--task.table", table, "--task.target", "price", "--steps", 60]
     train(examples, "tabular", run / "table", *flags).expect_clean()
     assert rows(run / "table")[-1]["val/spearman"] == pytest.approx(1)

@@ -121,10 +121,22 @@ def test_what_the_loop_cannot_drive_is_refused(own_task, run, optimizer, schedul
     assert not run.exists()
 
 
+def test_a_schedule_that_would_undo_layer_decay_is_refused(own_task, run):
+    flags = ["--optimizer.layer_decay", 0.5]
+    peaks = '[group["lr"] for group in optimizer.param_groups]'
+    task_with(own_task, scheduler=ONE_CYCLE).train(run, *flags).expect_mistake(peaks)
+    task_with(own_task, scheduler=ONE_CYCLE.replace("0.05", peaks)).train(
+        run, *flags
+    ).expect_clean()
+    groups = trainer(run)["optimizer"]["param_groups"]
+    assert {group["max_lr"] for group in groups} == {1e-3, 5e-4, 2.5e-4}
+
+
 def test_flags_that_the_task_passes_over_are_named(own_task, run):
     task = task_with(own_task, OPTIMIZERS["own"], ONE_CYCLE.replace(")", ", cycle_momentum=False)"))
     output = task.train(run, "--optimizer.lr", 0.5, "--scheduler.name", "wsd").expect().output
     assert "follow --optimizer.lr" in output and "ignores --scheduler.name" in output
+    assert "ignores --optimizer.lr" in output
 
 
 TEACHER = """
@@ -139,9 +151,11 @@ TEACHER = """
         self.teacher.bias.fill_(step)
 
     def evaluate(self, model, batch):
+        assert not self.teacher.training
         return {**super().evaluate(model, batch), "taught": self.teacher(batch[0]).sum()}
 
     def predict(self, model, request):
+        assert not self.teacher.training
         yield {"taught": self.teacher(torch.ones(8)).item()}
 
     def describe_export(self, model):

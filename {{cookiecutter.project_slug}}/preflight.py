@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import traceback
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ import torch
 
 from config import Config
 from contract.checks import check_task
-from contract.state import check_resume, record
+from contract.state import Recording, check_resume, record
 from tasks.base import find_task_class
 from utils.checkpoint import list_checkpoints, read_meta
 from utils.data import plan_batches
@@ -31,11 +32,16 @@ from utils.errors import RunError, UnreadableSample, UsageError
 from utils.launcher import Launch, find_launcher
 from utils.logs import init_logger
 from utils.resume import Progress
+from utils.runs import unlock_run_dirs
 from utils.signals import EXIT_STATUS
 
 log = logging.getLogger("preflight")
 
 BATCH_SCRIPT = Path(__file__).parent / "scripts" / "slurm.sbatch"
+
+
+class TooFewSamples(Exception):
+    """A metric such as AUROC has failed on the trial's two validation samples."""
 
 
 def check_run(cfg: Config, train: Callable[[Config], int]) -> int:
@@ -135,7 +141,12 @@ def check_trial(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
         disk = Path(tempfile.gettempdir())
     log.info("Trying two steps, an evaluation, a checkpoint and a resume")
     with tempfile.TemporaryDirectory(prefix=".check-", dir=disk) as folder:
-        yield from _make_the_second_step_twice(cfg, train, Path(folder))
+        try:
+            yield from _make_the_second_step_twice(cfg, train, Path(folder), whole_splits=False)
+        except TooFewSamples as error:
+            log.info("Two samples may be too few (%s), so evaluating on all", error)
+            shutil.rmtree(Path(folder, "run"))
+            yield from _make_the_second_step_twice(cfg, train, Path(folder), whole_splits=True)
         trial = list_checkpoints(Path(folder, "run/checkpoints"))[-1]
         size, meta = _bytes_in(trial), read_meta(trial)
 
@@ -156,22 +167,34 @@ def check_trial(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
 
 
 def _make_the_second_step_twice(
-    cfg: Config, train: Callable[[Config], int], folder: Path
+    cfg: Config, train: Callable[[Config], int], folder: Path, whole_splits: bool
 ) -> Iterator[str]:
     """First in one go with the first step, and then after a resume from that."""
     task_class = find_task_class(cfg.task.name)
-    with _as_only_rank(cfg.quiet), record(task_class) as unbroken:
-        train(_trial_settings(cfg, folder, "unbroken"))
+
+    def start() -> Recording:
+        with _as_only_rank(cfg.quiet), record(task_class) as recording:
+            try:
+                train(_trial_settings(cfg, folder, whole_splits))
+            except Exception as error:
+                callers = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
+                if callers & {"summarize", "details"} and not whole_splits:
+                    raise TooFewSamples(error) from error
+                raise
+        return recording
+
+    unbroken = start()
     row = _last_row(folder / "run")
-    for key, value in row.items():
-        if key.endswith("/loss") and value is None:
-            yield f"{key} is not finite in the second step."
+    not_finite = [key for key, value in row.items() if key.endswith("/loss") and value is None]
+    if not_finite and "train/loss" not in not_finite and not whole_splits:
+        raise TooFewSamples(f"{not_finite[0]} is not finite")
+    for key in not_finite:
+        yield f"{key} is not finite in the second step."
 
     *_, first, second = list_checkpoints(folder / "run/checkpoints")
     (second / "model.pt").rename(folder / "unbroken.pt")
     shutil.rmtree(second)
-    with _as_only_rank(cfg.quiet), record(task_class) as resumed:
-        train(_trial_settings(cfg, folder, "resumed"))
+    resumed = start()
 
     # A GPU may round differently each time.
     losses = [each.get("train/loss") or 0 for each in (row, _last_row(folder / "run"))]
@@ -181,11 +204,11 @@ def _make_the_second_step_twice(
     yield from check_resume(task_class.__name__, unbroken, resumed, results_differ)
 
 
-def _trial_settings(cfg: Config, folder: Path, start: str) -> Config:
+def _trial_settings(cfg: Config, folder: Path, whole_splits: bool) -> Config:
     """Two steps of two samples, which a login node can afford."""
     trial = copy.deepcopy(cfg)
     trial.output_dir = str(folder / "run")
-    trial.dist_url = f"file://{folder}/meeting-{start}"
+    trial.dist_url = f"file://{folder}/meeting-{uuid.uuid4()}"
     trial.batch_size = trial.micro_batch_size = trial.eval_batch_size = 2
     trial.accumulation_steps = None
     trial.steps = max(cfg.steps or 1000, 2)  # a task's own schedule may need some length
@@ -198,6 +221,9 @@ def _trial_settings(cfg: Config, folder: Path, start: str) -> Config:
     trial.tracker.name = "none"
     trial.patience = None
     trial.saved = {}
+    if whole_splits:
+        trial.check = False
+        trial.eval_batch_size = cfg.eval_batch_size or cfg.micro_batch_size
     if cfg.saved and not Path(cfg.init_from or "").exists():  # a resume no longer needs it
         trial.init_from = None
     if _tries_on_cpu(cfg):
@@ -218,6 +244,7 @@ def _as_only_rank(quiet: bool) -> Iterator[None]:
             yield
         finally:
             end_training()
+            unlock_run_dirs()
             init_logger(stdout_only=True, quiet=quiet)
 
 

@@ -105,6 +105,7 @@ def _restore(checkpoint: Path, cfg: Config, world: World, weights: str | None) -
             )
         if isinstance(item, nn.Module):
             load_module(item, saved[name], f"the {name} in {checkpoint}")
+            item.eval()
         else:
             item.load_state_dict(copy.deepcopy(saved[name]))  # so that nothing holds the file
 

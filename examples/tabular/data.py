@@ -12,9 +12,11 @@ from utils.textfiles import read_blocks, split_lines
 
 
 def read_table(path: Path, target: str) -> tuple[Tensor, Tensor]:
-    reader = csv.reader(split_lines(path, read_blocks(path)))
-    rows = filter(None, reader)  # without blank lines
-    header = next(rows, [])
+    """The inputs keep the order of their columns."""
+    lines = list(split_lines(path, read_blocks(path)))
+    reader = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count))
+    rows = (row for row in reader if "".join(row).strip())
+    header = [name.strip() for name in next(rows, [])]
     check_choice(f"column of {path}:", target, header)
     if header.count(target) > 1 or len(header) < 2:
         raise UsageError(f"{path} needs one column {target!r}, and others beside it.")

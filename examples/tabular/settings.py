@@ -8,7 +8,7 @@ class Settings(TaskSettings):
     """Regression on a table"""
 
     table: str | None = None
-    """A CSV file of numbers, with commas and a header. null: made-up numbers."""
+    """A CSV or TSV file of numbers, with a header. null: made-up numbers."""
     target: str = "target"
     """The column to predict. All others are inputs."""
     width: int = 64

@@ -16,6 +16,7 @@ from contract.randomness import (
     compare_starts,
     describe_start,
 )
+from contract.state import check_buffers
 from tasks.settings import TaskSettings
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ def check_task(settings: TaskSettings, device: torch.device, batch_norm: str) ->
         yield from problems
         probe = build_probe(settings, device)
         if not problems:  # or else any two results would differ
-            yield from check_loss(probe)
+            yield from list(check_buffers(probe)) or check_loss(probe)
             yield from check_evaluation(probe)
         _note_batch_norm(probe, batch_norm)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from contract.probe import Probe
-from contract.sums import NEGLIGIBLE, differ, find_non_sums
+from contract.sums import NEGLIGIBLE, differ, find_means, find_non_sums, more_pairs
 from tasks.base import JointTask
 from utils.grad_cache import check_encoded
 from utils.means import MEAN_ADVICE, is_a_mean
@@ -25,7 +25,8 @@ COPIES = 8
 COUPLING_ADVICE = (
     "The run would depend on the micro-batch size, and through that on the number of processes. "
     "For a contrastive loss or a statistic of the batch, subclass JointTask, whose joint_loss() "
-    "sees the whole step. If it comes from padding, mask that."
+    "sees the whole step. If it comes from padding, mask that. If it comes from a weighted or "
+    "masked mean, use reduction='sum'."
 )
 
 
@@ -39,14 +40,16 @@ def check_loss(probe: Probe) -> Iterator[str]:
 
 def _check_plain_loss(probe: Probe) -> Iterator[str]:
     name = probe.name("loss")
-    result = probe.call(probe.loss, "train", range(4))
-    is_random = result.is_random
-    if is_random and is_a_mean(result.value["loss"], 4):  # noise could hide it below
+    measure = partial(probe.call, probe.loss, "train")
+    with torch.no_grad():
+        is_random = measure(range(4)).is_random
+    if is_random and "loss" in find_means(measure):
         yield f"{name} returns a mean, or has one as a term. {MEAN_ADVICE}"
         return
-    del result  # and its activations
     with torch.no_grad():
-        non_sums = find_non_sums(partial(probe.call, probe.loss, "train"), range(4))
+        non_sums = find_non_sums(measure, range(4))
+        for numbers in () if is_random else more_pairs():
+            non_sums = non_sums or find_non_sums(measure, numbers, most_seeds=1)
         seeds = range(SEEDS_FOR_COUPLING if is_random else 1)
         is_mixup = is_random and any(_mixes_inputs(probe, probe.loss, seed) for seed in seeds)
         is_coupled = not is_mixup and any(_couples(probe, seed) for seed in seeds)
@@ -132,15 +135,15 @@ def _check_encode(probe: Probe, task: JointTask) -> Iterator[str]:
 def _check_joint_loss(probe: Probe, task: JointTask) -> Iterator[str]:
     """It need not add up, but a sum grows with the samples, where a mean stays as it is."""
 
-    def loss_of_copies(copies: int, batch: Any) -> Tensor:
+    def loss_of_copies(copies: int, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         with torch.no_grad():
             encoded = task.encode(probe.model, batch)
         repeated = {key: torch.cat([rows] * copies) for key, rows in encoded.items()}
         for rows in repeated.values():
             rows.requires_grad_(rows.is_floating_point())
-        return task.joint_loss(repeated, 0)[0]
+        return task.joint_loss(repeated, 0)
 
-    few, many = (
+    (few, few_terms), (many, many_terms) = (
         probe.call(partial(loss_of_copies, copies), "train", range(4)).value
         for copies in (2, 2 * COPIES)
     )
@@ -148,5 +151,15 @@ def _check_joint_loss(probe: Probe, task: JointTask) -> Iterator[str]:
     if is_a_mean(few, 8) or hardly_grows:
         yield (
             f"{probe.name('joint_loss')} returns a mean. {MEAN_ADVICE} Multiply a statistic of "
-            "the whole step by its number of samples."
+            "the whole step by that count."
         )
+    for key in few_terms.keys() & many_terms.keys():
+        before, after = (abs(torch.as_tensor(t[key]).item()) for t in (few_terms, many_terms))
+        # Only a warning, and none for a count: copies tie, so a sum of hits does not grow either.
+        if NEGLIGIBLE < after <= 1.05 * before and after != round(after):
+            log.warning(
+                "The term %r of %s does not grow with the samples. It is divided by the count when "
+                "it is logged, so if it is a mean, multiply it by that.",
+                key,
+                probe.name("joint_loss"),
+            )

@@ -5,30 +5,40 @@ from functools import cache, partial
 
 import torch
 
-from contract.probe import SAMPLES, Probe, Result
-from contract.sums import MOST_SEEDS, differ, find_non_sums
-from utils.modules import eval_mode
+from contract.probe import Probe, Result
+from contract.sums import MOST_SEEDS, differ, find_means, find_non_sums, more_pairs
 from utils.totals import ROWS_ADVICE, Rows
 
+SUMS_ADVICE = (
+    "It must return sums, never means. For a metric that is no sum, return Rows(tensor) with a row "
+    "for each sample, and compute it in summarize()."
+)
 
-def check_evaluation(
-    probe: Probe, batch_size: int = 4, samples: int = SAMPLES, most_seeds: int = MOST_SEEDS
-) -> Iterator[str]:
-    """It tries several batches, as a value such as a count of hits may be 0 in one."""
+
+def check_evaluation(probe: Probe) -> Iterator[str]:
     problems: dict[str, str] = {}
-    with torch.no_grad(), eval_mode(probe.model):
-        for split in probe.task.validation_splits():
-            for start in range(0, samples, batch_size):
-                numbers = range(start, start + batch_size)
-                problems = _check_batch(probe, split, numbers, most_seeds) | problems
-                most_seeds = 1  # if it is random, one batch has taken long enough
+    for split in probe.task.validation_splits():
+        measure = partial(probe.call, probe.evaluate, split)
+        with torch.no_grad():
+            is_random = measure(range(4)).is_random
+        for key in find_means(measure) if is_random else ():
+            problems[key] = f"{key!r} of {probe.name('evaluate')} has a mean in it. {SUMS_ADVICE}"
+        problems = check_batch(probe, split, range(4), MOST_SEEDS) | problems
+        for numbers in () if is_random else more_pairs():
+            problems = check_batch(probe, split, numbers) | problems
     yield from problems.values()
 
 
-def _check_batch(probe: Probe, split: str, numbers: range, most_seeds: int) -> dict[str, str]:
+@torch.no_grad()
+def check_batch(
+    probe: Probe, split: str, numbers: Sequence[int], most_seeds: int = 1
+) -> dict[str, str]:
+    """The problems, by the key that has them."""
+    numbers = tuple(numbers)
+
     @cache
     def measure(batch: Sequence[int], seed: int) -> Result:
-        return probe.call(partial(probe.task.evaluate, probe.model), split, batch, seed)
+        return probe.call(probe.evaluate, split, batch, seed)
 
     name, problems = probe.name("evaluate"), {}
     for key, item in find_non_sums(measure, numbers, most_seeds).items():
@@ -44,9 +54,7 @@ def _check_batch(probe: Probe, split: str, numbers: range, most_seeds: int) -> d
             )
         else:
             problems[key] = (
-                f"{key!r} of {name} does not add up across batches: {item}. It must return sums, "
-                "never means. For a metric that is no sum, return Rows(tensor) with a row for "
-                "each sample, and compute it in summarize()."
+                f"{key!r} of {name} does not add up across batches: {item}. {SUMS_ADVICE}"
             )
 
     middle = len(numbers) // 2

@@ -18,10 +18,10 @@ from torch.nn.modules.dropout import _DropoutNd
 from tasks.base import Task, create_task
 from tasks.settings import TaskSettings
 from utils.errors import UnreadableSample, UsageError
+from utils.evaluation import all_in_eval_mode
 from utils.loading import preserve_buffers, to_device
 from utils.seeding import seed_cpu, seed_device, set_random_seed
 
-SAMPLES = 16
 MOST_TRIES = 1000
 NOISY_LAYERS = (_BatchNorm, _DropoutNd, nn.MultiheadAttention)
 
@@ -90,6 +90,10 @@ class Probe:
         with preserve_buffers(self.model):
             loss, terms = self.task.loss(self.model, batch, 0)
         return {**terms, "loss": loss}
+
+    def evaluate(self, batch: Any) -> Mapping[str, Any]:
+        with all_in_eval_mode(self.task, self.model):
+            return self.task.evaluate(self.model, batch)
 
 
 def build_probe(settings: TaskSettings, device: torch.device | str = "cpu") -> Probe:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from contract.probe import SAMPLES, Probe
+from contract.probe import Probe
 from contract.snapshots import (
     GENERATOR,
     Snapshot,
@@ -20,7 +20,6 @@ from contract.snapshots import (
 )
 from contract.sums import differ
 from tasks.base import JointTask
-from utils.modules import eval_mode
 from utils.seeding import seed_cpu
 from utils.totals import Rows
 
@@ -51,7 +50,7 @@ def compare_starts(first: dict[str, Snapshot], second: dict[str, Snapshot]) -> I
             yield f"{name} builds something else each time, under one seed. {GENERATOR_ADVICE}"
 
 
-def check_samples(probe: Probe, samples: int = SAMPLES) -> Iterator[str]:
+def check_samples(probe: Probe, samples: int = 16) -> Iterator[str]:
     def load(split: str) -> Snapshot:
         return take_snapshot({"samples": [probe.load(split, n) for n in range(samples)]})
 
@@ -81,10 +80,6 @@ def check_passes(probe: Probe) -> Iterator[str]:
     def run(method: Callable[[Any], Any], split: str = "train") -> Any:
         return probe.call(method, split, range(4)).value
 
-    def evaluate(batch: Any) -> Any:
-        with eval_mode(model):
-            return task.evaluate(model, batch)
-
     calls: dict[str, Callable[[], Any]] = {}
     calls["collate"] = partial(run, lambda batch: take_snapshot({"batch": batch}))
     if isinstance(task, JointTask):
@@ -92,7 +87,7 @@ def check_passes(probe: Probe) -> Iterator[str]:
         calls["joint_loss"] = partial(run, partial(_loss_on_saved_state, probe))
     else:
         calls["loss"] = partial(run, probe.loss)
-    calls["evaluate"] = partial(run, evaluate, task.validation_splits()[0])
+    calls["evaluate"] = partial(run, probe.evaluate, task.validation_splits()[0])
 
     for method, call in calls.items():
         with torch.no_grad():

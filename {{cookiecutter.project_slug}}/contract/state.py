@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
+from contract.probe import Probe
 from contract.randomness import describe_own_generator
 from contract.snapshots import (
     GENERATOR,
@@ -19,11 +22,13 @@ from contract.snapshots import (
     take_snapshot,
 )
 from tasks.base import Task
+from utils.loading import preserve_buffers
+from utils.parallel import unwrap_model
 
 STATE_ADVICE = (
     "Return a module from the task's extra_state(), or a plain value from its state_dict(), with "
-    "a load_state_dict() that takes it back. In the model, make it a buffer. If no later step "
-    "depends on it, begin its name with an underscore."
+    "a load_state_dict() that takes it back. In the model, make it a buffer, which only "
+    "after_update() changes. If no later step depends on it, begin its name with an underscore."
 )
 
 
@@ -68,6 +73,38 @@ def record(cls: type[Task]) -> Iterator[Recording]:
         yield recording
     if built:
         recording.at_the_end = snapshot()
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Without BatchNorm's, which the loop makes equal on all ranks."""
+    saved = unwrap_model(model).state_dict(keep_vars=True)
+    return {
+        key: buffer
+        for name, module in unwrap_model(model).named_modules()
+        for key, buffer in module.named_buffers(name, recurse=False)
+        if key in saved and not isinstance(module, _BatchNorm)
+    }
+
+
+@torch.no_grad()
+def check_buffers(probe: Probe) -> Iterator[str]:
+    """One that follows the batches goes its own way in each process."""
+
+    def buffers_after(batch: Any) -> Snapshot:
+        with preserve_buffers(probe.model):
+            probe.task.loss(probe.model, batch, 0)
+            return take_snapshot(saved_buffers(probe.model))
+
+    if not saved_buffers(probe.model):
+        return
+    one, other = (probe.call(buffers_after, "train", numbers).value for numbers in ([0, 1], [2, 3]))
+    if changed := changed_paths(one, other):
+        yield (
+            f"the model's forward() in {probe.name('loss')} changes the buffer "
+            f"{name_some(changed)} by its batch. Each process would have its own, and a checkpoint "
+            "only one's. Subclass JointTask, keep it in a module of extra_state(), and change it "
+            "in joint_loss(), which sees the whole step."
+        )
 
 
 def check_resume(

@@ -1,8 +1,9 @@
 """Find the values that do not add up: those of a batch differ from those of its two halves."""
 
 import math
+import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from contract.probe import Result
+from utils.means import factors_on_means
 from utils.totals import Rows
 
 NEGLIGIBLE = 1e-5  # however small the values are
@@ -18,6 +20,12 @@ NEGLIGIBLE = 1e-5  # however small the values are
 MOST_SEEDS = 48
 SEEDS_TO_ACCEPT, SHARE_TO_ACCEPT = 4, 0.05
 SEEDS_TO_REJECT, STANDARD_ERRORS_TO_REJECT = 16, 6
+
+MOST_SAMPLES = 256
+SECONDS_FOR_MORE_SAMPLES = 5
+
+Measure = Callable[[Sequence[int], int], Result]
+"""Takes the numbers of a batch's samples and a seed, and gives a dict of values."""
 
 
 @dataclass
@@ -68,11 +76,11 @@ class Comparison:
 
 
 def find_non_sums(
-    measure: Callable[[Sequence[int], int], Result],
+    measure: Measure,
     numbers: Sequence[int],
     most_seeds: int = MOST_SEEDS,
 ) -> dict[str, Comparison]:
-    """`measure` takes samples' numbers and a seed, and gives a dict. `count` is compared too."""
+    """Among the values, and `count`."""
     middle = len(numbers) // 2
     batches = [numbers, numbers[:middle], numbers[middle:]]
     comparisons: dict[str, Comparison] = defaultdict(Comparison)
@@ -89,6 +97,36 @@ def find_non_sums(
         if None not in verdicts.values():
             break
     return {key: comparisons[key] for key, adds_up in verdicts.items() if adds_up is False}
+
+
+@torch.enable_grad()
+def find_means(measure: Measure) -> list[str]:
+    """Those with a mean as a term, whose factor stays the same in a batch of twice the size.
+
+    It goes by their graphs, so it also finds a small term that the noise would hide.
+    """
+
+    def factors(numbers: list[int], seed: int) -> dict[str, float]:
+        values = measure(numbers, seed).value
+        return {k: sum(factors_on_means(v)) for k, v in values.items() if isinstance(v, Tensor)}
+
+    suspects = [key for key, factor in factors([0, 1], 0).items() if factor > 0]
+    for seed in range(3) if suspects else ():  # a random count may be the same by chance
+        once, twice = factors([0, 1], seed), factors([0, 1, 0, 1], seed)
+        suspects = [key for key in suspects if once.get(key) == twice.get(key)]
+    return suspects
+
+
+def more_pairs() -> Iterator[list[int]]:
+    """For what shows only in some samples, such as a hit or a rare label.
+
+    Each batch is one pair twice over, so that it takes only one such sample.
+    """
+    deadline = time.monotonic() + SECONDS_FOR_MORE_SAMPLES
+    for first in range(4, MOST_SAMPLES, 2):
+        yield [first, first + 1] * 2
+        if time.monotonic() > deadline:
+            return
 
 
 def differ(first: Tensor, second: Tensor, rounding: float) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from contract.metrics import check_evaluation
+from contract.metrics import check_batch
 from contract.probe import Probe, without_tf32
 from contract.randomness import check_samples, describe_own_generator
 from contract.snapshots import (
@@ -24,7 +24,7 @@ from contract.snapshots import (
     roots_of,
     take_snapshot,
 )
-from contract.state import STATE_ADVICE
+from contract.state import STATE_ADVICE, saved_buffers
 from tasks.base import Task
 from utils.distributed import gather_objects, get_rank
 from utils.means import MEAN_ADVICE, is_a_mean
@@ -65,7 +65,10 @@ class Watch:
             size = min(batch_size, SAMPLES)
             with _on_the_side(), without_tf32(), torch.compiler.set_stance("force_eager"):
                 probe = Probe(_stand_in(self.task), model, val_sets)
-                _warn(*check_evaluation(probe, size, samples=size, most_seeds=1))
+                problems: dict[str, str] = {}
+                for split in val_sets:
+                    problems |= check_batch(probe, split, range(size))
+                _warn(*problems.values())
             reshard(model)
 
     def check_state(self) -> None:
@@ -99,7 +102,8 @@ class Watch:
 
     def _compare_ranks(self, saved: Snapshot) -> None:
         extra = {name: item.state_dict() for name, item in self.task.extra_state().items()}
-        first, *others = gather_objects(saved | take_snapshot(extra))
+        buffers = {f"model.{name}": b for name, b in saved_buffers(self.state["model"]).items()}
+        first, *others = gather_objects(saved | take_snapshot(extra | buffers))
         different = [path for other in others for path in changed_paths(first, other)]
         if different:
             _warn(

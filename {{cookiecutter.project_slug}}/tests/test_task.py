@@ -4,6 +4,7 @@ from contract.checks import check_seeding
 from contract.losses import check_loss
 from contract.metrics import check_evaluation
 from contract.probe import build_probe
+from contract.state import check_buffers
 
 
 def assert_none(findings):
@@ -17,6 +18,10 @@ def test_the_seed_decides_the_data_and_the_loss(task):
 
 def test_the_loss_is_a_sum(task):
     assert_none(check_loss(build_probe(task.settings)))
+
+
+def test_the_loss_changes_no_buffer(task):
+    assert_none(check_buffers(build_probe(task.settings)))
 
 
 def test_evaluation_adds_up(task):

@@ -51,7 +51,7 @@ def evaluate(
     hide_bar = None if show_progress else True  # None hides it unless there is a terminal
     own = Totals()
     stopped = False
-    with eval_mode(model):
+    with all_in_eval_mode(task, model):
         for batch in tqdm(iterate(loader), total=len(loader), leave=False, disable=hide_bar):
             stopped = bool(stop)
             if is_sharded(model):  # its ranks can only leave together
@@ -120,10 +120,17 @@ def preview(task: Evaluates, model: nn.Module, autocast: Autocast) -> Mapping[st
     model = unwrap_model(model)
     seed_device(next(model.parameters()).device, "preview")
     # Generation changes its shapes at every call, and each would be compiled anew.
-    with eval_mode(model), autocast(), torch.compiler.set_stance("force_eager"):
+    with all_in_eval_mode(task, model), autocast(), torch.compiler.set_stance("force_eager"):
         examples = task.preview(model)
     reshard(model)
     return examples
+
+
+def all_in_eval_mode(task: Any, model: nn.Module) -> AbstractContextManager[None]:
+    """The model, and the modules in the task's `extra_state`, such as a teacher."""
+    extra = task.extra_state() if hasattr(task, "extra_state") else {}
+    others = [item for item in extra.values() if isinstance(item, nn.Module)]
+    return eval_mode(nn.ModuleList([model, *others]) if others else model)
 
 
 def _number(key: str, value: Tensor | float) -> float:

@@ -12,24 +12,30 @@ REDUCTION_MEAN = 1  # how torch's losses record reduction="mean"
 
 
 def is_a_mean(loss: Tensor, count: float) -> bool:
-    """Whether it has a few means among its terms. One for each of `count` samples makes a sum.
+    """A mean for each of `count` samples makes a sum, and so may a mean with a factor."""
+    factors = factors_on_means(loss)
+    return 1 in factors and len(factors) <= count / 2
 
-    It does not follow a product, as a mean times the batch's size is a sum too.
-    """
-    means = set()
+
+def factors_on_means(value: Tensor) -> list[float]:
+    """The size of the constant factor on each term that is a mean. Call it before `backward`."""
+    factors = []
     seen = set()
-    nodes: list[Any] = [loss.grad_fn]
-    while nodes:
-        node = nodes.pop()
+    terms: list[tuple[Any, float]] = [(value.grad_fn, 1.0)] if value.numel() == 1 else []
+    while terms:
+        node, factor = terms.pop()
         if node is None or node in seen:
             continue
         seen.add(node)
         operation = node.name().partition("Backward")[0]
         operands = [operand for operand, _ in node.next_functions]
-        if operation in ("Add", "Sub", "Neg", "ToCopy"):
-            nodes += operands
-        elif operation == "Div":
-            nodes.append(operands[0])
-        elif operation == "Mean" or getattr(node, "_saved_reduction", None) == REDUCTION_MEAN:
-            means.add(node)
-    return 0 < len(means) <= count / 2
+        if operation == "Mean" or getattr(node, "_saved_reduction", None) == REDUCTION_MEAN:
+            factors.append(factor)
+        elif operation in ("Add", "Sub", "Neg", "ToCopy"):
+            terms += [(operand, factor) for operand in operands]
+        elif operation in ("Mul", "Div") and not any(operands[1:]):
+            constant = abs(float(node._saved_other)) or float("nan")
+            terms.append((operands[0], factor * constant ** (1 if operation == "Mul" else -1)))
+        elif operation == "Mul" and operands[0] is None:
+            terms.append((operands[1], factor * abs(float(node._saved_self))))
+    return factors

@@ -32,7 +32,22 @@ def adopt_scheduler(
             f"build_scheduler() gave a {type(scheduler).__name__}, which has no step(). For a "
             "function of the step, return torch.optim.lr_scheduler.LambdaLR(optimizer, function)."
         )
-    return OwnScheduler(scheduler, optimizer, total_steps, *best)
+    own = OwnScheduler(scheduler, optimizer, total_steps, *best)
+    _check_rates_are_kept(optimizer, own.base_lrs, given)
+    return own
+
+
+def _check_rates_are_kept(optimizer: Optimizer, peaks: list[float], given: Collection[str]) -> None:
+    """OneCycleLR, for one, puts its own rate in the place of the optimizer's."""
+    rates = [float(group["initial_values"]["lr"]) for group in optimizer.param_groups]
+    cure = 'Give it the rates of the groups: [group["lr"] for group in optimizer.param_groups].'
+    if len(set(rates)) > 1 and len(set(map(float, peaks))) == 1:
+        raise UsageError(
+            "build_scheduler() gives all parts of the model one rate, which undoes layer_decay, "
+            f"lr_scales or the optimizer's own groups. {cure}"
+        )
+    if "optimizer.lr" in given and rates[0] not in map(float, peaks):
+        log.warning("The task's scheduler sets its own rate, and ignores --optimizer.lr. %s", cure)
 
 
 class OwnScheduler:
