@@ -192,6 +192,14 @@ SOUND = {
     "saved teacher": TEACHER + "\n    def extra_state(self): return {'teacher': self.teacher}",
     "scratch": with_state("self._seen = 0", "self._seen += 1", "1"),
     "joint": joint(),
+    "a tie that tips": evaluate("(torch.arange(len(x) * 500) > len(x) // 4 * 2 - 1).sum()"),
+    "a tie that tips in rows": evaluate("Rows(torch.arange(500).expand(len(x), -1) > len(x))"),
+    "odd attributes": with_state(
+        "self.odd = [torch.eye(2).to_sparse(), torch.nested.nested_tensor([torch.ones(2)], "
+        "layout=torch.jagged), random.SystemRandom(), np.array([{}]), self]",
+        "pass",
+        "1",
+    ),
     "a noisy mean times n": loss(f"0.1 * len(x) * F.cross_entropy({NOISY}, y) / 3"),
     "a metric that needs all classes": """
     def evaluate(self, model, batch): return {"y": Rows(batch[1])}

@@ -160,3 +160,26 @@ def test_set_random_seed_reaches_cuda():
         return torch.rand(1, device="cuda").item()
 
     assert draw(0) == draw(0) != draw(1)
+
+
+JOINT = """
+    def encode(self, model, batch):
+        return {"z": F.dropout(model(batch[0]), 0.2)}
+
+    def joint_loss(self, encoded, step):
+        z = encoded["z"]
+        return -(z @ z.roll(1, 1).T).log_softmax(1).diagonal().sum(), {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [(None, ["--precision", "bf16"]), (1, ["--precision", "fp16", "--parallel", "fsdp"])],
+)
+def test_a_joint_loss_with_muon_passes_the_check_and_resumes(own_task, run, tmp_path, ranks, flags):
+    task = own_task(JOINT)
+    flags = [*flags, "--device", "cuda", "--deterministic", "--optimizer.name", "muon"]
+    task.train(run, *flags, "--check").expect_clean()
+    task.train(tmp_path / "unbroken", *flags, ranks=ranks).expect_clean()
+    task.stop_and_resume(run, *flags, ranks=ranks)
+    assert_same_run(run, tmp_path / "unbroken")

@@ -49,13 +49,14 @@ class OptimizerConfig:
     eps: Positive | None = None
     """The guard against division by zero. null: the optimizer's own."""
     momentum: BelowOne | None = None
-    """For SGD, Muon and their kin. null: 0.9."""
+    """For SGD, Muon and their kin. null: 0.9, and 0.85 for Muon."""
 
     def __post_init__(self) -> None:
         if self.name in ("adamw", "sgd", "muon"):  # each of timm's has defaults of its own
             self.betas = self.betas or (0.9, 0.999)
             self.eps = self.eps or 1e-8
-            self.momentum = 0.9 if self.momentum is None else self.momentum
+            if self.momentum is None:
+                self.momentum = 0.85 if self.name == "muon" else 0.9
 
 
 @dataclass

@@ -86,7 +86,7 @@ def test_muon_is_torchs_muon_beside_torchs_adamw():
     hidden, head, *biases = theirs[0].weight, theirs[2].weight, theirs[0].bias, theirs[2].bias
     optimizers = [
         create_optimizer(ours, "muon", lr=0.01),
-        torch.optim.Muon([hidden], 0.01, 0.05, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon([hidden], 0.01, 0.05, momentum=0.85, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([head], 0.01, weight_decay=0.05),
         torch.optim.AdamW(biases, 0.01, weight_decay=0),
     ]

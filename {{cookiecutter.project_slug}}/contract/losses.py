@@ -48,8 +48,10 @@ def _check_plain_loss(probe: Probe) -> Iterator[str]:
         return
     with torch.no_grad():
         non_sums = find_non_sums(measure, range(4))
-        for numbers in () if is_random else more_pairs():
-            non_sums = non_sums or find_non_sums(measure, numbers, most_seeds=1)
+        for numbers in more_pairs():
+            if non_sums or is_random:
+                break
+            non_sums = find_non_sums(measure, numbers, most_seeds=1)
         seeds = range(SEEDS_FOR_COUPLING if is_random else 1)
         is_mixup = is_random and any(_mixes_inputs(probe, probe.loss, seed) for seed in seeds)
         is_coupled = not is_mixup and any(_couples(probe, seed) for seed in seeds)

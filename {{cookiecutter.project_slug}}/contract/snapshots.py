@@ -1,5 +1,6 @@
 """Note what objects hold, so as to name what has changed in them later."""
 
+import contextlib
 import inspect
 import itertools
 import logging
@@ -38,11 +39,11 @@ def take_snapshot(roots: Mapping[str, object], skip: Iterable[object] = ()) -> S
             snapshot[path] = repr(value)
         elif id(value) not in seen:
             seen[id(value)] = value
-            if digest := _digest(value):
-                snapshot[path] = digest
-            if levels or isinstance(value, nn.Module):
+            with contextlib.suppress(Exception):  # an odd object must not end the run
+                if digest := _digest(value):
+                    snapshot[path] = digest
                 levels_left = levels if isinstance(value, nn.Module) else levels - 1
-                for suffix, part in _parts(value):
+                for suffix, part in _parts(value) if levels_left >= 0 else ():
                     visit(path + suffix, part, levels_left)
 
     for name, root in roots.items():

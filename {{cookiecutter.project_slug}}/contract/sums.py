@@ -15,6 +15,7 @@ from utils.means import factors_on_means
 from utils.totals import Rows
 
 NEGLIGIBLE = 1e-5  # however small the values are
+TIES = 0.01  # the share of decisions, such as each pixel's argmax, that rounding may tip
 
 # Random values are compared by their averages over several seeds.
 MOST_SEEDS = 48
@@ -58,6 +59,8 @@ class Comparison:
         gap = float((whole - first - second).norm())
         if not math.isfinite(gap):
             return True  # nothing to compare; the trial run reports a loss that is not finite
+        if all(torch.equal(value, value.round()) for value in (whole, first, second)):
+            rounding = max(rounding, TIES)
         if not is_random:
             return gap <= rounding * size + NEGLIGIBLE
 
@@ -132,6 +135,8 @@ def more_pairs() -> Iterator[list[int]]:
 def differ(first: Tensor, second: Tensor, rounding: float) -> bool:
     if first.shape != second.shape:
         return True
+    if not first.is_floating_point():
+        return bool((first != second).sum() > TIES * first.numel())
     first, second = (value.detach().cpu().double().nan_to_num(0, 0, 0) for value in (first, second))
     return bool((first - second).norm() > rounding * first.norm() + NEGLIGIBLE)
 

@@ -255,7 +255,7 @@ def preserve_buffers(model: nn.Module) -> Iterator[None]:
     yield
     for name, buffer in model.named_buffers():
         if name in before and before[name].shape == buffer.shape:
-            buffer.copy_(before[name])
+            buffer.data.copy_(before[name])  # through .data, as a graph may still hold it
 
 
 def to_device(data: Any, device: torch.device) -> Any:

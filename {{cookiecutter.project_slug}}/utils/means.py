@@ -33,9 +33,14 @@ def factors_on_means(value: Tensor) -> list[float]:
             factors.append(factor)
         elif operation in ("Add", "Sub", "Neg", "ToCopy"):
             terms += [(operand, factor) for operand in operands]
-        elif operation in ("Mul", "Div") and not any(operands[1:]):
-            constant = abs(float(node._saved_other)) or float("nan")
-            terms.append((operands[0], factor * constant ** (1 if operation == "Mul" else -1)))
         elif operation == "Mul" and operands[0] is None:
-            terms.append((operands[1], factor * abs(float(node._saved_self))))
+            terms.append((operands[1], factor * _size(node._saved_self)))
+        elif operation == "Mul" and not any(operands[1:]):
+            terms.append((operands[0], factor * _size(node._saved_other)))
+        elif operation == "Div" and not any(operands[1:]) and _size(node._saved_other):
+            terms.append((operands[0], factor / _size(node._saved_other)))
     return factors
+
+
+def _size(constant: Tensor | float) -> float:
+    return float(constant.abs() if isinstance(constant, Tensor) else abs(constant))

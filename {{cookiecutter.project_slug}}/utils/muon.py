@@ -28,7 +28,7 @@ class Muon(Optimizer):
         self,
         params: Any,
         lr: float,
-        momentum: float = 0.9,
+        momentum: float = 0.85,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,

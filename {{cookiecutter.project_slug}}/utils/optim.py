@@ -92,7 +92,8 @@ def create_optimizer(
     groups = _parameter_groups(model, name, lr, weight_decay, scales)
 
     if name in DEFAULT_WEIGHT_DECAY:
-        momentum = 0.9 if momentum is None else momentum
+        if momentum is None:
+            momentum = 0.85 if name == "muon" else 0.9
         optimizer = _create_ours(name, groups, lr, betas or (0.9, 0.999), eps or 1e-8, momentum)
     else:
         from utils.timm_optimizers import create_timm_optimizer
