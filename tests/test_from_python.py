@@ -33,6 +33,7 @@ def test_a_run_is_the_scripts_and_leaves_the_process_as_it_was(custom_project, t
             multiprocessing.active_children(),
         ]
 
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as under nohup
     before = of_the_process()
     flags = ["--steps", 8, "--device", "cpu", "--deterministic", "--output_dir", "run"]
     assert train.run([*flags, "--stop_at", 3, "--num_workers", 1, "--num_threads", 2]) == {}

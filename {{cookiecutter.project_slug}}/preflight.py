@@ -33,7 +33,7 @@ from utils.launcher import Launch, find_launcher
 from utils.logs import init_logger
 from utils.resume import Progress
 from utils.runs import unlock_run_dirs
-from utils.signals import EXIT_STATUS
+from utils.signals import EXIT_STATUS, stop_signals
 
 log = logging.getLogger("preflight")
 
@@ -49,8 +49,10 @@ def check_run(cfg: Config, train: Callable[[Config], int]) -> int:
     if find_launcher().world_size > 1:
         raise UsageError("--check is for plain python. It reads the batch script by itself.")
     if threading.current_thread() is threading.main_thread():
-        for number, status in EXIT_STATUS.items():  # nothing to save, but a folder to remove
-            signal.signal(number, lambda *_, status=status: sys.exit(status))
+        for number in stop_signals():  # nothing to save, but a folder to remove
+            signal.signal(
+                number, lambda received, _: sys.exit(EXIT_STATUS[signal.Signals(received)])
+            )
     init_logger(stdout_only=True, quiet=cfg.quiet)
     problems: dict[str, None] = {}
     checks = [check_batches(cfg), check_data(cfg), check_contract(cfg), check_trial(cfg, train)]

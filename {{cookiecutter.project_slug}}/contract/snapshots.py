@@ -55,7 +55,8 @@ def roots_of(task: object) -> dict[str, object]:
     """Where a task can keep state: in itself, in its class, and in its files' globals."""
     cls = type(task)
     package = cls.__module__.rpartition(".")[0]
-    modules = [module for name, module in sys.modules.items() if name.startswith(f"{package}.")]
+    imported = sys.modules.copy()  # the thread that writes checkpoints may be importing
+    modules = [module for name, module in imported.items() if name.startswith(f"{package}.")]
     roots: dict[str, object] = {"self": task}
     owners: list[Any] = [cls, *modules]
     for owner in owners:
