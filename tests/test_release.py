@@ -151,6 +151,9 @@ def test_the_released_loop_makes_todays_run(projects, tmp_path):
         ["--unfreeze_at", 2, "--freeze", 0],
         ["--scheduler.name", "plateau"],
         ["--optimizer.name", "muon"],
+        ["--branch_from", RELEASE / "custom/stopped"],
+        ["--keep_every", 2],
+        ["--nonfinite", "skip"],
     ],
     ids=lambda flags: flags[0],
 )

@@ -12,11 +12,13 @@ from typing import Any, NoReturn
 
 from config import FIXED_FOR_A_RUN, NOT_SAVED, Config
 from loop_support import check_loop
+from saved_settings import as_entries, read_run_folder
 from tasks.settings import find_settings_class
 from utils.entries import Entry, split_file, split_flags
 from utils.errors import UsageError, check_choice, missing_path
 from utils.launcher import find_launcher
 from utils.runs import find_task_settings
+from utils.saved_run import SavedRun, pick_checkpoint
 from utils.settings import Schema, show
 from utils.tracking import list_trackers
 
@@ -27,8 +29,8 @@ GROUPS: dict[str, Any] = {
     if dataclasses.is_dataclass(field.type)
 }
 SBATCH_OPTIONS = ("array", "nodes", "partition", "gpus_per_node", "cpus_per_task")
-DESCRIPTION = """Train a model. Later wins: configs/default.yaml, the run folder's settings on a
-resume, each --config FILE, flags. In a file, --optimizer.lr is `lr` nested under `optimizer`."""
+DESCRIPTION = """Train a model. Later wins: configs/default.yaml, the run's settings on a resume or
+a branch, each --config FILE, flags. In a file, --optimizer.lr is `lr` nested under `optimizer`."""
 
 
 def read_command_line() -> Config:
@@ -75,26 +77,30 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
     if not output_dir and use_job_folder:
         output_dir = _folder_of_slurm_job()
     run_dir = Path(os.path.expanduser(output_dir)) if output_dir else None
-    saved = _saved_entries(run_dir) if run_dir else []
-    task_name = _last("task.name", defaults, saved, *given)
+    saved, edited = read_run_folder(run_dir, GROUPS) if run_dir else ([], [])
+    parent = None if saved else _last("branch_from", defaults, *given)
+    if parent:
+        checkpoint = pick_checkpoint(Path(os.path.expanduser(parent)))
+        saved = as_entries(SavedRun(checkpoint).settings | {"branch_from": parent}, checkpoint)
+
+    task_name = _last("task.name", defaults, saved, edited, *given)
     task = find_settings_class(task_name)
     defaults = keep_for_task(defaults, task_name)
     schema = Schema(Config, GROUPS | {"task": task})
     _explain_foreign_flags([entry.key for entry in given[-1] if entry.key not in schema.hints])
     default_values, *given_values = map(schema.read, [defaults, *given])
-    try:
-        saved_values = schema.read(saved)
-    except UsageError as error:
-        raise UsageError(
-            f"{error} If the code has changed since, mend or delete that line."
-        ) from None
-    config: Config = schema.build(_merge(default_values, saved_values, *given_values))
+    saved_values, edited_values = _read_run(schema, saved, edited, given_values)
+    config: Config = schema.build(
+        _merge(default_values, saved_values, edited_values, *given_values)
+    )
     if {"-h", "--help"} & set(arguments):
         print(schema.help(DESCRIPTION, schema.values(config)))
         sys.exit(0)
 
     config.output_dir = str(run_dir) if run_dir else None
     config.given = {key for values in given_values for key in values}
+    if config.branch_from:
+        config.branch_from = os.path.abspath(os.path.expanduser(config.branch_from))
     if saved:
         # A setting that was added since has had its default.
         before = schema.values(schema.build(_merge(default_values, saved_values)))
@@ -103,8 +109,32 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
         config.given.add("batch_size")
         if config.accumulation_steps is None:
             config.given.add("micro_batch_size")
-    _check(config, schema)
+    _check(config)
+    if parent:
+        _check_branch(config, schema.values(config))
+    elif saved:
+        _check_resume(config, schema.values(config))
     return config
+
+
+def _read_run(
+    schema: Schema, saved: list[Entry], edited: list[Entry], given: list[dict[str, Any]]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values in a run's checkpoint, and in its config.yaml. The code may have changed since."""
+    try:
+        edited_values = schema.read(edited)
+    except UsageError as error:
+        raise UsageError(
+            f"{error} If the code has changed since, mend or delete that line."
+        ) from None
+    saved_values: dict[str, Any] = {}
+    for entry in (entry for entry in saved if entry.key in schema.hints):
+        try:
+            saved_values |= schema.read([entry])
+        except UsageError as error:
+            if not any(entry.key in values for values in [edited_values, *given]):
+                raise UsageError(f"{error} Give another in --{entry.key}.") from None
+    return saved_values, edited_values
 
 
 def keep_for_task(defaults: list[Entry], task_name: str | None) -> list[Entry]:
@@ -166,26 +196,6 @@ def _folder_of_slurm_job() -> str | None:
     return None
 
 
-def _saved_entries(run_dir: Path) -> list[Entry]:
-    if os.path.exists(run_dir / "config.yaml"):
-        return split_file(run_dir / "config.yaml", GROUPS)
-    if os.path.isfile(run_dir):
-        raise UsageError(f"output_dir {run_dir} is a file, not a folder.")
-    if os.path.exists(run_dir / "model.pt"):
-        raise UsageError(f"{run_dir} is a checkpoint. Give its run's folder, or use --init_from.")
-    if inner := next(run_dir.glob("*/starts.jsonl"), None):
-        raise UsageError(
-            f"output_dir {run_dir} holds runs, but is none. Give one of them, such as "
-            f"{inner.parent}, or a new folder."
-        )
-    if any(run_dir.glob("checkpoints/step_*")):
-        raise UsageError(
-            f"{run_dir} has checkpoints but no config.yaml. Restore it (each checkpoint's "
-            "meta.json has the settings), or use another --output_dir."
-        )
-    return []
-
-
 def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for layer in layers:
@@ -196,22 +206,13 @@ def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _check(config: Config, schema: Schema) -> None:
+def _check(config: Config) -> None:
     if config.steps is None and config.epochs is None:
         raise UsageError("the run has no length. Give --steps or --epochs.")
     if config.unfreeze_at and not config.freeze:
         raise UsageError("--unfreeze_at needs the parts that are frozen until then, in --freeze.")
     check_choice("tracker.name", config.tracker.name, ["none", *list_trackers()])
     config.task.check()
-    values = schema.values(config)
-    for key in FIXED_FOR_A_RUN:
-        if key in config.saved and values.get(key) != config.saved[key]:
-            raise UsageError(
-                f"{config.output_dir} holds a run with {key} {show(config.saved[key])}, not "
-                f"{show(values.get(key))}. Leave --{key} out to resume it, or use another "
-                f"--output_dir for a new run (--init_from {config.output_dir} starts it from these "
-                "weights)."
-            )
     if config.init_from:
         path = Path(os.path.expanduser(config.init_from))
         if not config.saved and not path.exists():
@@ -219,6 +220,31 @@ def _check(config: Config, schema: Schema) -> None:
         config.init_from = os.path.abspath(path)
         if not config.saved:
             _inherit(config, Path(config.init_from))
+
+
+def _check_resume(config: Config, values: dict[str, Any]) -> None:
+    if config.branch_from != config.saved["branch_from"]:
+        raise UsageError(
+            f"{config.output_dir} already holds a run. A branch needs an --output_dir of its own; "
+            "to resume this one, leave --branch_from out."
+        )
+    for key in FIXED_FOR_A_RUN:
+        if key in config.saved and values.get(key) != config.saved[key]:
+            undo = f"Leave --{key} out" if key in config.given else "Undo that in its config.yaml"
+            raise UsageError(
+                f"{config.output_dir} holds a run with {key} {show(config.saved[key])}, not "
+                f"{show(values.get(key))}. {undo} to resume it, or use another --output_dir for a "
+                f"new run (--init_from {config.output_dir} starts it from these weights)."
+            )
+
+
+def _check_branch(config: Config, values: dict[str, Any]) -> None:
+    for key in (*FIXED_FOR_A_RUN, "init_from"):
+        if key != "seed" and key in config.saved and values.get(key) != config.saved[key]:
+            raise UsageError(
+                f"a branch goes on with its parent's {key}, which is {show(config.saved[key])}. "
+                f"Leave --{key} out, or start afresh with --init_from and no --branch_from."
+            )
 
 
 def _inherit(config: Config, weights: Path) -> None:

@@ -5,78 +5,98 @@ python compare.py runs/sweep --csv results.csv
 """
 
 import argparse
-import json
-import os
 import statistics
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from tabulate import tabulate
 
+from results import Run, find_runs, read_run
 from utils.errors import UsageError, missing_path
 from utils.files import new_output
-from utils.runs import flatten, is_live, resolve_checkpoint
-from utils.settings import show
 from utils.spreadsheets import write_csv
 
 REPEATS = ("seed", "task.fold")
 # A run works these out from its training data, so they differ a little among folds.
 FOLLOW_THE_FOLD = ("task.mean", "task.std", "scheduler.warmup_steps")
-WITHOUT_EFFECT = (
-    *("device", "parallel", "num_workers", "num_threads", "timeout_minutes", "logger_rank"),
-    *("log_every", "save_every", "save_minutes", "keep_checkpoints", "background_save"),
-    *("stdout_only", "tracker.name", "tracker.project", "task.data_dir"),
-)
-
-
-@dataclass
-class Run:
-    name: str
-    state: str
-    progress: dict[str, Any]
-    settings: dict[str, str]
-
-    @property
-    def is_finished(self) -> bool:
-        return self.state in ("done", "stopped early")
-
-
-def find_runs(root: Path) -> Iterator[Path]:
-    for folder, below, files in os.walk(root):
-        below[:] = sorted((name for name in below if name[0] != "."), key=lambda n: (len(n), n))
-        if "starts.jsonl" in files:
-            below.clear()
-            yield Path(folder)
-
-
-def read_run(folder: Path, root: Path) -> Run:
-    name = str(folder.relative_to(root)) if folder != root else folder.name
-    meta = resolve_checkpoint(folder / "checkpoints/latest") / "meta.json"
-    try:
-        saved = flatten(yaml.safe_load((folder / "config.yaml").read_bytes()))
-        progress = json.loads(meta.read_bytes())["progress"] if meta.exists() else {}
-    except (OSError, ValueError, LookupError, AttributeError, yaml.YAMLError) as error:
-        print(f"warning: cannot read {folder}: {error}", file=sys.stderr)
-        return Run(name, "UNREADABLE", {}, {})
-    settings = {key: show(value) for key, value in saved.items() if key not in WITHOUT_EFFECT}
-    state = "RUNNING" if is_live(folder) else progress.get("outcome") or "UNFINISHED"
-    return Run(name, state, progress, settings)
+DATA = "data fingerprint"
 
 
 def differing(runs: list[Run]) -> list[str]:
     readable = [run.settings for run in runs if run.settings]
     keys = dict.fromkeys(key for settings in readable for key in settings)
-    if any(settings.get("task.folds", "null") != "null" for settings in readable):
+    if all(map(has_folds, readable)):
         keys = {key: None for key in keys if key not in FOLLOW_THE_FOLD}
     return [key for key in keys if len({settings.get(key) for settings in readable}) > 1]
 
 
+def has_folds(settings: dict[str, str]) -> bool:
+    return settings.get("task.folds", "null") != "null"
+
+
+def find_groups(runs: list[Run], keys: list[str]) -> list[list[Run]]:
+    """The runs of a group have the same data, metric and settings, but for seed and fold."""
+    groups: list[list[Run]] = []
+    with_data_first = sorted(runs, key=lambda run: run.data is None)
+    for run in (run for run in with_data_first if run.settings):
+        own = next((g for g in groups if all(are_repeats(run, other, keys) for other in g)), None)
+        if own is None:
+            groups.append([run])
+        else:
+            own.append(run)
+    return groups
+
+
+def are_repeats(first: Run, second: Run, keys: list[str]) -> bool:
+    metrics = {run.progress.get("best_metric") for run in (first, second)} - {None}
+    same_settings = shared_settings(first, keys) == shared_settings(second, keys)
+    return same_settings and len(metrics) <= 1 and have_same_data(first, second)
+
+
+def shared_settings(run: Run, keys: list[str]) -> dict[str, str | None]:
+    own = FOLLOW_THE_FOLD if has_folds(run.settings) else ()
+    return {
+        key: None if key in own else run.settings.get(key) for key in keys if key not in REPEATS
+    }
+
+
+def have_same_data(first: Run, second: Run) -> bool:
+    """As far as their checkpoints tell."""
+    if first.settings.get("task.fold") == second.settings.get("task.fold"):
+        return len({first.data, second.data} - {None}) <= 1
+    return len({first.data_before_folds, second.data_before_folds} - {None}) <= 1
+
+
+def without_copies(group: list[Run]) -> list[Run]:
+    """One run for each seed and fold: the one that has come furthest. The others get a note."""
+    twins = defaultdict(list)
+    for run in group:
+        twins[tuple(run.settings.get(key) for key in REPEATS)].append(run)
+    counted = []
+    for runs in twins.values():
+        counted.append(max(runs, key=lambda run: (run.is_finished, run.progress.get("step", 0))))
+        for run in (run for run in runs if run is not counted[-1]):
+            run.notes.append(f"repeats {counted[-1].name}, so not in the mean")
+    return counted
+
+
+def name_the_data(groups: list[list[Run]], keys: list[str]) -> bool:
+    """Add it to the settings, if two groups would otherwise look alike. Says whether it did."""
+    looks = {
+        (*shared_settings(g[0], keys).values(), g[0].progress.get("best_metric")) for g in groups
+    }
+    if len(looks) == len(groups):
+        return False
+    for group in groups:
+        for run in group:
+            run.settings[DATA] = group[0].data_before_folds or group[0].data or ""
+    return True
+
+
 def list_runs(runs: list[Run], keys: list[str]) -> Iterator[dict[str, Any]]:
+    has_notes = any(run.notes for run in runs)
     for run in runs:
         yield {
             "run": run.name,
@@ -86,26 +106,26 @@ def list_runs(runs: list[Run], keys: list[str]) -> Iterator[dict[str, Any]]:
             "best": run.progress.get("best_value"),
             "best step": run.progress.get("best_step"),
             **{key: run.settings.get(key) for key in keys},
+            **({"notes": "; ".join(run.notes)} if has_notes else {}),
         }
 
 
-def group_runs(runs: list[Run], keys: list[str]) -> Iterator[dict[str, Any]]:
-    """Unfinished runs are counted apart, and stay out of the mean."""
-    keys = [key for key in keys if key not in REPEATS]
-    groups = defaultdict(list)
-    for run in (run for run in runs if run.settings):
-        groups[tuple(run.settings.get(key) for key in keys)].append(run)
-    for values, members in groups.items():
-        scored = [r.progress for r in members if r.is_finished and r.progress["best_metric"]]
-        bests = [progress["best_value"] for progress in scored]
-        yield {
-            **dict(zip(keys, values, strict=True)),
-            "metric": scored[0]["best_metric"] if scored else None,
-            "mean": statistics.fmean(bests) if bests else None,
-            "std": statistics.stdev(bests) if bests[1:] else None,
-            "count": len(bests),
-            "unfinished": sum(not run.is_finished for run in members),
-        }
+def summarize_group(group: list[Run], keys: list[str]) -> dict[str, Any]:
+    """Each run counts in one of the last four columns. Only `count` is in the mean."""
+    counted = without_copies(group)
+    finished = [run.progress for run in counted if run.is_finished]
+    scored = [progress for progress in finished if progress["best_value"] is not None]
+    bests = [progress["best_value"] for progress in scored]
+    return {
+        **shared_settings(group[0], keys),
+        "metric": scored[0]["best_metric"] if scored else None,
+        "mean": statistics.fmean(bests) if bests else None,
+        "std": statistics.stdev(bests) if bests[1:] else None,
+        "count": len(bests),
+        "unfinished": len(counted) - len(finished),
+        "no result": len(finished) - len(scored),
+        "copies": len(group) - len(counted),
+    }
 
 
 def print_table(rows: list[dict[str, Any]]) -> None:
@@ -120,11 +140,15 @@ def main(arguments: argparse.Namespace) -> None:
     if not runs:
         raise UsageError(f"{arguments.folder} holds no runs.")
     keys = differing(runs)
-    each, groups = list(list_runs(runs, keys)), list(group_runs(runs, keys))
+    groups = find_groups(runs, keys)
+    if name_the_data(groups, keys):
+        keys.append(DATA)
+    means = [summarize_group(group, keys) for group in groups]
+    each = list(list_runs(runs, keys))
     print_table(each)
-    if len(groups) < len(each):
-        print_table(groups)
-    for output, rows in [(arguments.csv, groups), (arguments.runs_csv, each)]:
+    if len(means) < len(each):
+        print_table(means)
+    for output, rows in [(arguments.csv, means), (arguments.runs_csv, each)]:
         if output:
             with new_output(output) as path, path.open("w", encoding="utf-8", newline="") as file:
                 write_csv(rows, file)

@@ -111,6 +111,11 @@ class Config:
     """The length in updates."""
     check: bool = False
     """Train nothing, but look for all that would stop or corrupt the run. It needs no GPU."""
+    branch_from: str | None = field(default=None, kw_only=True)
+    """Start a new run at this checkpoint, with its optimizer, step, place in the data and
+    settings. The parent stays as it is. A run folder stands for its best checkpoint."""
+    accept_changes: bool = field(default=False, kw_only=True)
+    """Use a checkpoint though today's code or data gives other results than it stored."""
     stop_at: Count | None = None
     """Save and exit after this step, without changing the schedule."""
     overfit: Count | None = field(default=None, kw_only=True)
@@ -131,6 +136,9 @@ class Config:
     unreadable: Literal["skip", "stop"] = "skip"
     """For a broken sample, such as a truncated image. skip names and counts it, trains on the
     next one in its place, and evaluates without it."""
+    nonfinite: Literal["stop", "skip"] = field(default="stop", kw_only=True)
+    """For a gradient that is NaN or infinite, which is never applied. stop saves the step before
+    and names the samples. skip drops that update, and counts it."""
 
     eval_every: Count | None = None
     """Steps between evaluations. null: about an epoch. The last step always evaluates."""
@@ -146,6 +154,8 @@ class Config:
     they go to the files alone, and the progress bar shows the loss."""
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints stay. The best stays too."""
+    keep_every: Count | None = field(default=None, kw_only=True)
+    """Save at each multiple of this step, and never prune those checkpoints. null: none."""
     background_save: bool = True
     """Write checkpoints while training goes on. It keeps a copy of the state in CPU memory, and
     so is never done under fsdp."""
@@ -157,7 +167,8 @@ class Config:
 
     init_from: str | None = None
     """Start from the weights of a run (its best), a checkpoint, or a .pt, .pth or .safetensors
-    file. Step and optimizer start afresh. Ignored once the run has a checkpoint of its own."""
+    file. It takes the moving average if that was evaluated. Step and optimizer start afresh.
+    Ignored once the run has a checkpoint of its own."""
     weight_init: WeightInit = "default"
     """default keeps the model's own. Pretrained and loaded weights are never overwritten."""
     dropout: Share | None = None
@@ -218,7 +229,8 @@ class Config:
     command: str | None = field(default=None, init=False, repr=False)
 
 
-# A resume refuses another value for these, as the result would be neither run.
+# A resume refuses another value for these, as the result would be neither run. A branch may take
+# another seed.
 FIXED_FOR_A_RUN = (
     *("seed", "overfit", "optimizer.name", "task.name", "task.model", "task.tokenizer"),
     *("task.folds", "task.fold", "task.split_seed", "task.val_fraction"),
@@ -234,5 +246,26 @@ OF_THE_MACHINE = (
     "task.cache_side",
 )
 
+# All that those scripts take as flags, beside the task's settings and what their own code reads.
+FOR_AFTER_TRAINING = (
+    *("device", "precision", "deterministic", "tf32", "num_workers", "num_threads", "seed"),
+    *("eval_batch_size", "micro_batch_size", "unreadable", "accept_changes"),
+    *("dist_url", "timeout_minutes", "quiet"),
+)
+
+# These change no result, so compare.py averages over them.
+WITHOUT_EFFECT = (
+    *("device", "parallel", "num_workers", "num_threads", "timeout_minutes", "logger_rank"),
+    *("log_every", "save_every", "save_minutes", "keep_checkpoints", "keep_every"),
+    *("background_save", "stdout_only", "tracker.name", "tracker.project", "task.data_dir"),
+    *("branch_from", "nonfinite"),
+)
+
+# Data that has moved is the same data, if its fingerprint holds.
+PLACES_OF_THE_DATA = ("task.data", "task.val_data", "task.image_dir")
+
 # These belong to one start, and are left out of the run folder's config.yaml.
-NOT_SAVED = ("output_dir", "check", "stop_at", "accumulation_steps", "dist_url", "quiet", "profile")
+NOT_SAVED = (
+    *("output_dir", "check", "accept_changes", "stop_at", "accumulation_steps", "dist_url"),
+    *("quiet", "profile"),
+)

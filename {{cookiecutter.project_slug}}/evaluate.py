@@ -25,7 +25,7 @@ from PIL import Image
 
 from config import Config
 from tasks.base import choose_best_metric
-from trained import Trained, open_run
+from trained import Trained, find_changed_result, open_run
 from utils.errors import UsageError, check_choice
 from utils.evaluation import evaluate, split_and_metric
 from utils.exits import run_and_exit
@@ -43,19 +43,30 @@ def choose_dataset(run: Trained, cfg: Config, split: str | None) -> tuple[str, A
         return split, task.build_dataset(split)
 
     split, _ = split_and_metric(choose_best_metric(task, cfg.best_metric)[0], splits)
-    trained_on = run.meta["progress"]["data"].get(split)
     if "task.data" in cfg.given:
         with contextlib.suppress(UsageError):
-            if task.fingerprint(dataset := task.build_dataset(split)) == trained_on:
+            dataset = task.build_dataset(split)
+            if task.fingerprint(dataset) == run.meta["progress"]["data"].get(split):
                 log.info("This is the run's own data, so its validation split is scored.")
                 return split, dataset
         return "other", task.build_other_dataset()
-    dataset = task.build_dataset(split)
-    if task.fingerprint(dataset) != trained_on:
-        log.warning("The validation data is no longer what the run had (%s).", trained_on)
     if len(splits) > 1:
         log.info("Scoring %s. --split takes any of: %s.", split, ", ".join(splits))
-    return split, dataset
+    return split, task.build_dataset(split)
+
+
+def warn_of_changes(run: Trained, split: str, dataset: Any) -> None:
+    """The score of a validation split will pass for the run's own."""
+    splits = run.task.validation_splits()
+    if split not in splits:
+        return
+    trained_on = run.meta["progress"]["data"].get(split)
+    if run.task.fingerprint(dataset) != trained_on:
+        log.warning("The validation data is no longer what the run had (%s).", trained_on)
+        return
+    first_set = dataset if split == splits[0] else run.task.build_dataset(splits[0])
+    if change := find_changed_result(run, first_set):
+        log.warning("The data, the code or a setting is not what the run had: %s.", change)
 
 
 def save_picture(picture: Image.Image, file: Path) -> None:
@@ -70,6 +81,7 @@ def save_picture(picture: Image.Image, file: Path) -> None:
 def main(arguments: Namespace, cfg: Config) -> int:
     run = open_run(arguments, cfg, needs_data=True)
     name, dataset = choose_dataset(run, cfg, arguments.split)
+    warn_of_changes(run, name, dataset)
     skip = cfg.unreadable == "skip"
     loaders = Loaders(run.task.collate, run.world, cfg.seed, cfg.num_workers, skip_unreadable=skip)
     loader = loaders.evaluation(dataset, cfg.eval_batch_size or cfg.micro_batch_size)

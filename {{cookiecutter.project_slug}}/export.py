@@ -18,6 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from config import Config
@@ -63,6 +64,8 @@ def main(arguments: Namespace, cfg: Config) -> int:
             raise UsageError(
                 f"this model cannot be exported as {arguments.format}: {error}"
             ) from error
+        except SafetensorError as error:  # it stands for the disk's errors too
+            raise UsageError(f"cannot write {arguments.output}: {error}.") from error
         batch = export.make_batch(3)
         expected = export.module(batch)
         difference = float((loaded(batch) - expected).abs().max())

@@ -31,6 +31,14 @@ def settings_in_use(cfg: Config) -> Iterator[tuple[str, str]]:
         yield "--scheduler.name plateau", "after_evaluation"
     if cfg.optimizer.name not in ("adamw", "sgd"):
         yield f"--optimizer.name {cfg.optimizer.name}", "choose_recipe"
+    if cfg.branch_from:
+        yield "--branch_from", "find_start"
+    if cfg.keep_every:
+        yield "--keep_every", "create_saver"
+    if cfg.nonfinite == "skip":
+        yield "--nonfinite skip", "create_guard"
+    if cfg.best_metric != cfg.saved.get("best_metric", cfg.best_metric):
+        yield "a new --best_metric on a resume", "revise_progress"
 
 
 def check_loop(loop: Path, cfg: Config) -> None:

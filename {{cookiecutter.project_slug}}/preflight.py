@@ -23,9 +23,12 @@ import torch
 
 from config import Config
 from contract.checks import check_task
+from contract.probe import build_probe
 from contract.state import Recording, check_resume, record
+from resuming import create_reference, note_changes
 from tasks.base import find_task_class
-from utils.checkpoint import list_checkpoints, read_meta
+from utils.checkpoint import load_checkpoint
+from utils.checkpoint_files import checkpoints_by_step, find_damage, list_checkpoints
 from utils.data import plan_batches
 from utils.distributed import end_training, pick_device
 from utils.errors import RunError, UnreadableSample, UsageError
@@ -33,6 +36,7 @@ from utils.launcher import Launch, find_launcher
 from utils.logs import init_logger
 from utils.resume import Progress
 from utils.runs import unlock_run_dirs
+from utils.saved_run import SavedRun, pick_checkpoint
 from utils.signals import EXIT_STATUS, stop_signals
 
 log = logging.getLogger("preflight")
@@ -56,6 +60,7 @@ def check_run(cfg: Config, train: Callable[[Config], int]) -> int:
     init_logger(stdout_only=True, quiet=cfg.quiet)
     problems: dict[str, None] = {}
     checks = [check_batches(cfg), check_data(cfg), check_contract(cfg), check_trial(cfg, train)]
+    checks.append(check_checkpoint(cfg))
     for findings in checks:
         try:
             for problem in findings:
@@ -150,22 +155,44 @@ def check_trial(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
             shutil.rmtree(Path(folder, "run"))
             yield from _make_the_second_step_twice(cfg, train, Path(folder), whole_splits=True)
         trial = list_checkpoints(Path(folder, "run/checkpoints"))[-1]
-        size, meta = _bytes_in(trial), read_meta(trial)
+        size = _bytes_in(trial)
 
     earlier = list_checkpoints(run_dir / "checkpoints")
     # Beside those that are kept: the best, and the one that is being written.
-    needed, free = (
-        size * max(1, cfg.keep_checkpoints + 2 - len(earlier)),
-        shutil.disk_usage(disk).free,
-    )
+    milestones = (cfg.steps or 0) // cfg.keep_every if cfg.keep_every else 0
+    needed = size * max(1, cfg.keep_checkpoints + milestones + 2 - len(earlier))
+    free = shutil.disk_usage(disk).free
     room = f"checkpoints of {size / 1e6:,.1f} MB need {needed / 1e6:,.1f} MB"
     room += f", and {disk} has {free / 1e6:,.0f} MB free"
     if needed > free:
         yield f"{room}. Lower --keep_checkpoints, or use another --output_dir."
     else:
         log.info("That worked; %s.", room)
-    if earlier:
-        Progress(**read_meta(earlier[-1])["progress"]).check_data(meta["progress"]["data"])
+
+
+def check_checkpoint(cfg: Config) -> Iterator[str]:
+    """Whether the one that the run would go on from fits today's data and code."""
+    directory = Path(cfg.output_dir or "", "checkpoints")
+    own = checkpoints_by_step(directory).values() if cfg.output_dir else []
+    checkpoint = next((folder for folder in reversed([*own]) if not find_damage(folder)), None)
+    if checkpoint is None and own:
+        yield f"every checkpoint in {directory} is damaged."
+    if not own and cfg.branch_from:
+        checkpoint = pick_checkpoint(Path(cfg.branch_from))
+    if checkpoint is None:
+        return
+
+    cfg = copy.deepcopy(cfg)
+    device = pick_device("cpu" if _tries_on_cpu(cfg) else cfg.device, Launch())
+    with _mute_tasks():
+        probe = build_probe(cfg.task, device, cfg.seed)
+    task, val_sets = probe.task, dict(probe.datasets)
+    progress = Progress.of(SavedRun(checkpoint))
+    progress.check_data({split: task.fingerprint(data) for split, data in val_sets.items()})
+    load_checkpoint(checkpoint, {"model": probe.model, "task": task, **task.extra_state()})
+    train_set = val_sets.pop("train")
+    reference = create_reference(cfg, task, probe.model, train_set, val_sets)
+    note_changes(cfg, checkpoint, progress, reference)
 
 
 def _make_the_second_step_twice(
@@ -221,7 +248,7 @@ def _trial_settings(cfg: Config, folder: Path, whole_splits: bool) -> Config:
     trial.logger_rank = trial.num_workers = 0
     trial.quiet = trial.stdout_only = True
     trial.tracker.name = "none"
-    trial.patience = None
+    trial.patience = trial.branch_from = trial.keep_every = None
     trial.saved = {}
     if whole_splits:
         trial.check = False

@@ -1,27 +1,29 @@
 """The command line of the scripts that take a finished run. Imports no torch."""
 
 import argparse
-import json
+import ast
 import os
 import signal
+import sys
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from cli import GROUPS, refuse
-from config import OF_THE_MACHINE, Config
+from config import FOR_AFTER_TRAINING, OF_THE_MACHINE, PLACES_OF_THE_DATA, Config
+from saved_settings import as_entries
 from tasks.settings import find_settings_class
-from utils.entries import Entry, split_flags
-from utils.errors import UsageError
-from utils.runs import flatten, pick_checkpoint
-from utils.settings import Schema, show
+from utils.checkpoint_files import OpenCheckpoint, damaged
+from utils.entries import split_flags
+from utils.errors import UsageError, unknown
+from utils.saved_run import hold_checkpoint
+from utils.settings import Schema
 
 
 def run_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description,
-        epilog="train.py's settings work too, after the rest: --device, --seed and so on.",
+        epilog="After the rest, train.py's settings for the machine and the data work too, such\n"
+        "as --device, --precision, --eval_batch_size, --seed and --task.data.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -40,36 +42,58 @@ def parse_run_command(parser: argparse.ArgumentParser) -> tuple[argparse.Namespa
     """The script's own arguments with `checkpoint`, and its settings under the flags."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is nothing to save
     arguments, flags = parser.parse_known_args()
+    script = getattr(sys.modules["__main__"], "__file__", None)
     try:
-        arguments.checkpoint, config = open_checkpoint(arguments.run, flags)
+        arguments.held = hold_checkpoint(Path(os.path.expanduser(arguments.run)))
+        read_by_script = settings_read_in(Path(script)) if script else set()
+        config = read_settings(arguments.held, flags, read_by_script, options=vars(arguments))
     except UsageError as error:
         refuse(error)
+    arguments.checkpoint = arguments.held.folder
     return arguments, config
 
 
-def open_checkpoint(run: Path | str, flags: list[str]) -> tuple[Path, Config]:
-    """The run's best checkpoint, or the one that `run` is, and its settings under the flags."""
+def read_settings(
+    checkpoint: OpenCheckpoint,
+    flags: list[str],
+    also_allowed: Collection[str] = (),
+    options: Collection[str] = (),
+) -> Config:
+    """The checkpoint's, under the flags. `options` are the script's own, for suggestions."""
     try:
-        checkpoint = pick_checkpoint(Path(os.path.expanduser(run)))
-        saved = flatten(json.loads((checkpoint / "meta.json").read_bytes())["settings"])
-        schema = Schema(Config, GROUPS | {"task": find_settings_class(saved["task.name"])})
-    except UsageError:
-        raise
-    except (ValueError, KeyError) as error:
-        raise UsageError(f"a meta.json in {run} is damaged: {error!r}") from error
-    keys = [key for key in saved if key in schema.hints and key not in OF_THE_MACHINE]
-    given = schema.read(split_flags(flags))
+        settings = checkpoint.meta["settings"]
+        task = find_settings_class(settings["task"]["name"])
+    except (LookupError, TypeError) as error:
+        raise damaged(checkpoint.folder / "meta.json", repr(error)) from error
+    schema = Schema(Config, GROUPS | {"task": task})
+
+    of_the_task = [key for key in schema.hints if key.startswith("task.")]
+    allowed = [key for key in of_the_task if key.removeprefix("task.") not in task.TRAINING_ONLY]
+    allowed += [key for key in schema.hints if key in (*FOR_AFTER_TRAINING, *also_allowed)]
+    entries = split_flags(flags)
+    for key in (entry.key for entry in entries if entry.key not in allowed):
+        if key in schema.hints or key == "config":
+            hint = " Did you mean --eval_batch_size?" if key == "batch_size" else ""
+            raise UsageError(f"--{key} is for train.py, and would do nothing here.{hint}")
+        if f"task.{key}" in allowed:
+            raise UsageError(f"unknown setting {key!r}. Did you mean 'task.{key}'?")
+        raise unknown("setting", key, [*allowed, *(set(options) - {"run", "held"})])
+    given = schema.read(entries)
+
+    left_behind = list(OF_THE_MACHINE)
     if "task.data" in given:  # these pointed into the old data
-        keys = [key for key in keys if key not in ("task.val_data", "task.image_dir")]
-    own = schema.read(Entry(key, [_as_word(saved[key])], f"{checkpoint}: ") for key in keys)
+        left_behind += PLACES_OF_THE_DATA
+    saved = as_entries(settings, checkpoint.folder)
+    own = schema.read(e for e in saved if e.key in schema.hints and e.key not in left_behind)
     config = schema.build(own | given)
     config.given = set(given)
-    return checkpoint, config
+    return config
 
 
-def _as_word(value: Any) -> str:
-    return (
-        yaml.safe_dump(value, default_flow_style=True)
-        if isinstance(value, list | dict)
-        else show(value)
-    )
+def settings_read_in(script: Path) -> set[str]:
+    """Each `cfg.NAME` in its code, so that a script can take a setting of the user's own."""
+    return {
+        node.attr
+        for node in ast.walk(ast.parse(script.read_bytes()))
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("cfg", "config")
+    }

@@ -1,22 +1,27 @@
 """The stages of train.py that are the same for every method: processes, files and the exit."""
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from cli import settings_to_save
 from config import Config
-from tasks.base import Task
+from contract.reference import Reference
+from resuming import is_new_branch
+from tasks.base import JointTask, Task
+from utils.branching import copy_checkpoints
 from utils.checkpoint import Stateful
+from utils.culprits import Culprits
 from utils.data import BatchPlan, plan_batches
 from utils.distributed import NoOp, World, agree_on_step, init_training, run_on_rank
 from utils.loading import Loaders
 from utils.logs import init_logger
+from utils.nonfinite import Guard
 from utils.parallel import choose_parallel
 from utils.reporting import Reporter
 from utils.resume import Progress
 from utils.runs import create_run_dir, record_start
+from utils.saved_run import SavedRun
 from utils.saving import Saver
 from utils.signals import EXIT_STATUS, StopRequest
 
@@ -61,9 +66,10 @@ def create_loaders(cfg: Config, task: Task, world: World, parallel: str) -> Load
 
 
 def open_run_folder(
-    cfg: Config, world: World, progress: Progress, total_steps: int
+    cfg: Config, world: World, checkpoint: Path | None, progress: Progress, total_steps: int
 ) -> tuple[Path, Any]:
     """The run folder, and the Reporter that writes there. Only the logging rank has a real one."""
+    parent = checkpoint if checkpoint and is_new_branch(cfg, checkpoint) else None
     output_dir = Path(cfg.output_dir) if cfg.output_dir else None
     run_dir = run_on_rank(cfg.logger_rank, lambda: create_run_dir(output_dir))
     cfg.output_dir = str(run_dir)
@@ -72,23 +78,40 @@ def open_run_folder(
         return run_dir, NoOp()
     settings = settings_to_save(cfg)
     record_start(run_dir, settings, cfg.command)
-    return run_dir, Reporter(run_dir, settings, progress.finished_step, total_steps, cfg.quiet)
+    if parent is None:
+        return run_dir, Reporter(run_dir, settings, progress.finished_step, total_steps, cfg.quiet)
+
+    run = SavedRun(parent)
+    reporter = Reporter(run_dir, settings, -1, total_steps, cfg.quiet)  # which keeps no rows
+    reporter.inherit(row for row in run.rows if row["step"] <= progress.finished_step)
+    copy_checkpoints(run, progress, run_dir / "checkpoints", str(cfg.branch_from))
+    return run_dir, reporter
+
+
+def create_guard(
+    cfg: Config, state: dict[str, Stateful], progress: Progress, culprits: Culprits
+) -> Guard:
+    task = culprits.task
+    changes_in = {
+        "after_update": type(task).after_update is not Task.after_update,
+        "joint_loss": isinstance(task, JointTask),
+    }
+    return Guard(cfg.nonfinite, state, progress, culprits, changes_in)
 
 
 def create_saver(
     cfg: Config,
-    state: Mapping[str, Stateful],
-    progress: Progress,
+    guard: Guard,
+    reference: Reference,
     reporter: Reporter,
     loaders: Loaders,
-    run_dir: Path,
     eval_every: int,
     parallel: str,
 ) -> Saver:
     return Saver(
-        run_dir / "checkpoints",
-        state,
-        progress,
+        Path(cfg.output_dir or "", "checkpoints"),
+        guard.state,
+        guard.progress,
         settings_to_save(cfg),
         reporter,
         loaders,
@@ -97,6 +120,9 @@ def create_saver(
         keep=cfg.keep_checkpoints,
         writer_rank=cfg.logger_rank,
         in_background=cfg.background_save and parallel != "fsdp",
+        keep_every=cfg.keep_every,
+        guard=guard,
+        measure_reference=dict if cfg.check else reference.measure,
     )
 
 
@@ -104,6 +130,8 @@ def conclude(progress: Progress, last_step: int, stop: StopRequest, run_dir: Pat
     """Say how the run has ended, and give the exit status."""
     # No rank exits before the last write is done. A signal may have come in an evaluation.
     _, stop_signal, _ = agree_on_step(0, stop.received)
+    if skipped := progress.history.skipped_updates:
+        log.warning("%d update(s) were skipped, as their gradients were not finite.", skipped)
     if progress.outcome:
         best = progress.describe_best()
         log.info("%s: %s. The run is in %s", progress.outcome.capitalize(), best, run_dir)

@@ -1,6 +1,6 @@
 """Train a model, on one device or on many. `python train.py --help` lists the settings."""
 
-from cli import describe_changes, read_command_line, read_flags
+from cli import read_command_line, read_flags
 from utils.signals import StopRequest
 
 if __name__ == "__main__":
@@ -21,12 +21,21 @@ from torch.optim import Optimizer
 
 from config import Config
 from contract.watch import Watch
-from stages import conclude, create_loaders, create_saver, open_run_folder, start_processes
+from resuming import create_reference, find_start, note_changes, revise_progress
+from stages import (
+    conclude,
+    create_guard,
+    create_loaders,
+    create_saver,
+    open_run_folder,
+    start_processes,
+)
 from tasks.base import Task, choose_best_metric, choose_passes, choose_recipe, create_task
 from utils.checkpoint import Stateful, add_state, check_finite, load_checkpoint
 from utils.clipping import dispatch_clip_grad
+from utils.culprits import Culprits
 from utils.data import SampleStream
-from utils.distributed import agree_on_step, distribute_bn, run_on_rank
+from utils.distributed import agree_on_step, distribute_bn
 from utils.evaluation import evaluate_splits, find_metric, preview
 from utils.exits import run_and_exit
 from utils.init import init_modules
@@ -38,7 +47,7 @@ from utils.parallel import place_model, wrap_model
 from utils.precision import get_autocast, get_loss_scaler, resolve_precision
 from utils.profiling import get_profiler
 from utils.reporting import log_banner, read_last_evaluation
-from utils.resume import Progress, find_checkpoint
+from utils.resume import Progress
 from utils.schedulers import create_scheduler
 from utils.seeding import set_random_seed
 from utils.summary import get_net_params, print_networks
@@ -55,6 +64,7 @@ def load_data(
     val_sets = {split: task.build_dataset(split) for split in task.validation_splits()}
     datasets = {"train": train_set, **val_sets}
     progress.check_data({split: task.fingerprint(data) for split, data in datasets.items()})
+    progress.history.data_before_folds = task.fingerprint_before_folds()
     stream = SampleStream(lambda generator: task.epoch_indices(train_set, generator), cfg.seed)
     if cfg.overfit:
         from utils.overfitting import keep_first_samples
@@ -111,7 +121,7 @@ def build_optimizer_and_scheduler(
 def main(cfg: Config, stop: StopRequest) -> int:
     # ---- Processes ----
     world, parallel, plan = start_processes(cfg)
-    checkpoint, progress = run_on_rank(cfg.logger_rank, lambda: find_checkpoint(cfg.output_dir))
+    checkpoint, progress = find_start(cfg)
 
     # ---- Data ----
     set_random_seed(cfg.seed)  # the same on all ranks, so that they build the same task
@@ -128,14 +138,15 @@ def main(cfg: Config, stop: StopRequest) -> int:
 
     # ---- Length ----
     steps_left = stream.steps_until(cfg.epochs or 0, progress.position, plan.batch_size)
-    total_steps = cfg.steps or progress.step + steps_left
+    total_steps = max(cfg.steps or 0, progress.step + steps_left)
     last_step = min(total_steps, cfg.stop_at or total_steps)
     steps_per_epoch = stream.epoch_length / plan.batch_size
     eval_every = cfg.eval_every or max(1, round(steps_per_epoch))
-    if cfg.eval_at_start and checkpoint is None:
+    if checkpoint:
+        progress = revise_progress(cfg, checkpoint, progress, (best_metric, direction), total_steps)
+    elif cfg.eval_at_start:
         progress.request_evaluation()
-    progress.judge(total_steps, cfg.patience)
-    if progress.outcome or progress.finished_step >= last_step:
+    if (progress.outcome or progress.finished_step >= last_step) and not progress.is_revised:
         log.info("%s has finished step %d. %s", cfg.output_dir, progress.step, progress.advice())
         return 0
 
@@ -185,18 +196,18 @@ def main(cfg: Config, stop: StopRequest) -> int:
     if ema:
         state["ema"] = ema.module
     add_state(state, task.extra_state())
+    reference = create_reference(cfg, task, model, train_set, val_sets)
     if checkpoint:
-        meta = load_checkpoint(checkpoint, state)
+        meta = load_checkpoint(checkpoint, state, check=False)  # find_start has tested it
         if ema and "ema" not in meta["contents"]:
             ema.set(model)
         log.info("Resuming from %s", checkpoint)
-    for change in describe_changes(cfg):
-        log.warning("Changed setting %s", change)
+        note_changes(cfg, checkpoint, progress, reference)
     watch = Watch(task, state, enabled=not cfg.check)  # warns if the task breaks a rule
     watch.check_data(train_set)
 
     # ---- The run folder: made last, so that a mistake above leaves nothing behind ----
-    run_dir, reporter = open_run_folder(cfg, world, progress, total_steps)
+    run_dir, reporter = open_run_folder(cfg, world, checkpoint, progress, total_steps)
     banner = {
         "precision": precision,
         "batch": plan,
@@ -207,32 +218,33 @@ def main(cfg: Config, stop: StopRequest) -> int:
         "run folder": run_dir,
     }
     log_banner(world, parallel, banner)
-    saver = create_saver(cfg, state, progress, reporter, loaders, run_dir, eval_every, parallel)
+    culprits = Culprits(task, model, train_set, stream, plan, loaders, autocast)
+    guard = create_guard(cfg, state, progress, culprits)  # against gradients that are not finite
+    saver = create_saver(cfg, guard, reference, reporter, loaders, eval_every, parallel)
 
     def update(step: Step, counts: list[float], total_count: float) -> Tensor:
         """One optimizer step. The counts are this rank's micro-batches', and the whole step's."""
+        guard.begin(step)
         for batch, count in passes(wrapped, step, counts, total_count):
             with autocast():
                 loss, terms = task.loss(wrapped, batch, progress.step)
             watch.check_loss(loss, count)
             # A sum over the step's count, never a mean of means. DDP divides by the ranks itself.
             scaler.scale(loss * (world.world_size / total_count if count else 0)).backward()
-            if count:
-                losses.add_sums({"loss": loss, **terms}, count)
+            guard.add_loss({"loss": loss, **terms}, count)
+        if cfg.batch_norm in ("reduce", "broadcast"):
+            distribute_bn(model, cfg.batch_norm)
         if unfreezer:
             unfreezer.after_backward(progress.step)
         scaler.unscale_(optimizer)
         grad_norm = dispatch_clip_grad(parameters, cfg.clip.threshold, cfg.clip.mode)
-        scaler.step(optimizer)
-        scaler.update()
+        guard.step(optimizer, grad_norm)  # as scaler.step and scaler.update
         optimizer.zero_grad()
         scheduler.step()
         progress.step += 1
         progress.position = step.end_position
-        if cfg.batch_norm in ("reduce", "broadcast"):
-            distribute_bn(model, cfg.batch_norm)
         if ema:
-            ema.update(model, progress.step)
+            ema.update(model, progress.step, unless=guard.is_dropped)
         task.after_update(model, progress.step)
         watch.check_state()
         return grad_norm
@@ -240,7 +252,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
     # ---- The loop ----
     profiler = get_profiler(cfg.profile, last_step - progress.step, run_dir, world)
     epoch = progress.position / stream.epoch_length
-    with reporter, saver, profiler:
+    with reporter, guard, saver, profiler:
         while True:
             if progress.owes_evaluation:  # also after a resume, if a signal cut one short
                 results = evaluate_splits(task, evaluated, val_loaders, autocast, stop)
@@ -281,6 +293,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
 
             evaluation_is_due = progress.step % eval_every == 0 or progress.step == total_steps
             if evaluation_is_due or progress.step % cfg.log_every == 0:
+                guard.settle()
                 row = losses.average_stats | {"lr": float(lr), "grad_norm": grad_norm.item()}
                 row |= speed.read() | progress.count_skipped(loaders.skipped)
                 losses.reset()

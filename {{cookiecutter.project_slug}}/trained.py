@@ -1,7 +1,7 @@
 """Open a run's checkpoint as a task and a model, for the other scripts and for notebooks."""
 
-import copy
 import logging
+import os
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,15 +12,18 @@ from typing import Any
 from torch import nn
 
 from cli import as_words
-from config import Config
-from run_cli import open_checkpoint
+from config import PLACES_OF_THE_DATA, Config
+from contract.reference import Reference
+from run_cli import read_settings
 from tasks.base import Task, create_task
-from utils.checkpoint import load_module, read_meta, read_states
-from utils.distributed import World, init_training, pick_device
+from utils.checkpoint import load_item, read_open_states
+from utils.checkpoint_files import OpenCheckpoint
+from utils.distributed import World, gather_objects, init_training, pick_device
 from utils.errors import UsageError, check_choice
 from utils.launcher import Launch, cpus_per_process
 from utils.logs import init_logger
 from utils.precision import get_autocast
+from utils.saved_run import MOST_ATTEMPTS, hold_checkpoint
 from utils.seeding import preserve_rng, set_random_seed
 
 log = logging.getLogger(__name__)
@@ -36,6 +39,8 @@ class Trained:
     world: World
     autocast: Callable[[], AbstractContextManager[Any]]
     config: Config = field(default_factory=Config)
+    raw_weights: dict[str, Any] | None = field(default=None, repr=False)
+    """If the model holds the moving average. They stay on the disk until they are used."""
 
 
 def load(path: Path | str, flags: Sequence[object] = (), weights: str | None = None) -> Trained:
@@ -44,7 +49,8 @@ def load(path: Path | str, flags: Sequence[object] = (), weights: str | None = N
     `flags` are train.py's, such as `["--device", "cpu"]`. `weights` is `model` or `ema`, and by
     default those that were evaluated.
     """
-    checkpoint, cfg = open_checkpoint(path, as_words(flags))
+    checkpoint = hold_checkpoint(Path(os.path.expanduser(path)))
+    cfg = read_settings(checkpoint, as_words(flags))
     alone = Launch()
     world = World(
         rank=0,
@@ -78,41 +84,81 @@ def open_run(arguments: Namespace, cfg: Config, needs_data: bool = False) -> Tra
             raise UsageError(f"{error} If it has moved, give its place as a flag.") from error
     elif world.world_size > 1:
         raise UsageError("this is for one process. Start it with plain python.")
-    return _restore(arguments.checkpoint, cfg, world, arguments.weights)
+    return _restore(_agree_on_checkpoint(arguments), cfg, world, arguments.weights)
 
 
-def _restore(checkpoint: Path, cfg: Config, world: World, weights: str | None) -> Trained:
-    meta, saved = read_meta(checkpoint), read_states(checkpoint, mmap=True)
+def _agree_on_checkpoint(arguments: Namespace) -> OpenCheckpoint:
+    """Each rank has picked its own, and a live run may have saved a better one in between."""
+    checkpoint = getattr(arguments, "held", None)
+    if checkpoint is None or checkpoint.folder != arguments.checkpoint:
+        checkpoint = OpenCheckpoint(arguments.checkpoint)
+    for _ in range(MOST_ATTEMPTS):
+        if len(set(gather_objects(checkpoint.meta["step"]))) == 1:
+            return checkpoint
+        checkpoint = hold_checkpoint(Path(os.path.expanduser(arguments.run)))
+    raise UsageError(f"the processes see different checkpoints in {arguments.run}. Name one.")
+
+
+def _restore(checkpoint: OpenCheckpoint, cfg: Config, world: World, weights: str | None) -> Trained:
+    folder, saved = checkpoint.folder, read_open_states(checkpoint, mmap=True)
     weights = weights or ("ema" if "ema" in saved else "model")
     check_choice("weights", weights, ["model", "ema"])
     if weights not in saved:
-        raise UsageError(f"{checkpoint} has no moving average, as the run had no --ema_decay.")
-    log.info("Using %s%s", "the moving average in " if weights == "ema" else "", checkpoint)
+        raise UsageError(f"{folder} has no moving average, as the run had no --ema_decay.")
+    log.info("Using %s%s", "the moving average in " if weights == "ema" else "", folder)
 
     set_random_seed(cfg.seed)
     task = create_task(cfg.task)
     task.reopen(saved["task"])
     set_random_seed(cfg.seed)  # as train.py does, for what `setup` draws
     task.setup(world.device)
-    model = task.build_model()
-    load_module(model, saved[weights], f"the model in {checkpoint}")
-    task.load_state_dict(saved["task"])
+    model = task.build_model().to(world.device).eval()
+    load_item(model, saved["model"], f"the model in {folder}")
+    load_item(task, saved["task"], f"the task in {folder}")
     for name, item in task.extra_state().items():
         if name not in saved:
             raise UsageError(
-                f"{checkpoint} holds no {name!r}, which the task's extra_state() names. Use the "
+                f"{folder} holds no {name!r}, which the task's extra_state() names. Use the "
                 "task as it was when it trained."
             )
+        load_item(item, saved[name], f"the {name} in {folder}")
         if isinstance(item, nn.Module):
-            load_module(item, saved[name], f"the {name} in {checkpoint}")
             item.eval()
-        else:
-            item.load_state_dict(copy.deepcopy(saved[name]))  # so that nothing holds the file
+    _check_model(checkpoint, cfg, Reference(task, model, {}))
+    if weights == "ema":
+        load_item(model, saved["ema"], f"the moving average in {folder}")
 
     # 16 bits were chosen for the GPU that trained, and are slow on a laptop's CPU.
     keeps_precision = world.device.type == "cuda" or "precision" in cfg.given
     autocast = get_autocast(
         precision=cfg.precision if keeps_precision else "fp32", device=world.device
     )
-    folder = checkpoint.parent.parent if checkpoint.parent.name == "checkpoints" else checkpoint
-    return Trained(folder, meta, task, model.to(world.device).eval(), world, autocast, cfg)
+    run_dir = folder.parent.parent if folder.parent.name == "checkpoints" else folder
+    raw_weights = saved["model"] if weights == "ema" else None
+    return Trained(run_dir, checkpoint.meta, task, model, world, autocast, cfg, raw_weights)
+
+
+def _check_model(checkpoint: OpenCheckpoint, cfg: Config, reference: Reference) -> None:
+    change = reference.find_changes(checkpoint.meta.get("reference", {})).get("model")
+    if not change:
+        return
+    what = f"since {checkpoint.folder} was saved, {change}."
+    is_meant = any(key.startswith("task.") and key not in PLACES_OF_THE_DATA for key in cfg.given)
+    if not (is_meant or cfg.accept_changes):
+        raise UsageError(f"{what} Undo the change to the code, or go on with --accept_changes.")
+    log.warning("The results are not those of the model that was trained: %s", what)
+
+
+def find_changed_result(run: Trained, val_set: Any) -> str | None:
+    """Whether a few samples of the first validation split still give what the checkpoint stored."""
+    stored = run.meta.get("reference", {})
+    if "val" not in stored:
+        return None
+    weights = None
+    if run.raw_weights:  # the stored result is theirs
+        weights = {key: value.to("cpu", copy=True) for key, value in run.model.state_dict().items()}
+        load_item(run.model, run.raw_weights, "the model")
+    changes = Reference(run.task, run.model, {"val": val_set}).find_changes({"val": stored["val"]})
+    if weights:
+        run.model.load_state_dict(weights)
+    return changes.get("val")

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import struct
 import threading
+import zipfile
 from functools import partial
 
 
@@ -59,7 +61,7 @@ def await_saves():
 
 def in_evaluation(*actions):
     """In the first batch of this start's first evaluation."""
-    return before_call("tasks.classification.task.Classification.evaluate", 1, *actions)
+    return before_call("utils.totals.Totals.add_batch", 1, *actions)
 
 
 def in_start_up(*actions):
@@ -107,3 +109,15 @@ def _kill_in_save(operation):
 
     sys.addaudithook(audit)
     utils.checkpoint.save_checkpoint = save_checkpoint
+
+
+def zero_some_bytes(file):
+    """64 of them, inside the largest tensor of a file from torch.save, which then still loads."""
+    with zipfile.ZipFile(file) as archive:
+        tensors = [member for member in archive.infolist() if "/data/" in member.filename]
+        largest = max(tensors, key=lambda member: member.file_size)
+    with open(file, "r+b") as opened:
+        opened.seek(largest.header_offset + 26)
+        name_and_extra = sum(struct.unpack("<HH", opened.read(4)))
+        opened.seek(name_and_extra, os.SEEK_CUR)
+        opened.write(bytes(64))

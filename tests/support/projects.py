@@ -1,8 +1,10 @@
 """Generate projects, make data for them, and read their runs."""
 
+import csv
 import json
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -107,6 +109,16 @@ def tensorboard_steps(run, tag):
     return [
         event.step for event in EventAccumulator(str(run / "tensorboard")).Reload().Scalars(tag)
     ]
+
+
+def read_tables(project, root):
+    """compare.py's: each run's row by its name, and the rows of the means."""
+    with tempfile.TemporaryDirectory() as folder:
+        each, means = Path(folder, "each.csv"), Path(folder, "means.csv")
+        command = [sys.executable, "compare.py", root, "--runs_csv", each, "--csv", means]
+        subprocess.run(command, cwd=project, check=True, capture_output=True)
+        each, means = (list(csv.DictReader(f.read_text().splitlines())) for f in (each, means))
+    return {row["run"]: row for row in each}, means
 
 
 def files(folder):

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import itertools
+import math
 import random
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
@@ -23,6 +25,7 @@ from utils.loading import preserve_buffers, to_device
 from utils.seeding import seed_cpu, seed_device, set_random_seed
 
 MOST_TRIES = 1000
+MOST_ITEMS_TO_COPY = 100_000
 NOISY_LAYERS = (_BatchNorm, _DropoutNd, nn.MultiheadAttention)
 
 
@@ -96,12 +99,12 @@ class Probe:
             return self.task.evaluate(self.model, batch)
 
 
-def build_probe(settings: TaskSettings, device: torch.device | str = "cpu") -> Probe:
+def build_probe(settings: TaskSettings, device: torch.device | str = "cpu", seed: int = 0) -> Probe:
     """A new task and model. The model is in training mode, but for BatchNorm and dropout."""
-    set_random_seed(0)
+    set_random_seed(seed)
     task = create_task(copy.deepcopy(settings))
     datasets = {split: task.build_dataset(split) for split in ["train", *task.validation_splits()]}
-    set_random_seed(0)
+    set_random_seed(seed)
     task.setup(torch.device(device))
     model = task.build_model().to(device).train()
 
@@ -126,6 +129,25 @@ def without_tf32() -> Iterator[None]:
     finally:
         for backend, allowed in before:
             backend.allow_tf32 = allowed
+
+
+def stand_in(task: Task) -> Task:
+    """A copy with collections and meters of its own, in case `evaluate` gathers results there."""
+    twin = copy.copy(task)
+    vars(twin).update(_copy_of_gatherer(vars(task)))
+    return twin
+
+
+def _copy_of_gatherer(item: Any) -> Any:
+    if isinstance(item, Tensor | np.ndarray):
+        return copy.deepcopy(item) if math.prod(item.shape) <= MOST_ITEMS_TO_COPY else item
+    if isinstance(item, list | set | deque):
+        return copy.copy(item)
+    if isinstance(item, dict) and len(item) <= MOST_ITEMS_TO_COPY:
+        copied = copy.copy(item)
+        copied.update({key: _copy_of_gatherer(value) for key, value in item.items()})
+        return copied
+    return copy.deepcopy(item) if hasattr(item, "reset") else item  # as in torchmetrics
 
 
 def _all_modules(task: Task, model: nn.Module) -> nn.Module:

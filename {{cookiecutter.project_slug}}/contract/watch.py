@@ -1,19 +1,15 @@
 """What a plain run warns of: the faults of `--check` that are cheap to see."""
 
 import contextlib
-import copy
 import logging
-import math
-from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from contract.metrics import check_batch
-from contract.probe import Probe, without_tf32
+from contract.probe import Probe, stand_in, without_tf32
 from contract.randomness import check_samples, describe_own_generator
 from contract.snapshots import (
     GENERATOR,
@@ -35,7 +31,6 @@ from utils.sharding import reshard
 log = logging.getLogger(__name__)
 
 SAMPLES = 4
-MOST_ITEMS_TO_COPY = 100_000
 
 
 class Watch:
@@ -64,7 +59,7 @@ class Watch:
             model = unwrap_model(model)
             size = min(batch_size, SAMPLES)
             with _on_the_side(), without_tf32(), torch.compiler.set_stance("force_eager"):
-                probe = Probe(_stand_in(self.task), model, val_sets)
+                probe = Probe(stand_in(self.task), model, val_sets)
                 problems: dict[str, str] = {}
                 for split in val_sets:
                     problems |= check_batch(probe, split, range(size))
@@ -129,22 +124,3 @@ def _on_the_side() -> Iterator[None]:
     """A task may refuse a batch that the run itself never gives it, and that is no fault."""
     with preserve_rng(), contextlib.suppress(Exception):
         yield
-
-
-def _stand_in(task: Task) -> Task:
-    """A copy with collections and meters of its own, in case `evaluate` gathers results there."""
-    stand_in = copy.copy(task)
-    vars(stand_in).update(_copy_of_gatherer(vars(task)))
-    return stand_in
-
-
-def _copy_of_gatherer(item: Any) -> Any:
-    if isinstance(item, Tensor | np.ndarray):
-        return copy.deepcopy(item) if math.prod(item.shape) <= MOST_ITEMS_TO_COPY else item
-    if isinstance(item, list | set | deque):
-        return copy.copy(item)
-    if isinstance(item, dict) and len(item) <= MOST_ITEMS_TO_COPY:
-        copied = copy.copy(item)
-        copied.update({key: _copy_of_gatherer(value) for key, value in item.items()})
-        return copied
-    return copy.deepcopy(item) if hasattr(item, "reset") else item  # as in torchmetrics

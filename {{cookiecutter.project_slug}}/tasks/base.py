@@ -138,6 +138,14 @@ class Task(ABC):
         """Cheap, and different for different data. A resume refuses a change of it."""
         return f"{len(dataset)} samples"
 
+    def fingerprint_before_folds(self) -> str | None:
+        """In a cross-validation, that of all folds together. compare.py averages by it."""
+        return None
+
+    def locate_samples(self, dataset: Any, indices: list[int]) -> list[str]:
+        """Where each of these training samples comes from, such as its file, for a message."""
+        return []
+
     @classmethod
     def audit(cls, settings: Any) -> Iterator[Exception | str]:
         """For `--check`: read all the data, and yield whatever is wrong with it."""

@@ -15,6 +15,9 @@ class TaskSettings:
     INHERITED: ClassVar[tuple[str, ...]] = ()
     """What the weights depend on. Left open, these follow the weights in `--init_from`."""
 
+    TRAINING_ONLY: ClassVar[tuple[str, ...]] = ()
+    """Settings that evaluate.py and the other scripts refuse, as they would do nothing there."""
+
     name: str = ""
     """The folder under tasks/ that holds the task's task.py, and perhaps its settings.py."""
 

@@ -8,10 +8,8 @@ meta.json    the format version, the step, the objects' names, and whatever the 
 import copy
 import json
 import logging
-import os
-import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -21,17 +19,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from utils.background import BackgroundWriter
+from utils.checkpoint_files import FORMAT_VERSION as FORMAT_VERSION
+from utils.checkpoint_files import OpenCheckpoint, damaged, resolve_checkpoint
+from utils.checkpoint_files import list_checkpoints as list_checkpoints
+from utils.checkpoint_files import read_meta as read_meta
+from utils.checkpoint_files import step_folder as step_folder
 from utils.distributed import gather_objects, get_rank, run_on_rank
 from utils.errors import RunError, UsageError
-from utils.files import sync_folder, synced_file, write_atomically
+from utils.files import sync_folder, synced_file
 from utils.optimizer_state import load_optimizer_state
+from utils.ownership import merge_into, prune
+from utils.ownership import symlink_force as symlink_force
+from utils.ownership import update_links as update_links
 from utils.parallel import plain_key, unwrap_model
-from utils.runs import resolve_checkpoint
 from utils.sharding import gather_state, is_sharded, local_part, shard_like
 
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
 
 
 class Stateful(Protocol):
@@ -61,14 +64,15 @@ def save_checkpoint(
     *,
     best_step: int | None = None,
     keep: int | None = None,
+    spared: Container[int] = (),
     writer_rank: int = 0,
     background: BackgroundWriter | None = None,
 ) -> Path:
     """Save named objects, one of them `model`, as `directory/step_N`. Every rank must call it.
 
-    Then link `latest` to it and `best` to `best_step`, and prune all but the last `keep` and
-    the best. State dicts may hold tensors, numbers, text, None, lists, tuples and plain dicts.
-    With `background`, it returns as soon as the state is copied.
+    Then link `latest` to it and `best` to `best_step`, and prune all but the last `keep`, the
+    best and the `spared` steps. State dicts may hold tensors, numbers, text, None, lists, tuples
+    and plain dicts. With `background`, it returns as soon as the state is copied.
     """
     for item in state.values():
         if isinstance(item, nn.Module):
@@ -82,7 +86,7 @@ def save_checkpoint(
         _write_folder(folder, states, meta)
         update_links(folder, best_step)
         if keep is not None:
-            _prune(folder, keep)
+            prune(folder, keep, spared)
 
     if background is None:
         run_on_rank(writer_rank, lambda: write(states, meta))
@@ -92,75 +96,62 @@ def save_checkpoint(
 
 
 def load_checkpoint(
-    path: Path | str, state: Mapping[str, Stateful], reset_params: bool = False
+    path: Path | str,
+    state: Mapping[str, Stateful],
+    reset_params: bool = False,
+    *,
+    check: bool = True,
 ) -> dict[str, Any]:
     """Load a checkpoint into the named objects, and return its meta.json.
 
     With `reset_params`, only `model` is loaded: optimizer, scheduler and the rest stay fresh.
+    Switch `check` off only if the checksums have just been tested, as `find_checkpoint` does.
     """
-    folder = resolve_checkpoint(path)
-    meta = read_meta(folder)
+    checkpoint = OpenCheckpoint(resolve_checkpoint(path))
     # A rank that needs only its shards reads only those.
     mmap = any(isinstance(item, nn.Module) and is_sharded(item) for item in state.values())
-    saved = (
-        {"model": _read(folder / "model.pt", mmap)} if reset_params else read_states(folder, mmap)
-    )
+    if reset_params:
+        saved = {"model": read_file(checkpoint, "model.pt", mmap, check)}
+    else:
+        saved = read_open_states(checkpoint, mmap, check)
     # Optimizers go first, so that a scheduler has the last word on the learning rate.
     for name, item in sorted(state.items(), key=lambda pair: not isinstance(pair[1], Optimizer)):
-        if name not in saved:
-            if not reset_params:
-                log.warning("%s holds no %r, which therefore starts afresh.", folder, name)
-        elif isinstance(item, Optimizer):
-            load_optimizer_state(item, saved[name])
-        elif isinstance(item, nn.Module):
-            load_module(unwrap_model(item), saved[name], f"the {name} in {folder}")
-        else:
-            item.load_state_dict(copy.deepcopy(saved[name]))  # so that nothing holds the file
-    return meta
+        if name in saved:
+            load_item(item, saved[name], f"the {name} in {checkpoint.folder}")
+        elif not reset_params:
+            log.warning("%s holds no %r, which therefore starts afresh.", checkpoint.folder, name)
+    return checkpoint.meta
 
 
-def symlink_force(target: Path | str, link: Path | str) -> None:
-    """Point `link` at `target`, atomically. `target` is absolute, or relative to the link's folder.
-
-    The link is relative, so the two can move together. Where the file system has no links, it is
-    a text file that holds the target's path; `resolve_checkpoint` follows both kinds.
-    """
-    link = Path(link)
-    relative = os.path.relpath(link.parent / target, link.parent)
-    temporary = link.with_name(f".{link.name}.tmp")
-    temporary.unlink(missing_ok=True)
-    try:
-        temporary.symlink_to(relative, target_is_directory=True)
-    except OSError:
-        write_atomically(link, relative)
+def load_item(item: Stateful, saved: Any, what: str) -> None:
+    if isinstance(item, Optimizer):
+        load_optimizer_state(item, saved)
+    elif isinstance(item, nn.Module):
+        load_module(unwrap_model(item), saved, what)
     else:
-        temporary.replace(link)
-
-
-def step_folder(directory: Path, step: int) -> Path:
-    return directory / f"step_{step:08d}"
-
-
-def list_checkpoints(directory: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted(p for p in directory.glob("step_*") if re.fullmatch(r"step_\d{8,}", p.name))
+        item.load_state_dict(copy.deepcopy(saved))  # so that nothing holds the file
 
 
 def read_states(folder: Path, mmap: bool = False) -> dict[str, Any]:
     """Every saved state dict by its name. With `mmap`, tensors are read only when they are used."""
-    return _read(folder / "trainer.pt", mmap) | {"model": _read(folder / "model.pt", mmap)}
+    return read_open_states(OpenCheckpoint(folder), mmap)
 
 
-def read_meta(folder: Path) -> dict[str, Any]:
-    if not folder.is_dir():
-        raise UsageError(f"there is no checkpoint at {folder}.")
-    meta = json.loads((folder / "meta.json").read_text(encoding="utf-8"))
-    if meta["format_version"] > FORMAT_VERSION:
-        raise UsageError(
-            f"{folder} has checkpoint format {meta['format_version']}, but this code reads up to "
-            f"{FORMAT_VERSION}. Use the newer code that wrote it."
-        )
-    return meta
+def read_open_states(
+    checkpoint: OpenCheckpoint, mmap: bool = False, check: bool = True
+) -> dict[str, Any]:
+    model = read_file(checkpoint, "model.pt", mmap, check)
+    return read_file(checkpoint, "trainer.pt", mmap, check) | {"model": model}
+
+
+def read_file(
+    checkpoint: OpenCheckpoint, name: str, mmap: bool = False, check: bool = True
+) -> dict[str, Any]:
+    path = checkpoint.path(name, check)
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except (OSError, RuntimeError) as error:
+        raise damaged(checkpoint.folder / name, error) from error
 
 
 def check_finite(module: nn.Module, step: int) -> None:
@@ -184,17 +175,6 @@ def _is_finite(value: object) -> bool:
     return bool((own.isfinite() if isinstance(value, nn.Parameter) else own < torch.inf).all())
 
 
-def update_links(latest: Path, best_step: int | None) -> None:
-    best = None if best_step is None else step_folder(latest.parent, best_step)
-    for name, target in [("latest", latest), ("best", best)]:
-        link = latest.with_name(name)
-        if target is None or not target.is_dir() or resolve_checkpoint(link) == target.resolve():
-            continue
-        if link.is_dir() and not link.is_symlink():  # `scp -r` turns links into copies
-            shutil.rmtree(link)
-        symlink_force(target.name, link)
-
-
 def _state_dict(item: Stateful, is_writer: bool) -> Mapping[str, Any]:
     if isinstance(item, nn.Module):
         weights = {plain_key(key): value for key, value in unwrap_model(item).state_dict().items()}
@@ -216,13 +196,6 @@ def load_module(module: nn.Module, weights: Mapping[str, Any], what: str) -> Non
         ) from error
 
 
-def _read(file: Path, mmap: bool) -> dict[str, Any]:
-    try:
-        return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
-    except (OSError, RuntimeError) as error:
-        raise UsageError(f"{file} is missing, damaged or only half copied: {error}") from error
-
-
 def _write_folder(folder: Path, states: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
     temporary, replaced = folder.with_name(".writing"), folder.with_suffix(".replaced")
     others = {name: item for name, item in states.items() if name != "model"}
@@ -240,7 +213,8 @@ def _write_folder(folder: Path, states: Mapping[str, Any], meta: Mapping[str, An
             file.write(json.dumps(meta, indent=2).encode())
         sync_folder(temporary)
         if folder.exists():  # a rename cannot replace a folder; a resume mends a crash in between
-            shutil.rmtree(replaced, ignore_errors=True)
+            if replaced.exists():
+                merge_into(folder, replaced)
             folder.rename(replaced)
         temporary.rename(folder)
         sync_folder(folder.parent)
@@ -249,7 +223,8 @@ def _write_folder(folder: Path, states: Mapping[str, Any], meta: Mapping[str, An
         raise RunError(
             f"could not save {folder}: {_first_cause(error)}. Earlier checkpoints are intact."
         ) from error
-    shutil.rmtree(replaced, ignore_errors=True)
+    if replaced.exists():
+        merge_into(folder, replaced)
 
 
 def _first_cause(error: BaseException) -> BaseException:
@@ -257,12 +232,3 @@ def _first_cause(error: BaseException) -> BaseException:
     if isinstance(error, OSError) or error.__context__ is None:
         return error
     return _first_cause(error.__context__)
-
-
-def _prune(newest: Path, keep: int) -> None:
-    best, trash = resolve_checkpoint(newest.with_name("best")), newest.with_name(".pruning")
-    for folder in list_checkpoints(newest.parent)[: -keep or None]:
-        if folder != newest and folder.resolve() != best:
-            shutil.rmtree(trash, ignore_errors=True)
-            folder.rename(trash)  # so that a half-deleted folder never passes for a checkpoint
-    shutil.rmtree(trash, ignore_errors=True)

@@ -1,8 +1,10 @@
 """A moving average of a model's weights."""
 
+from typing import Any
+
 import torch
 from timm.utils import ModelEmaV3
-from torch import nn
+from torch import Tensor, nn
 
 from utils.sharding import local_part
 
@@ -13,7 +15,18 @@ class MovingAverage(ModelEmaV3):
     def __init__(self, model: nn.Module, decay: float) -> None:
         super().__init__(model, decay, use_warmup=True)
 
+    @torch.no_grad()
+    def update(
+        self, model: nn.Module, step: int | None = None, unless: Tensor | None = None
+    ) -> None:
+        """`unless` is a 0 or 1 on the device. With a 1, the average stays as it is."""
+        share = 1 - self.get_decay(step)
+        self._move_towards(model, share if unless is None else share * (1 - unless))
+
     def apply_update_(self, model: nn.Module, decay: float) -> None:
+        self._move_towards(model, 1 - decay)
+
+    def _move_towards(self, model: nn.Module, share: float | Tensor) -> None:
         """Unlike timm's, it takes shards, moves tied weights once, and keeps a mask's infinity."""
         averages = list(map(local_part, self.module.parameters()))
         values = list(map(local_part, model.parameters()))
@@ -23,4 +36,5 @@ class MovingAverage(ModelEmaV3):
                 values.append(buffer)
             elif own.shape == buffer.shape:  # not a cache that has grown
                 own.copy_(buffer)
-        torch._foreach_lerp_(averages, values, 1 - decay)
+        shares: Any = [share] * len(averages) if isinstance(share, Tensor) else share
+        torch._foreach_lerp_(averages, values, shares)

@@ -159,6 +159,13 @@ class Loaders:
             draws = draws[:1]
         return self._loader(dataset, draws, "load for evaluation", "drop")
 
+    def load(self, dataset: Dataset[Any], draw: Draw) -> Batch:
+        """One training batch, in this process."""
+        batch = _Batches(dataset, self.collate, (self.seed, "load"), "replace")[draw]
+        if isinstance(batch, UsageError):
+            raise batch
+        return batch
+
     def _loader(
         self,
         dataset: Dataset[Any],

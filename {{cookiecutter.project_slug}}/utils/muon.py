@@ -23,6 +23,8 @@ class Muon(Optimizer):
     """
 
     works_on_shards = True
+    found_inf: Tensor | None = None
+    """A 0 or 1 on the device, as torch's fused optimizers take. With a 1, a step does nothing."""
 
     def __init__(
         self,
@@ -44,6 +46,7 @@ class Muon(Optimizer):
             "use_muon": False,
         }
         super().__init__(params, defaults)
+        self.takes_found_inf = fused
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -62,13 +65,20 @@ class Muon(Optimizer):
             state = self.state[parameter]
             if not state:
                 state["momentum_buffer"] = torch.zeros_like(parameter)
-            state["momentum_buffer"].lerp_(parameter.grad, 1 - group["momentum"])
-            nesterov = parameter.grad.lerp(state["momentum_buffer"], group["momentum"])
+            gradient = parameter.grad
+            shrinkage = 1 - group["lr"] * group["weight_decay"]
+            if self.found_inf is not None:
+                gradient = torch.where(self.found_inf.bool(), state["momentum_buffer"], gradient)
+                shrinkage = torch.where(self.found_inf.bool(), 1, shrinkage)
+            state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])
+            nesterov = gradient.lerp(state["momentum_buffer"], group["momentum"])
 
             matrix = whole_tensor(nesterov).flatten(1)  # a convolution has a row for each filter
             update = orthogonalize(matrix).to(parameter.dtype).reshape(parameter.shape)
             scale = ADAMW_UPDATE_RMS * math.sqrt(max(matrix.shape))
-            parameter.mul_(1 - group["lr"] * group["weight_decay"])
+            if self.found_inf is not None:
+                update *= 1 - self.found_inf
+            parameter.mul_(shrinkage)
             parameter.add_(shard_like(update, parameter), alpha=-group["lr"] * scale)
 
     def _step_adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
@@ -88,6 +98,7 @@ class Muon(Optimizer):
             max_exp_avg_sqs=[],
             state_steps=[state["step"] for state in states],
             fused=group["fused"],
+            found_inf=self.found_inf,
             amsgrad=False,
             beta1=group["betas"][0],
             beta2=group["betas"][1],

@@ -7,7 +7,7 @@ import os
 import sys
 import textwrap
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from utils.distributed import NoOp, World, get_rank
 from utils.evaluation import Evaluation
-from utils.files import write_atomically
+from utils.history import drop_rows_after, is_evaluation, read_rows, with_nan
 from utils.logs import FILE_ONLY, add_scalars, add_settings, init_tb_logger
 from utils.runs import flatten
 from utils.tracking import TrackerProcess
@@ -61,7 +61,7 @@ class Reporter:
         self.has_hinted = False
         self.unsent: list[tuple[int, dict[str, float]]] = []
         self.sent_at = time.monotonic()
-        _drop_rows_after(finished_step, run_dir / "metrics.jsonl")
+        drop_rows_after(finished_step, run_dir)
         self.rows = (run_dir / "metrics.jsonl").open("a", encoding="utf-8")
         self.tensorboard = init_tb_logger(
             run_dir / "tensorboard", logger_rank=get_rank(), purge_step=finished_step + 1
@@ -106,6 +106,14 @@ class Reporter:
         """Log one step with the metrics of all its validation splits."""
         metrics = {split: result.metrics for split, result in results.items()}
         self._write_row(step, epoch, train, metrics)
+
+    def inherit(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Begin a branch's metrics and curves with its parent's."""
+        for row in rows:
+            print(json.dumps(row), file=self.rows, flush=True)
+            metrics = {key: value for key, value in with_nan(row).items() if "/" in key}
+            self.unsent.append((row["step"], metrics))
+        self.flush()
 
     def _write_row(
         self,
@@ -190,22 +198,5 @@ def _format(values: Mapping[str, float]) -> str:
 
 def read_last_evaluation(run_dir: Path) -> dict[str, float]:
     """The last row of metrics.jsonl that has validation metrics; empty if there is none."""
-    path = run_dir / "metrics.jsonl"
-    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
-    for row in map(json.loads, reversed(lines)):
-        if any("/" in key and not key.startswith("train/") for key in row):
-            return {key: math.nan if value is None else value for key, value in row.items()}
-    return {}
-
-
-def _drop_rows_after(step: int, path: Path) -> None:
-    if not path.exists():
-        return
-    kept = []
-    for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
-        try:
-            if json.loads(line)["step"] <= step:
-                kept.append(line + "\n")
-        except ValueError:  # cut short by a kill
-            continue
-    write_atomically(path, "".join(kept))
+    evaluations = [row for row in read_rows(run_dir) if is_evaluation(row)]
+    return with_nan(evaluations[-1]) if evaluations else {}

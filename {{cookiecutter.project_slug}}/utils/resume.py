@@ -2,17 +2,19 @@
 
 import logging
 import math
-import tempfile
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
-from utils.checkpoint import list_checkpoints, read_meta, update_links
+from utils.checkpoint_files import Damaged, find_damage, list_checkpoints
 from utils.distributed import gather_objects
 from utils.errors import UsageError
 from utils.evaluation import split_and_metric
+from utils.history import History
+from utils.ownership import adopt_copies, check_output_dir, set_aside, update_links
 from utils.runs import lock_run_dir
+from utils.saved_run import SavedRun
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,18 @@ class Progress:
     outcome: str | None = None
     """`done` or `stopped early`, once the run has ended."""
 
+    def __post_init__(self) -> None:
+        # These are no fields, because meta.json's `progress` has a fixed set of keys.
+        self.history = History()
+        self.is_revised = False
+        """Whether this start has changed what the checkpoint of this step says."""
+
+    @classmethod
+    def of(cls, run: SavedRun) -> Self:
+        progress = cls(**run.progress)
+        progress.history = run.history
+        return progress
+
     @property
     def owes_evaluation(self) -> bool:
         return self.pending_row is not None
@@ -61,37 +75,54 @@ class Progress:
         self.evaluations_since_best += 1
         if not math.isfinite(value):
             return
-        if self.best_value is None or metric != self.best_metric:
-            is_best = True
-        elif direction == "max":
-            is_best = value > self.best_value
-        else:
-            is_best = value < self.best_value
-        if is_best:
+        if metric != self.best_metric:
+            self.forget_best()
+        if self.best_value is None or _is_better(value, self.best_value, direction):
             self.best_metric = metric
             self.best_value = value
             self.best_step = self.step
-            self.evaluations_since_best = 0
+            # Patience and plateaus go by all evaluations, whichever checkpoints were deleted.
+            lost = self.history.lost_best
+            if lost is None or _is_better(value, lost["value"], direction):
+                self.evaluations_since_best = 0
+                self.history.lost_best = None
+        self.history.direction = direction
+
+    def forget_best(self) -> None:
+        """Its checkpoint is never pruned."""
+        self.history.keep(self.best_step)
+        self.history.lost_best = None
+        self.best_metric = self.best_value = self.best_step = None
+        self.evaluations_since_best = 0
 
     def judge(self, total_steps: int, patience: int | None) -> None:
         """Set the outcome by today's settings, which may let a finished run go on."""
-        self.outcome = None
-        if self.finished_step >= total_steps:
+        if self.owes_evaluation:
+            self.outcome = None
+        elif self.step >= total_steps:
             self.outcome = "done"
         elif patience and self.evaluations_since_best >= patience:
             self.outcome = "stopped early"
+        else:
+            self.outcome = None
 
     def count_skipped(self, on_this_rank: set[int]) -> dict[str, float]:
-        """Add the unreadable samples of all ranks, and give their count. Call it on every rank."""
+        """Add all ranks' unreadable samples, and count all that was skipped. All ranks call it."""
         on_all_ranks = gather_objects(on_this_rank)
         self.skipped = sorted(set(self.skipped).union(*on_all_ranks))
-        return {"skipped": len(self.skipped)} if self.skipped else {}
+        counts = {"skipped": len(self.skipped), "skipped_updates": self.history.skipped_updates}
+        return {key: count for key, count in counts.items() if count}
 
     def describe_best(self) -> str:
         if self.best_metric is None:
             return "no evaluation gave a finite result"
         split, metric = split_and_metric(self.best_metric, self.data)
-        return f"best {split}/{metric} {self.best_value:.4f} at step {self.best_step}"
+        best = f"no checkpoint has a {split}/{metric}"
+        if self.best_value is not None:
+            best = f"best {split}/{metric} {self.best_value:.4f} at step {self.best_step}"
+        if lost := self.history.lost_best:
+            best += f" (step {lost['step']} had {lost['value']:.4f}, but its checkpoint is gone)"
+        return best
 
     def advice(self) -> str:
         """For a run that has nothing left to do."""
@@ -113,54 +144,52 @@ class Progress:
         self.data = dict(fingerprints)
 
 
+def _is_better(value: float, other: float, direction: str) -> bool:
+    return value > other if direction == "max" else value < other
+
+
 def find_checkpoint(run_dir: Path | str | None) -> tuple[Path | None, Progress]:
     """Lock the run, if there is one, and find its newest sound checkpoint. Call it on one rank."""
     if run_dir is None or not Path(run_dir).is_dir():
         return None, Progress()
     run_dir = Path(run_dir)
+    check_output_dir(run_dir)
     lock_run_dir(run_dir)
     directory = run_dir / "checkpoints"
-    for replaced in directory.glob("step_*.replaced"):  # left by a crash between two renames
-        if not replaced.with_suffix("").exists():
-            replaced.rename(replaced.with_suffix(""))
+    adopt_copies(directory)
+    newest = _find_newest_sound(directory)
+    if newest is None:
+        return None, Progress()
 
+    run = SavedRun(newest)
+    while (best := run.best_checkpoint) and best != newest and (damage := find_damage(best)):
+        set_aside(best, "damaged", f"is damaged ({damage})")
+        run = SavedRun(newest)
+    update_links(newest, run.progress["best_step"])
+    return newest, Progress.of(run)
+
+
+def _find_newest_sound(directory: Path) -> Path | None:
     damaged: dict[Path, str] = {}
     for folder in reversed(list_checkpoints(directory)):
-        damage = _find_damage(folder)
-        if damage:
+        if damage := find_damage(folder) or _find_damage_in_meta(folder):
             damaged[folder] = damage
             continue
-        _set_aside(damaged)
-        progress = Progress(**read_meta(folder)["progress"])
-        update_links(folder, progress.best_step)
-        return folder, progress
+        for newer, damage in damaged.items():
+            set_aside(newer, "damaged", f"is damaged ({damage})")
+        return folder
     if damaged:
         found = "; ".join(f"{folder.name}: {damage}" for folder, damage in damaged.items())
         raise UsageError(
-            f"every checkpoint in {directory} is damaged ({found}). Restore one, or move that "
-            "folder away to train from the start."
+            f"every checkpoint in {directory} is damaged ({found}). Restore one, or train anew "
+            f"with --config {directory.with_name('config.yaml')} and another --output_dir."
         )
-    return None, Progress()
+    return None
 
 
-def _set_aside(damaged: Mapping[Path, str]) -> None:
-    for folder, damage in damaged.items():
-        new_name = tempfile.mkdtemp(prefix=f"{folder.name}.damaged-", dir=folder.parent)
-        folder.replace(new_name)
-        log.warning("%s is damaged (%s); moved it to %s.", folder, damage, Path(new_name).name)
-
-
-def _find_damage(folder: Path) -> str | None:
-    name = "meta.json"
+def _find_damage_in_meta(folder: Path) -> str | None:
     try:
-        Progress(**read_meta(folder)["progress"])
-        for name in ("model.pt", "trainer.pt"):
-            # torch.save writes checksums, but torch.load does not test them.
-            with zipfile.ZipFile(folder / name) as archive:
-                if archive.testzip() is not None:
-                    return f"{name}: wrong checksum"
-    except (UsageError, PermissionError) as error:  # intact, but too new or not readable
-        raise UsageError(str(error)) from error
-    except Exception as error:  # a broken archive can raise nearly anything
-        return f"{name}: {error}"
+        Progress.of(SavedRun(folder))
+    except (Damaged, TypeError) as error:
+        return f"meta.json: {error.__cause__ or error!r}"
     return None

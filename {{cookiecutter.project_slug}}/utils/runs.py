@@ -20,8 +20,12 @@ from typing import Any
 import yaml
 from safetensors import SafetensorError, safe_open
 
-from utils.errors import UsageError, missing_path
+from utils.checkpoint_files import checkpoints_by_step
+from utils.checkpoint_files import resolve_checkpoint as resolve_checkpoint
+from utils.errors import UsageError
 from utils.files import write_atomically
+from utils.ownership import NONE_YET, check_output_dir
+from utils.saved_run import pick_checkpoint as pick_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +42,12 @@ def create_run_dir(path: Path | None = None, root: Path = Path("runs")) -> Path:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot create {path or root}: {error.strerror}.") from error
+    check_output_dir(path)
     lock_run_dir(path)
+    (path / "starts.jsonl").open("a").close()  # first of all, as it marks the folder as a run
+    if not checkpoints_by_step(path / "checkpoints"):
+        (path / "checkpoints").mkdir(exist_ok=True)
+        (path / "checkpoints" / NONE_YET).touch()
     return path
 
 
@@ -90,33 +99,10 @@ def is_live(run_dir: Path) -> bool:
     return False
 
 
-def resolve_checkpoint(path: Path | str) -> Path:
-    """The folder that a checkpoint's path or a link to it stands for."""
-    path = Path(path)
-    if path.name in ("latest", "best") and path.is_file():
-        path = path.parent / path.read_text().strip()
-    return path.resolve()
-
-
-def pick_checkpoint(path: Path) -> Path:
-    """A run's best checkpoint, or else its latest; or the checkpoint that `path` is."""
-    if not os.path.lexists(path):
-        raise missing_path("the run", path)
-    for candidate in (path / "checkpoints/best", path / "checkpoints/latest", path):
-        if (resolve_checkpoint(candidate) / "meta.json").is_file():
-            return resolve_checkpoint(candidate)
-    # Some ways of copying drop links, but the newest checkpoint knows which was best.
-    for newest in sorted(path.glob("checkpoints/step_????????/meta.json"))[-1:]:
-        step = json.loads(newest.read_bytes())["progress"]["best_step"] or 0
-        best = path / f"checkpoints/step_{step:08d}"
-        return (best if best.is_dir() else newest.parent).resolve()
-    raise UsageError(f"{path} is neither a checkpoint nor a run that has one.")
-
-
 def find_weights(path: Path) -> Path:
     """The file that `path` is, or that of a folder, a checkpoint or a run's best checkpoint."""
     for file in (path, path / "model.pt", path / "model.safetensors"):
-        if file.is_file() and file.name not in ("best", "latest"):  # links can be text files
+        if file.is_file() and not resolve_checkpoint(file).is_dir():  # links can be text files
             return file
     return pick_checkpoint(path) / "model.pt"
 
@@ -144,9 +130,7 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def record_start(run_dir: Path, settings: Mapping[str, Any], command: str | None = None) -> None:
-    """Write config.yaml, and add this start's command, versions and commit to starts.jsonl."""
-    text = yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
-    write_atomically(run_dir / "config.yaml", text)
+    """Add this start's command, versions and settings to starts.jsonl, and write config.yaml."""
     start = {
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
         "host": platform.node(),
@@ -154,9 +138,19 @@ def record_start(run_dir: Path, settings: Mapping[str, Any], command: str | None
         "command": command or shlex.join(sys.orig_argv),
         **git_state(),
         "versions": {"python": platform.python_version(), **_versions()},
+        "settings": settings,
     }
     with (run_dir / "starts.jsonl").open("a", encoding="utf-8") as file:
-        file.write(json.dumps(start) + "\n")
+        file.write(json.dumps(start, default=str) + "\n")
+
+    with contextlib.suppress(OSError, yaml.YAMLError):
+        if yaml.safe_load((run_dir / "config.yaml").read_bytes()) == settings:
+            return  # it may have the user's comments
+    write_atomically(run_dir / "config.yaml", as_yaml(settings))
+
+
+def as_yaml(settings: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
 
 
 def git_state() -> dict[str, str | None]:

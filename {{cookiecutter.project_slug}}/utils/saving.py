@@ -1,7 +1,7 @@
 """When the loop saves a checkpoint, and what goes into it beside the state dicts."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +10,7 @@ from utils.background import BackgroundWriter
 from utils.checkpoint import Stateful, save_checkpoint
 from utils.distributed import get_rank
 from utils.loading import Loaders
+from utils.nonfinite import BadGradient, Guard
 from utils.reporting import Reporter
 from utils.resume import Progress
 
@@ -29,6 +30,9 @@ class Saver:
     keep: int
     writer_rank: int
     in_background: bool
+    keep_every: int | None
+    guard: Guard
+    measure_reference: Callable[[], Mapping[str, Any]]
     is_requested: bool = field(default=False, init=False)
     """Set it, alike on all ranks, to have the next `save_if_due` save."""
 
@@ -40,8 +44,12 @@ class Saver:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        self._writer.__exit__(*error)
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, BadGradient):
+            with self._writer:
+                self.save()
+        else:
+            self._writer.__exit__(kind, error, traceback)
 
     def is_overdue(self) -> bool:
         """By this rank's clock. The ranks must agree on it before they act."""
@@ -52,7 +60,7 @@ class Saver:
         step = self.progress.step
         if self.in_background and step > self._first_step and get_rank() == self.writer_rank:
             self._writer.reserve(self.state)
-        is_scheduled = step % self.every_steps == 0
+        is_scheduled = step % self.every_steps == 0 or step in self._milestones()
         is_best = step == self.progress.best_step
         # A stop saved this step before its evaluation, which may have been made since.
         is_incomplete = step == self._saved_step
@@ -62,22 +70,42 @@ class Saver:
 
     def save(self) -> None:
         """Does nothing if the last checkpoint is up to date."""
+        self.guard.settle()
         progress = self.progress
-        if progress.step == self._saved_step and progress.finished_step == self._finished_step:
+        is_saved = (progress.step, progress.finished_step) == (
+            self._saved_step,
+            self._finished_step,
+        )
+        if is_saved and not progress.is_revised:
             return
         self.reporter.flush()  # so that no checkpoint is ever ahead of the curves
         progress.count_skipped(self.loaders.skipped)
+        if progress.step in self._milestones():  # it stays one, whatever a later start is told
+            progress.history.keep(progress.step)
+        meta = {
+            "progress": asdict(progress),
+            "settings": self.settings,
+            "history": asdict(progress.history),
+            "reference": self.measure_reference(),
+        }
         save_checkpoint(
             self.directory,
             progress.step,
             self.state,
-            {"progress": asdict(progress), "settings": self.settings},
+            meta,
             best_step=progress.best_step,
             keep=self.keep,
+            spared={*progress.history.kept_steps, *self._milestones()},
             writer_rank=self.writer_rank,
             background=self._writer if self.in_background else None,
         )
+        progress.is_revised = False
         self._note_saved()
+
+    def _milestones(self) -> range:
+        if self.keep_every is None:
+            return range(0)
+        return range(self.keep_every, self.progress.step + 1, self.keep_every)
 
     def _note_saved(self) -> None:
         self._saved_step = self.progress.step

@@ -12,9 +12,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from utils.checkpoint import read_file
+from utils.checkpoint_files import FILES, check_checksums
 from utils.errors import UsageError
 from utils.parallel import trans_state_dict
 from utils.runs import find_weights
+from utils.saved_run import hold_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +27,9 @@ USUAL_PREFIXES = ("model.", "model.module.", "module.", "net.")
 
 def load_weights(model: nn.Module, path: Path | str) -> None:
     """Load the tensors that fit by name and shape, and report the rest. A run gives its best."""
-    file, own = find_weights(Path(path)), model.state_dict(keep_vars=True)
-    found = _match_prefix(_read_tensors(file), own, file)
+    own = model.state_dict(keep_vars=True)
+    file, tensors = _read_weights(Path(path))
+    found = _match_prefix(tensors, own, file)
     fitting = {k: v for k, v in found.items() if k in own and own[k].shape == v.shape}
     if not any(value.ndim for value in fitting.values()):
         example = f" It has names like {next(iter(found))}." if found else ""
@@ -46,8 +50,25 @@ def _report(what: str, keys: Collection[str]) -> None:
         log.warning("%s: %s%s", what, ", ".join(sorted(keys)[:6]), more)
 
 
+def _read_weights(path: Path) -> tuple[Path, dict[str, Tensor]]:
+    """Of a run or a checkpoint, those that its figures belong to."""
+    file = find_weights(path)
+    is_checkpoint = all(file.with_name(name).exists() for name in FILES)
+    was_just_pruned = not file.parent.exists()
+    if file == path or not (is_checkpoint or was_just_pruned):
+        return file, _read_tensors(file)
+    checkpoint = hold_checkpoint(path)
+    raw = checkpoint.folder / "model.pt"
+    if "ema" not in checkpoint.meta["contents"]:
+        return raw, read_file(checkpoint, "model.pt")
+    log.info("Taking the moving average, which the run evaluated. %s has the raw weights.", raw)
+    return checkpoint.folder / "trainer.pt", read_file(checkpoint, "trainer.pt", mmap=True)["ema"]
+
+
 def _read_tensors(file: Path) -> dict[str, Tensor]:
     content: Any
+    if zipfile.is_zipfile(file):
+        check_checksums(file)
     try:
         with file.open("rb") as opened:
             if opened.read(9)[8:] == b"{":  # its header's length, then JSON

@@ -33,6 +33,7 @@ class Split:
     cache: MappedArray | None = None
     slots: np.ndarray | None = None
     """For each image, its offset in the cache and its shape."""
+    fingerprint_before_folds: str | None = None
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -19,6 +19,10 @@ class Settings(TaskSettings):
     """Image classification"""
 
     INHERITED = ("image_size", "channels", "mean", "std")
+    TRAINING_ONLY = (
+        *("balanced_sampling", "min_crop_area", "hflip", "randaugment", "erasing"),
+        *("mixup", "cutmix", "label_smoothing"),
+    )
 
     model: str = "compact_cnn"
     """Any timm model, such as resnet18.a1_in1k, or compact_cnn for small images."""

@@ -1,6 +1,7 @@
 """Find the data that the settings name, and see to it that there is a validation split."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -44,6 +45,7 @@ def add_validation(splits: dict[str, Split], settings: Settings) -> dict[str, Sp
     train = splits.get("train")
     if train and settings.folds:
         held = pick_fold(train, settings.folds, settings.fold, settings.split_seed)
+        train = replace(train, fingerprint_before_folds=train.fingerprint())
     elif "val" in splits or not train:
         return splits
     elif "test" in splits and settings.val_fraction is None:

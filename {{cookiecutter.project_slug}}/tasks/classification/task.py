@@ -25,6 +25,7 @@ from tasks.classification.prediction import find_images, load_batches
 from tasks.classification.settings import Settings
 from tasks.classification.splits import add_validation, load_splits, read_data
 from tasks.classification.transforms import BatchAugment, choose_crop, image_transform
+from utils.errors import UsageError
 from utils.modules import get_params
 
 Batch = tuple[Tensor, Tensor]
@@ -75,6 +76,13 @@ class Classification(Task):
 
     def fingerprint(self, dataset: ImageDataset) -> str:
         return dataset.split.fingerprint()
+
+    def fingerprint_before_folds(self) -> str | None:
+        return self.splits["train"].fingerprint_before_folds
+
+    def locate_samples(self, dataset: ImageDataset, indices: list[int]) -> list[str]:
+        are_files = dataset.split.root is not None
+        return [str(dataset.split.path(index)) for index in indices] if are_files else []
 
     def epoch_indices(self, dataset: ImageDataset, generator: torch.Generator) -> Tensor:
         if not self.settings.balanced_sampling:
@@ -201,6 +209,16 @@ class Classification(Task):
 
     def state_dict(self) -> dict[str, Any]:
         return {"classes": self.classes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The fingerprint knows the labels only by their numbers."""
+        for trained, today in zip(state["classes"], self.classes, strict=True):
+            if trained != today:
+                raise UsageError(
+                    f"the class {trained!r} of this run is {today!r} in today's data. Undo that, "
+                    "or start a new run from these weights with --init_from and another "
+                    "--output_dir."
+                )
 
     def reopen(self, state: dict[str, Any]) -> None:
         self.trained_classes = state["classes"]

@@ -28,6 +28,7 @@ class Corpus:
 
         folder = build_once(_home(files, settings, tokenizer.identity), stamp_files(files), build)
         self.source, self.digest = files[0], folder.name
+        self.files = files
         self._tokens = MappedArray(folder / "tokens", dtype)
         self._pairs = MappedArray(folder / "pairs", np.int64)
 

@@ -15,6 +15,7 @@ class Settings(TaskSettings):
     """Language modelling"""
 
     INHERITED = ("tokenizer", "alphabet")
+    TRAINING_ONLY = ("activation_checkpointing", "sample_prompt", "sample_length")
 
     model: str = "gpt"
     """gpt, the compact model in network.py; or a Hugging Face causal model, by name or folder."""

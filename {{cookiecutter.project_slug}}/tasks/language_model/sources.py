@@ -31,6 +31,8 @@ class Passage(NamedTuple):
     text: str
     prompt: str | None = None
     continues: bool = False
+    origin: tuple[Path, int] | None = None
+    """A pair's file and line."""
 
 
 def find_files(settings: Settings) -> dict[str, list[Path]]:
@@ -155,7 +157,7 @@ def _read_records(
             on_error(error)
             continue
         if prompt:
-            yield Passage(text, prompt[0])
+            yield Passage(text, prompt[0], origin=(file, line))
         elif len(text) > BLOCK_BYTES:  # a tokenizer needs a hundred times a text's memory
             starts = range(0, len(text), BLOCK_BYTES)
             yield from _cut_between_words(text[start : start + BLOCK_BYTES] for start in starts)

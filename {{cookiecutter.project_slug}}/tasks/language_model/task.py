@@ -32,7 +32,7 @@ from tasks.language_model.huggingface import (
 )
 from tasks.language_model.network import GPT
 from tasks.language_model.settings import Settings
-from tasks.language_model.sources import find_files
+from tasks.language_model.sources import find_files, read_passages
 from tasks.language_model.tokenizer import Bytes, Characters, HuggingFace, Tokenizer
 from utils.data import Shuffled
 from utils.errors import UsageError
@@ -109,6 +109,19 @@ class LanguageModel(Task):
 
     def fingerprint(self, dataset: Windows | Pairs) -> str:
         return f"{dataset.describe()} in a context of {dataset.context}, {dataset.corpus.digest}"
+
+    def locate_samples(self, dataset: Windows | Pairs, indices: list[int]) -> list[str]:
+        if isinstance(dataset, Pairs):
+            origins = [self.origins_of_pairs[dataset.span[index]] for index in indices]
+            return [f"{file}, line {line}" for file, line in origins]
+        starts = [self.tokenizer.decode(dataset[index][0][:40].tolist()) for index in indices]
+        return [f"the text that begins with {start!r}" for start in starts]
+
+    @cached_property
+    def origins_of_pairs(self) -> list[Any]:
+        """The cache of tokens does not know them, so the training files are read again."""
+        files = self.corpora["train"].files
+        return [passage.origin for passage in read_passages(files, self.settings, "Looking into")]
 
     def epoch_indices(
         self, dataset: Windows | Pairs, generator: torch.Generator

@@ -1,0 +1,114 @@
+"""compare.py's table goes into papers."""
+
+import json
+import shutil
+import statistics
+from signal import SIGKILL
+
+import pytest
+
+from support.faults import in_update, send
+from support.projects import TINY, meta, read_tables, write_images
+
+pytestmark = pytest.mark.xdist_group("compare")
+METHODS = """
+def evaluate(self, model, batch):
+    loss = F.cross_entropy(model(batch[0]), batch[1], reduction="sum")
+    return {"loss": loss * float(os.environ.get("FACTOR", 1))}
+
+def build_dataset(self, split):
+    return TensorDataset(*points(split, int(os.environ.get("SIZE", 40))))
+"""
+
+
+@pytest.fixture(scope="module")
+def task(own_task):
+    return own_task(METHODS, above="import os")
+
+
+@pytest.fixture(scope="module")
+def seeds(task, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seeds")
+    for seed in (0, 1):
+        task.train(folder / f"seed_{seed}", "--seed", seed).expect()
+    return folder
+
+
+@pytest.fixture
+def root(seeds, tmp_path):
+    return shutil.copytree(seeds, tmp_path / "runs", symlinks=True)
+
+
+def assert_mean_of_the_seeds(row, seeds, **counts):
+    bests = [meta(run)["progress"]["best_value"] for run in seeds.iterdir()]
+    assert float(row["mean"]) == statistics.fmean(bests)
+    assert float(row["std"]) == statistics.stdev(bests)
+    expected = {"count": 2, "unfinished": 0, "no_result": 0, "copies": 0} | counts
+    assert {key: int(row[key.replace("_", " ")]) for key in expected} == expected
+
+
+def test_copies_links_and_lost_links(task, seeds, root, tmp_path):
+    shutil.copytree(root / "seed_0", root / "seed_0_backup")
+    (root / "seed_1").rename(tmp_path / "elsewhere")
+    (root / "seed_1").symlink_to(tmp_path / "elsewhere")
+    (root / "alias").symlink_to("seed_0")
+    (root / "loop").symlink_to(".")
+    for name in ("best", "latest"):
+        (root / "seed_0/checkpoints" / name).unlink()
+    each, (mean,) = read_tables(task.project, root)
+    assert {name: row["state"] for name, row in each.items()} == dict.fromkeys(
+        ["seed_0", "seed_0_backup", "seed_1"], "done"
+    )
+    assert_mean_of_the_seeds(mean, seeds, copies=1)
+
+
+def test_other_data_and_a_changed_rate_are_no_seeds(task, seeds, root, monkeypatch):
+    task.train(root / "changed", "--seed", 2, "--optimizer.lr", 0.5, "--stop_at", 4).expect()
+    task.train(root / "changed", "--seed", 2, "--optimizer.lr", 0.001).expect()
+    monkeypatch.setenv("SIZE", "41")
+    task.train(root / "other data", "--seed", 3).expect()
+    _, means = read_tables(task.project, root)
+    groups = {(row["optimizer.lr"], row["data fingerprint"][:2]): row for row in means}
+    assert groups.keys() == {("0.001", "40"), ("0.001", "41"), ("0.5, 0.001 from step 4", "40")}
+    assert_mean_of_the_seeds(groups["0.001", "40"], seeds)
+
+
+def test_a_seed_without_a_finite_result_is_counted(task, seeds, root, monkeypatch):
+    monkeypatch.setenv("FACTOR", "nan")
+    task.train(root / "seed_2", "--seed", 2).expect()
+    each, (mean,) = read_tables(task.project, root)
+    assert each["seed_2"]["notes"] == "no finite result"
+    assert_mean_of_the_seeds(mean, seeds, no_result=1)
+
+
+def test_a_crashed_extension_is_not_done_and_a_shortened_run_is(task, root):
+    kill = in_update(1, send(SIGKILL))
+    task.train(root / "seed_0", "--steps", 20, before=[kill]).expect(-SIGKILL)
+    task.train(root / "short", "--stop_at", 7).expect()
+    task.train(root / "short", "--steps", 7).expect()
+    each, _ = read_tables(task.project, root)
+    assert (each["seed_0"]["state"], each["seed_0"]["steps"]) == ("UNFINISHED", "12")
+    assert (each["short"]["state"], each["short"]["steps"]) == ("done", "12, 7 from step 7")
+
+
+def test_folds_of_different_data_are_not_averaged(project, train, tmp_path):
+    data = write_images(tmp_path / "data", {"ant": 9, "bee": 9})
+    for fold in range(2):
+        flags = ["--task.data", data, "--task.folds", 2, "--task.fold", fold, "--steps", 1]
+        train(tmp_path / f"runs/{fold}", *TINY, *flags).expect()
+        (data / f"ant/{fold}.png").unlink()
+    _, means = read_tables(project, tmp_path / "runs")
+    assert [row["count"] for row in means] == ["1", "1"]
+
+
+def test_a_released_run_shows_what_its_log_says_was_changed(task, root):
+    for file in root.glob("seed_0/checkpoints/step_*/meta.json"):
+        saved = json.loads(file.read_text())
+        del saved["history"], saved["reference"], saved["settings"]["unfreeze_at"]
+        file.write_text(json.dumps(saved))
+    with (root / "seed_0/run.log").open("a") as log:
+        print("2026-01-01 10:00:00 INFO Resuming from a/checkpoints/step_00000004", file=log)
+        print("2026-01-01 10:00:00 WARNING Changed setting optimizer.lr: 0.5 -> 0.001", file=log)
+    each, means = read_tables(task.project, root)
+    assert each["seed_0"]["optimizer.lr"] == "0.5, 0.001 from step 4"
+    assert len(means) == 2 and "unfreeze_at" not in means[0]

@@ -1,0 +1,145 @@
+"""A few results that each checkpoint stores. Made again later, they show a changed model or data.
+
+model   the model's outputs for a random input, which needs no data
+val     what `evaluate` gives for a few samples of the first validation split
+train   the same for a few training samples
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from contract.probe import Probe, stand_in, without_tf32
+from tasks.base import Rows, Task
+from utils.evaluation import all_in_eval_mode
+from utils.parallel import unwrap_model
+from utils.seeding import preserve_rng, seed_device
+from utils.sharding import reshard
+
+Results = dict[str, dict[str, Any]]
+"""By part: `samples`, and for each of its `values` a few numbers."""
+
+MOST_SAMPLES = 4
+MOST_NUMBERS = 32
+ROUNDINGS_ALLOWED = 10
+SMALLEST_DIFFERENCE = 1e-5
+
+CHANGES = {
+    "model": "the model gives other outputs",
+    "val": "a few validation samples give another result",
+    "train": "a few training samples give another result",
+}
+
+
+class Reference:
+    """Every rank makes the same calls. They change nothing in the run."""
+
+    def __init__(
+        self, task: Task, model: nn.Module, datasets: Mapping[str, Any], batch_size: int = 1
+    ) -> None:
+        """`datasets` may have a `train` and a `val`."""
+        self.task, self.model, self.datasets = task, unwrap_model(model), datasets
+        self.samples = min(MOST_SAMPLES, batch_size)
+        self.probe = Probe(task, self.model, datasets)  # which loads each sample only once
+        self.repeatable: dict[str, list[str]] = {}
+
+    def measure(self) -> Results:
+        results = {}
+        for part in ["model", *self.datasets]:
+            values = self._measure(part, self.samples, self.probe)
+            if part not in self.repeatable:  # an unseeded generator would pass for a change
+                again = self._measure(
+                    part, self.samples, Probe(self.task, self.model, self.datasets)
+                )
+                self.repeatable[part] = [key for key in values if self._agree(values, again, key)]
+            values = {key: values[key] for key in self.repeatable[part] if key in values}
+            if values:
+                results[part] = {"samples": self.samples, "values": values}
+        return results
+
+    def find_changes(self, stored: Results) -> dict[str, str]:
+        """The parts that no longer give what a checkpoint stored, each with an example."""
+        changes = {}
+        for part in (part for part in ["model", *self.datasets] if part in stored):
+            before = stored[part]["values"]
+            today = self._measure(part, stored[part]["samples"], self.probe)
+            for key in before:
+                if key in today and not self._agree(before, today, key):
+                    changes[part] = f"{CHANGES[part]} ({key} {_example(before[key], today[key])})"
+                    break
+        return changes
+
+    def _measure(self, part: str, samples: int, probe: Probe) -> dict[str, list[float]]:
+        """Nothing, if the task has no example input or cannot evaluate such a batch."""
+        values: dict[str, list[float]] = {}
+        with self._on_the_side():
+            probe.task = stand_in(self.task)
+            if part == "model":
+                found = _without_device_draws(probe.device, lambda: _outputs(probe))
+            else:
+                found = probe.call(_evaluator(probe), part, range(samples)).value
+            values = {key: _some_numbers(value) for key, value in found.items()}
+        return {key: numbers for key, numbers in values.items() if all(map(math.isfinite, numbers))}
+
+    def _agree(self, first: Mapping[str, Any], second: Mapping[str, Any], key: str) -> bool:
+        if len(first[key]) != len(second.get(key, [])):
+            return False
+        share = min(0.1, ROUNDINGS_ALLOWED * self.probe.rounding)
+        allowed = share * math.hypot(*first[key]) + SMALLEST_DIFFERENCE
+        return math.dist(first[key], second[key]) <= allowed
+
+    @contextlib.contextmanager
+    def _on_the_side(self) -> Iterator[None]:
+        """In full precision, so that any device gives the same."""
+        with (
+            preserve_rng(),
+            torch.no_grad(),
+            without_tf32(),
+            torch.compiler.set_stance("force_eager"),
+            all_in_eval_mode(self.task, self.model),
+            contextlib.suppress(Exception),
+        ):
+            yield
+        reshard(self.model)
+
+
+def _outputs(probe: Probe) -> dict[str, Tensor]:
+    export = probe.task.describe_export(probe.model)
+    return {"output": export.module(export.make_batch(1).to(probe.device))}
+
+
+def _evaluator(probe: Probe) -> Callable[[Any], Mapping[str, Any]]:
+    def evaluate(batch: Any) -> Mapping[str, Any]:
+        return _without_device_draws(probe.device, lambda: probe.task.evaluate(probe.model, batch))
+
+    return evaluate
+
+
+def _without_device_draws(
+    device: torch.device, compute: Callable[[], Mapping[str, Any]]
+) -> Mapping[str, Any]:
+    """Nothing if it draws random numbers on a GPU, as another device would draw others."""
+    seed_device(device, "reference")
+    if device.type == "cpu":
+        return compute()
+    generator_state = torch.get_device_module(device).get_rng_state
+    before = generator_state(device)
+    values = compute()
+    return values if torch.equal(before, generator_state(device)) else {}
+
+
+def _some_numbers(value: Any) -> list[float]:
+    tensor = torch.as_tensor(value.tensor if isinstance(value, Rows) else value).flatten()
+    stride = math.ceil(len(tensor) / MOST_NUMBERS) | 1  # odd, so as not to stay in one column
+    return [float(f"{number:.6g}") for number in tensor[::stride].tolist()]
+
+
+def _example(before: list[float], today: list[float]) -> str:
+    if len(before) != len(today):
+        return "has another size"
+    old, new = max(zip(before, today, strict=True), key=lambda pair: abs(pair[0] - pair[1]))
+    return f"was {old:.4g}, is {new:.4g}"

@@ -1,0 +1,139 @@
+"""Go on from a checkpoint: which one, what is left to do, and what has changed since."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from cli import settings_to_save
+from config import PLACES_OF_THE_DATA, WITHOUT_EFFECT, Config
+from contract.reference import Reference
+from tasks.base import Task
+from utils.checkpoint_files import check_checksums, read_meta
+from utils.distributed import run_on_rank
+from utils.errors import UsageError
+from utils.history import CODE, with_nan
+from utils.resume import Progress, find_checkpoint
+from utils.runs import flatten
+from utils.saved_run import SavedRun, pick_checkpoint
+from utils.settings import show
+
+log = logging.getLogger("train")
+
+
+def find_start(cfg: Config) -> tuple[Path | None, Progress]:
+    """The run's own newest checkpoint, or else the one that it branches from."""
+
+    def find() -> tuple[Path | None, Progress]:
+        checkpoint, progress = find_checkpoint(cfg.output_dir)
+        if checkpoint or not cfg.branch_from:
+            return checkpoint, progress
+        checkpoint = pick_checkpoint(Path(cfg.branch_from))
+        check_checksums(checkpoint / "model.pt")
+        check_checksums(checkpoint / "trainer.pt")
+        return checkpoint, Progress.of(SavedRun(checkpoint))
+
+    return run_on_rank(cfg.logger_rank, find)
+
+
+def is_new_branch(cfg: Config, checkpoint: Path) -> bool:
+    return checkpoint.parent != Path(cfg.output_dir or "", "checkpoints")
+
+
+def revise_progress(
+    cfg: Config, checkpoint: Path, progress: Progress, best: tuple[str, str], total_steps: int
+) -> Progress:
+    """By today's best metric, length and patience. `is_revised` says if the folder must follow."""
+
+    def revise() -> Progress:
+        run = SavedRun(checkpoint)
+        run.follow(*best)
+        revised = Progress.of(run)
+        revised.data = progress.data
+        revised.history.data_before_folds = progress.history.data_before_folds
+        was_evaluated = revised.outcome or any(row["step"] == run.step for row in run.evaluations)
+        if run.step >= total_steps and not was_evaluated and not revised.owes_evaluation:
+            revised.request_evaluation(_training_metrics(run))  # a shortened run ends with one too
+        revised.judge(total_steps, cfg.patience)
+
+        has_new_best = any(
+            run.progress[key] != run.meta["progress"][key] for key in ("best_metric", "best_step")
+        )
+        has_new_outcome = revised.outcome not in (None, run.outcome())
+        was_rolled_back = any(row["step"] > run.step for row in run.rows)
+        revised.is_revised = has_new_best or has_new_outcome or was_rolled_back
+        if is_new_branch(cfg, checkpoint):
+            if run.step >= total_steps and any(map(_has_effect, _changed_settings(cfg, run.meta))):
+                raise UsageError(
+                    f"the branch begins at step {run.step}, and has nothing left to train. Raise "
+                    "--steps or --epochs, which count from the parent's first step."
+                )
+            revised.history.parent = {"checkpoint": str(checkpoint), "step": run.step}
+            revised.is_revised = True
+        return revised
+
+    revised = run_on_rank(cfg.logger_rank, revise)
+    if revised.history.lost_best:
+        log.warning("So far: %s.", revised.describe_best())
+    return revised
+
+
+def _training_metrics(run: SavedRun) -> dict[str, float]:
+    row = next((with_nan(row) for row in run.rows if row["step"] == run.step), {})
+    return {key.removeprefix("train/"): row[key] for key in row if key.startswith("train/")}
+
+
+def create_reference(
+    cfg: Config, task: Task, model: nn.Module, train_set: Any, val_sets: Mapping[str, Any]
+) -> Reference:
+    datasets = {"train": train_set, "val": next(iter(val_sets.values()))}
+    batch_size = min(cfg.micro_batch_size, cfg.eval_batch_size or cfg.micro_batch_size)
+    return Reference(task, model, {} if cfg.overfit else datasets, batch_size)
+
+
+def note_changes(cfg: Config, checkpoint: Path, progress: Progress, reference: Reference) -> None:
+    """Say and record what differs from the checkpoint, once that is loaded."""
+    meta = read_meta(checkpoint)
+    settings = _changed_settings(cfg, meta)
+    for key, (old, new) in settings.items():
+        log.warning("Changed setting %s: %s -> %s", key, old, new)
+        if _has_effect(key):
+            progress.history.note_change(progress.step, key, old, new)
+
+    changes = reference.find_changes(meta.get("reference", {}))
+    changes = run_on_rank(cfg.logger_rank, lambda: changes)  # all ranks must decide alike
+    if not changes:
+        return
+
+    what = f"since {checkpoint} was saved, {' and '.join(changes.values())}."
+    if of_the_task := [key for key in settings if key.startswith("task.") and _has_effect(key)]:
+        log.warning("With the new %s, %s", ", ".join(of_the_task), " and ".join(changes.values()))
+    elif changes.keys() == {"train"}:
+        log.warning("The training data or its augmentation has changed: %s", what)
+        progress.history.note_change(progress.step, "training data", "as it began", "changed")
+    elif cfg.accept_changes:
+        log.warning("The best is chosen afresh, because %s", what)
+        progress.forget_best()
+        progress.history.note_change(progress.step, CODE, "as it began", "changed")
+        progress.is_revised = True
+    else:
+        raise UsageError(
+            f"{what} Undo the change to the code or the data, or go on with --accept_changes."
+        )
+
+
+def _changed_settings(cfg: Config, meta: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+    """The old and the new value of each. A setting that was added since has had its default."""
+    before = json.loads(json.dumps(cfg.saved, default=str)) | flatten(meta["settings"])
+    return {
+        key: (show(before[key]), show(value))
+        for key, value in flatten(settings_to_save(cfg)).items()
+        if before.get(key, value) != value and key != "branch_from"
+    }
+
+
+def _has_effect(key: str) -> bool:
+    return key not in (*WITHOUT_EFFECT, *PLACES_OF_THE_DATA)

@@ -1,0 +1,76 @@
+"""The settings that a run folder or a checkpoint holds, as entries. Imports no torch."""
+
+import contextlib
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from utils.checkpoint_files import Damaged, checkpoints_by_step
+from utils.entries import Entry, split_file
+from utils.errors import UsageError
+from utils.history import read_starts
+from utils.ownership import check_output_dir, is_run
+from utils.runs import as_yaml, flatten
+from utils.saved_run import SavedRun
+from utils.settings import show
+
+
+def read_run_folder(run_dir: Path, groups: Collection[str]) -> tuple[list[Entry], list[Entry]]:
+    """What the run has trained with, and what its config.yaml asks for. Nothing for a new one."""
+    _check_is_for_one_run(run_dir)
+    check_output_dir(run_dir)
+    if not is_run(run_dir):
+        return [], []
+    starts = [start["settings"] for start in read_starts(run_dir) if "settings" in start]
+    of_last_start = starts[-1] if starts else {}
+    trained_with = settings_of_newest_checkpoint(run_dir) or of_last_start
+
+    file = run_dir / "config.yaml"
+    # A file that was cut short can end in half a number, so it counts for nothing.
+    is_cut = any(_is_beginning_of(file, settings) for settings in (trained_with, of_last_start))
+    asked_for = split_file(file, groups) if file.exists() and not is_cut else []
+    return as_entries(trained_with, run_dir) or asked_for, asked_for
+
+
+def settings_of_newest_checkpoint(run_dir: Path) -> dict[str, Any]:
+    for checkpoint in reversed(checkpoints_by_step(run_dir / "checkpoints").values()):
+        with contextlib.suppress(Damaged):  # the resume will say so
+            return SavedRun(checkpoint).settings
+    return {}
+
+
+def _is_beginning_of(file: Path, settings: Mapping[str, Any]) -> bool:
+    whole = as_yaml(settings).encode()
+    is_shorter = file.is_file() and file.stat().st_size < len(whole.rstrip())
+    return is_shorter and whole.startswith(file.read_bytes())
+
+
+def _check_is_for_one_run(run_dir: Path) -> None:
+    if os.path.isfile(run_dir):
+        raise UsageError(f"output_dir {run_dir} is a file, not a folder.")
+    if is_run(run_dir):
+        return
+    if os.path.exists(run_dir / "model.pt"):
+        raise UsageError(
+            f"{run_dir} is a checkpoint. Give its run's folder, or use --branch_from or "
+            "--init_from."
+        )
+    if inner := next(run_dir.glob("*/starts.jsonl"), None):
+        raise UsageError(
+            f"output_dir {run_dir} holds runs, but is none. Give one of them, such as "
+            f"{inner.parent}, or a new folder."
+        )
+
+
+def as_entries(settings: Mapping[str, Any], source: Path) -> list[Entry]:
+    flat = flatten(settings)
+    return [Entry(key, [_as_word(value)], f"{source}: ") for key, value in flat.items()]
+
+
+def _as_word(value: Any) -> str:
+    if isinstance(value, list | dict):
+        return yaml.safe_dump(value, default_flow_style=True)
+    return show(value)

@@ -1,0 +1,156 @@
+"""Find checkpoints on disk, open them, and test their checksums. Imports no torch."""
+
+import contextlib
+import json
+import os
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from utils.errors import UsageError
+
+FORMAT_VERSION = 1
+FILES = ("meta.json", "model.pt", "trainer.pt")
+LINKS = ("latest", "best")
+STEP_NAME = re.compile(r"step_\d{8,}")
+LONGEST_LINK = 4096
+
+
+class Damaged(UsageError):
+    """A checkpoint's file is missing, or is not as it was written."""
+
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def damaged(file: Path, cause: object) -> Damaged:
+    message = f"{file} is missing, damaged or only half copied ({cause})."
+    return Damaged(f"{message} Restore it, or name another checkpoint.", f"{file.name}: {cause}")
+
+
+def step_folder(directory: Path, step: int) -> Path:
+    return directory / f"step_{step:08d}"
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step_"))
+
+
+def list_checkpoints(directory: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in directory.glob("step_*") if STEP_NAME.fullmatch(path.name)]
+    return sorted(found, key=step_of)
+
+
+def list_copies(directory: Path) -> dict[Path, int]:
+    """Checkpoints under another name than their step's, each with its step.
+
+    `cp -rL` and `scp -r` turn the links into folders, and a crash can leave a `.replaced`.
+    """
+    copies = {}
+    for path in [*directory.glob("step_*.replaced"), *(directory / name for name in LINKS)]:
+        if not is_link(path):
+            with contextlib.suppress(UsageError):
+                copies[path] = read_meta(path)["step"]
+    return copies
+
+
+def checkpoints_by_step(directory: Path) -> dict[int, Path]:
+    """All that the directory holds, whatever its links say. Oldest first."""
+    found = {step: copy for copy, step in list_copies(directory).items()}
+    found |= {step_of(folder): folder for folder in list_checkpoints(directory)}
+    return dict(sorted(found.items()))
+
+
+def is_link(path: Path) -> bool:
+    """Where the file system has no links, `latest` and `best` are text files with a path."""
+    return path.is_symlink() or _text_of_link(path) is not None
+
+
+def resolve_checkpoint(path: Path | str) -> Path:
+    """The folder that a checkpoint's path or a link to it stands for."""
+    path = Path(path)
+    target = _text_of_link(path)
+    return (path.parent / target if target else path).resolve()
+
+
+def _text_of_link(path: Path) -> str | None:
+    if path.name not in LINKS or not path.is_file() or path.stat().st_size > LONGEST_LINK:
+        return None
+    text = path.read_text(errors="replace").strip()
+    is_path = STEP_NAME.fullmatch(text) or (text and os.path.isdir(path.parent / text))
+    return text if is_path else None
+
+
+def read_meta(folder: Path) -> dict[str, Any]:
+    if not folder.is_dir():
+        raise UsageError(f"there is no checkpoint at {folder}.")
+    file = folder / "meta.json"
+    try:
+        meta = json.loads(file.read_bytes())
+        is_too_new = meta["format_version"] > FORMAT_VERSION
+        if not is_too_new:
+            int(meta["step"])
+    except PermissionError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}.") from error
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise damaged(file, getattr(error, "strerror", None) or repr(error)) from error
+    if is_too_new:
+        raise UsageError(
+            f"{folder} has checkpoint format {meta['format_version']}, but this code reads up to "
+            f"{FORMAT_VERSION}. Use the newer code that wrote it."
+        )
+    return meta
+
+
+def check_checksums(file: Path, read_from: Path | None = None) -> None:
+    """torch.save writes checksums, but torch.load does not test them."""
+    try:
+        with zipfile.ZipFile(read_from or file) as archive:
+            has_checksums = any(member.CRC for member in archive.infolist())  # torch can omit them
+            broken_member = archive.testzip() if has_checksums else None
+    except PermissionError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}.") from error
+    except Exception as error:  # a broken archive can raise nearly anything
+        raise damaged(file, getattr(error, "strerror", None) or error) from error
+    if broken_member:
+        raise damaged(file, "wrong checksum")
+
+
+def find_damage(folder: Path) -> str | None:
+    try:
+        read_meta(folder)
+        check_checksums(folder / "model.pt")
+        check_checksums(folder / "trainer.pt")
+    except Damaged as damage:
+        return damage.cause
+    return None
+
+
+class OpenCheckpoint:
+    """Holds a checkpoint's files open, so that a live run cannot prune them from under a reader."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._descriptors: dict[str, int] = {}
+        for name in ("model.pt", "trainer.pt"):
+            with contextlib.suppress(OSError):  # `path` says what is wrong, if the file is needed
+                self._descriptors[name] = os.open(folder / name, os.O_RDONLY)
+        self.meta = read_meta(folder)
+
+    def path(self, name: str, check: bool = True) -> Path:
+        """Where to read `model.pt` or `trainer.pt`, after a test of its checksums."""
+        file = self.folder / name
+        descriptor = self._descriptors.get(name)
+        path = file if descriptor is None else Path(f"/dev/fd/{descriptor}")
+        if check:
+            check_checksums(file, path)
+        if descriptor is not None:
+            os.lseek(descriptor, 0, os.SEEK_SET)  # on macOS, all its readers share one position
+        return path
+
+    def __del__(self) -> None:
+        for descriptor in self._descriptors.values():
+            os.close(descriptor)

@@ -1,0 +1,112 @@
+"""A run's past: its starts, its metrics, and what a checkpoint recalls of it. Imports no torch."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+from utils.files import write_atomically
+
+Row = dict[str, Any]
+
+CODE = "code"
+"""The key of a change that no setting explains, after which evaluations are not comparable."""
+
+
+@dataclass
+class History:
+    """It is saved in meta.json, beside the progress."""
+
+    parent: dict[str, Any] | None = None
+    """For a branch: the `checkpoint` that it began at, and its `step`."""
+    changes: list[dict[str, Any]] = field(default_factory=list)
+    """What was changed on the way, each with its `step`, `key`, `old` and `new`."""
+    direction: str | None = None
+    """`min` or `max`, for the best metric."""
+    lost_best: dict[str, Any] | None = None
+    """The `step` and `value` of an evaluation that beats the best, but whose weights are gone."""
+    kept_steps: list[int] = field(default_factory=list)
+    """Never pruned: milestones, and what was best by an earlier metric."""
+    skipped_updates: int = 0
+    skips_in_a_row: int = 0
+    data_before_folds: str | None = None
+    """A fingerprint that all folds of one data set share."""
+
+    @classmethod
+    def from_meta(cls, meta: Mapping[str, Any], run_dir: Path | None) -> Self:
+        if "history" not in meta:  # an older train.py notes changes in its log alone
+            return cls(changes=_changes_in_log(run_dir, meta["step"]) if run_dir else [])
+        known = {each.name for each in fields(cls)}
+        return cls(**{key: value for key, value in meta["history"].items() if key in known})
+
+    @property
+    def first_comparable_step(self) -> int:
+        steps = [change["step"] for change in self.changes if change["key"] == CODE]
+        return max(steps, default=-1) + 1
+
+    def note_change(self, step: int, key: str, old: str, new: str) -> None:
+        self.changes.append({"step": step, "key": key, "old": old, "new": new})
+
+    def keep(self, step: int | None) -> None:
+        if step is not None and step not in self.kept_steps:
+            self.kept_steps.append(step)
+
+
+def _changes_in_log(run_dir: Path, last_step: int) -> list[dict[str, Any]]:
+    changes, step = [], 0
+    for line in _read_lines(run_dir / "run.log"):
+        if resumed := re.search(r" INFO Resuming from .*step_(\d+)$", line):
+            step = int(resumed[1])
+        changed = re.search(r" WARNING Changed setting (\S+): (.*) -> (.*)$", line)
+        if changed and step < last_step:
+            changes.append({"step": step, "key": changed[1], "old": changed[2], "new": changed[3]})
+    return changes
+
+
+def read_starts(run_dir: Path) -> list[Row]:
+    starts = map(_parse, _read_lines(run_dir / "starts.jsonl"))
+    return [start for start in starts if "command" in start and "versions" in start]
+
+
+def read_rows(run_dir: Path) -> list[Row]:
+    """Those of metrics.jsonl, without a line that a kill has cut short."""
+    rows = map(_parse, _read_lines(run_dir / "metrics.jsonl"))
+    return [row for row in rows if isinstance(row.get("step"), int)]
+
+
+def is_evaluation(row: Row) -> bool:
+    return any("/" in key and not key.startswith("train/") for key in row)
+
+
+def with_nan(row: Mapping[str, Any]) -> dict[str, float]:
+    """JSON has no NaN or infinity, so metrics.jsonl has null for both."""
+    return {key: math.nan if value is None else value for key, value in row.items()}
+
+
+def drop_rows_after(step: int, run_dir: Path) -> None:
+    """Move them to dropped_metrics.jsonl: after a rollback they may never be made again."""
+    kept: list[str] = []
+    dropped: list[str] = []
+    for line in _read_lines(run_dir / "metrics.jsonl"):
+        row_step = _parse(line).get("step")
+        is_kept = isinstance(row_step, int) and row_step <= step
+        (kept if is_kept else dropped).append(line + "\n")
+    if dropped:
+        with (run_dir / "dropped_metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.writelines(dropped)
+    write_atomically(run_dir / "metrics.jsonl", "".join(kept))
+
+
+def _read_lines(path: Path) -> list[str]:
+    return path.read_text("utf-8", errors="replace").splitlines() if path.is_file() else []
+
+
+def _parse(line: str) -> Row:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return {}
+    return row if isinstance(row, dict) else {}
