@@ -1,6 +1,7 @@
 """Hit one run with seeded random signals and kills, and compare it with the unbroken run.
 
 python benchmarks/fault_drill.py --faults 50 --processes 2
+python benchmarks/fault_drill.py --stories 100
 """
 
 import argparse
@@ -54,12 +55,25 @@ def losses(run: Path) -> list[tuple[int, float]]:
     return [(row["step"], row["train/loss"]) for row in rows]
 
 
+def tell_stories(count: int, seed: int) -> int:
+    """The tests' state machine, at length."""
+    test = Path(__file__).resolve().parents[1] / "tests/test_life_of_runs.py"
+    variables = {"STORIES": str(count), "STORY_SEED": str(seed)}
+    command = [sys.executable, "-m", "pytest", "--quiet", "--capture=no", str(test)]
+    return subprocess.run(command, env=os.environ | variables).returncode
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Break a run at random and compare the result.")
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--stories", type=int, help="instead: this many series of rollbacks, branches and copies"
+    )
     arguments = parser.parse_args()
+    if arguments.stories:
+        sys.exit(tell_stories(arguments.stories, arguments.seed))
     chance, struck = random.Random(arguments.seed), Counter[str]()
     flags = [*FLAGS.split(), "--steps", str(STEPS_PER_FAULT * arguments.faults)]
 

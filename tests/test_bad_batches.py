@@ -2,7 +2,9 @@
 
 import json
 import re
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -140,8 +142,10 @@ def _count_reads_of_tensors():
     class Reads(TorchFunctionMode):
         def __torch_function__(self, function, types, arguments=(), options=None):
             name = getattr(function, "__name__", "")
-            if name in ("item", "tolist", "__bool__", "__float__", "__int__", "cpu", "numpy"):
-                print("read", name, flush=True)
+            caller = Path(sys._getframe(1).f_code.co_filename).name
+            is_read = name in ("item", "tolist", "__bool__", "__float__", "__int__", "cpu", "numpy")
+            if is_read and caller != "data.py":  # the order of the samples is always on the CPU
+                print("read", name, caller, flush=True)
             return function(*arguments, **(options or {}))
 
     original = tasks.base.Task.count

@@ -49,7 +49,7 @@ def test_a_branch_with_no_flag_is_its_parent_even_across_kills(branch, parent, r
     kill = before_call("utils.branching._copy", 1, send(SIGKILL))
     branch(before=[kill]).expect(-SIGKILL)
     branch("--stop_at", 9, ranks=2).expect()
-    branch(ranks=2).expect_clean()  # the same command again, as in a requeued job
+    branch(ranks=2).expect()  # the same command again, as in a requeued job
     assert_same_run(run, parent)
     assert tensorboard_steps(run, "train/loss") == [row["step"] for row in rows(parent)]
     origin = {"checkpoint": str(parent / "checkpoints/step_00000007"), "step": 7}

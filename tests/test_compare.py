@@ -1,8 +1,10 @@
 """compare.py's table goes into papers."""
 
 import json
+import os
 import shutil
 import statistics
+from functools import partial
 from signal import SIGKILL
 
 import pytest
@@ -39,6 +41,10 @@ def root(seeds, tmp_path):
     return shutil.copytree(seeds, tmp_path / "runs", symlinks=True)
 
 
+def _setenv(**variables):
+    os.environ.update(variables)
+
+
 def assert_mean_of_the_seeds(row, seeds, **counts):
     bests = [meta(run)["progress"]["best_value"] for run in seeds.iterdir()]
     assert float(row["mean"]) == statistics.fmean(bests)
@@ -62,20 +68,18 @@ def test_copies_links_and_lost_links(task, seeds, root, tmp_path):
     assert_mean_of_the_seeds(mean, seeds, copies=1)
 
 
-def test_other_data_and_a_changed_rate_are_no_seeds(task, seeds, root, monkeypatch):
+def test_other_data_and_a_changed_rate_are_no_seeds(task, seeds, root):
     task.train(root / "changed", "--seed", 2, "--optimizer.lr", 0.5, "--stop_at", 4).expect()
     task.train(root / "changed", "--seed", 2, "--optimizer.lr", 0.001).expect()
-    monkeypatch.setenv("SIZE", "41")
-    task.train(root / "other data", "--seed", 3).expect()
+    task.train(root / "other data", "--seed", 3, before=[partial(_setenv, SIZE="41")]).expect()
     _, means = read_tables(task.project, root)
     groups = {(row["optimizer.lr"], row["data fingerprint"][:2]): row for row in means}
     assert groups.keys() == {("0.001", "40"), ("0.001", "41"), ("0.5, 0.001 from step 4", "40")}
     assert_mean_of_the_seeds(groups["0.001", "40"], seeds)
 
 
-def test_a_seed_without_a_finite_result_is_counted(task, seeds, root, monkeypatch):
-    monkeypatch.setenv("FACTOR", "nan")
-    task.train(root / "seed_2", "--seed", 2).expect()
+def test_a_seed_without_a_finite_result_is_counted(task, seeds, root):
+    task.train(root / "seed_2", "--seed", 2, before=[partial(_setenv, FACTOR="nan")]).expect()
     each, (mean,) = read_tables(task.project, root)
     assert each["seed_2"]["notes"] == "no finite result"
     assert_mean_of_the_seeds(mean, seeds, no_result=1)

@@ -65,7 +65,8 @@ def main(arguments: Namespace, cfg: Config) -> int:
                 f"this model cannot be exported as {arguments.format}: {error}"
             ) from error
         except SafetensorError as error:  # it stands for the disk's errors too
-            raise UsageError(f"cannot write {arguments.output}: {error}.") from error
+            cause = str(error).rpartition(": ")[2]
+            raise UsageError(f"cannot write {arguments.output}: {cause}.") from error
         batch = export.make_batch(3)
         expected = export.module(batch)
         difference = float((loaded(batch) - expected).abs().max())

@@ -25,12 +25,11 @@ def read_run_folder(run_dir: Path, groups: Collection[str]) -> tuple[list[Entry]
     if not is_run(run_dir):
         return [], []
     starts = [start["settings"] for start in read_starts(run_dir) if "settings" in start]
-    of_last_start = starts[-1] if starts else {}
-    trained_with = settings_of_newest_checkpoint(run_dir) or of_last_start
+    trained_with = settings_of_newest_checkpoint(run_dir) or (starts[-1] if starts else {})
 
     file = run_dir / "config.yaml"
     # A file that was cut short can end in half a number, so it counts for nothing.
-    is_cut = any(_is_beginning_of(file, settings) for settings in (trained_with, of_last_start))
+    is_cut = any(_is_beginning_of(file, settings) for settings in [trained_with, *starts])
     asked_for = split_file(file, groups) if file.exists() and not is_cut else []
     return as_entries(trained_with, run_dir) or asked_for, asked_for
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from utils.clipping import dispatch_clip_grad
 from utils.data import BatchPlan, Draw, SampleStream
 from utils.distributed import get_rank, reduce_tensor
 from utils.evaluation import Autocast
-from utils.loading import Loaders, Step, preserve_buffers, start_pass
+from utils.loading import Loaders, Step, start_pass
 from utils.overfitting import FixedSamples
 
 log = logging.getLogger(__name__)
@@ -40,19 +41,27 @@ class Culprits:
             message = "Skipped step %d, whose gradient is not finite. The cause is among %s"
             log.warning(message, step + 1, self._describe(indices))
 
-    def search(self, step: int, position: int, suspects: list[int]) -> str:
+    def search(
+        self, step: int, position: int, suspects: list[int], undo: Callable[[], None]
+    ) -> str:
         """Run the step's micro-batches again, and then each sample of a bad one on its own.
 
-        All ranks run the same ones, as FSDP2 needs. It may change the task's state.
+        All ranks run the same ones, as FSDP2 needs. `undo` takes back what a pass has changed,
+        so that a bad sample spoils no later try.
         """
+
+        def fails(draw: Draw) -> bool:
+            undo()
+            return self._fails(step, draw)
+
         suspected = self._draws(position, suspects)
         bad: list[Draw] = []
         for draw in suspected:
-            if len(bad) < MOST_SEARCHED and self._fails(step, draw):
+            if len(bad) < MOST_SEARCHED and fails(draw):
                 bad.append(draw)
         searched = [index for draw in bad for index in draw.indices]
         # Each twice, since BatchNorm and mixup need two samples.
-        alone = [i for i in searched if self._fails(step, Draw(position, [i, i]))]
+        alone = [i for i in searched if fails(Draw(position, [i, i]))]
 
         if len(alone) == len(searched) > 1:
             return (
@@ -81,10 +90,9 @@ class Culprits:
         with contextlib.suppress(Exception), torch.compiler.set_stance("force_eager"):
             batch = self.loaders.load(self.dataset, draw)
             alone = Step([batch], 0, 0, self.loaders.seed, self.loaders.world.device)
-            with preserve_buffers(self.model):
-                with self.autocast():
-                    loss, _ = self.task.loss(self.model, start_pass(alone, batch), step)
-                (loss / max(1, batch.count_with(self.task.count))).backward()
+            with self.autocast():
+                loss, _ = self.task.loss(self.model, start_pass(alone, batch), step)
+            (loss / max(1, batch.count_with(self.task.count))).backward()
             is_finite = bool(dispatch_clip_grad(self.model.parameters(), None, "none").isfinite())
         return not reduce_tensor(is_finite, "and")
 

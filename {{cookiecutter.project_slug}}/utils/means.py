@@ -43,4 +43,4 @@ def factors_on_means(value: Tensor) -> list[float]:
 
 
 def _size(constant: Tensor | float) -> float:
-    return float(constant.abs() if isinstance(constant, Tensor) else abs(constant))
+    return abs(float(constant))

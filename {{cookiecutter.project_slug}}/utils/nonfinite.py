@@ -10,6 +10,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -141,11 +142,15 @@ class Guard:
             self._update_loss_scale()
             self._buffers_before.restore(self._current_buffers(), where=is_bad)
         if self.reads_at_once and is_bad and (is_last or self.stops):
-            self._buffers_before.restore(self._current_buffers(), where=is_bad)
-            for name in self.queues:
-                self.state[name].load_state_dict(update.state_before[name])
+            self._undo_passes(update)
             if self.stops:
                 self.settle()
+
+    def _undo_passes(self, update: _Update) -> None:
+        """Take back what the forward passes since `begin` have changed."""
+        self._buffers_before.restore(self._current_buffers(), where=torch.tensor(True))
+        for name in self.queues:
+            self.state[name].load_state_dict(copy.deepcopy(update.state_before[name]))
 
     def _step_unless(self, optimizer: Any, flag: Tensor) -> None:
         if self.reads_at_once:
@@ -216,7 +221,8 @@ class Guard:
         """After the save, because the search runs the model again."""
         if isinstance(error, BadGradient) and self._stopped_at:
             update, suspects = self._stopped_at
-            found = self.culprits.search(update.step, update.position, suspects)
+            undo = partial(self._undo_passes, update)
+            found = self.culprits.search(update.step, update.position, suspects, undo)
             saved = f"The run is saved at step {update.step}. " if update.step else ""
             raise RunError(
                 f"{error} {found}\n{saved}Mend the cause and resume, or drop such updates with "
