@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint dist
+.PHONY: demo test test-lowest lint dist
 
 # Generate a project in demo/ and train it on two CPU processes.
 demo: $(INSTALLED)
@@ -13,6 +13,10 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	"$(BIN)/pytest" -n 2 --dist loadgroup $(ARGS)
+
+# The same on the lowest versions that the project's requirements.txt allows.
+test-lowest: .venv-lowest/.installed
+	.venv-lowest/bin/pytest -n 2 --dist loadgroup $(ARGS)
 
 # The last commit as a zip, which cookiecutter takes in place of the folder.
 dist:
@@ -30,4 +34,10 @@ lint: $(INSTALLED)
 $(INSTALLED): requirements-dev.txt $(PROJECT)/requirements.txt $(PROJECT)/requirements-dev.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	.venv/bin/pip install -r requirements-dev.txt
+	touch $@
+
+.venv-lowest/.installed: requirements-dev.txt $(PROJECT)/requirements.txt $(PROJECT)/requirements-dev.txt
+	test -x .venv-lowest/bin/pip || $(PYTHON) -m venv .venv-lowest
+	sed 's/>=/==/' '$(PROJECT)/requirements.txt' > .venv-lowest/constraints.txt
+	.venv-lowest/bin/pip install -r requirements-dev.txt -c .venv-lowest/constraints.txt
 	touch $@

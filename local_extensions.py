@@ -32,6 +32,7 @@ RULES = {
     "gpus_per_node": INDEX,
     "seed": INDEX,
     "cpus_per_task": COUNT,
+    "slurm_mem": (r"([0-9]+(?i:[KMGT]B?)?|none)?", "a size such as 64G, or none"),
     "slurm_partition": (r"([\w.+-]+(,[\w.+-]+)*)?", "partition names joined by commas, or empty"),
     "slurm_account": (r"[\w.@+-]*", "an account's name, or empty"),
     "slurm_time": (

@@ -16,6 +16,7 @@ import torch  # noqa: E402
 
 from support.processes import start_training  # noqa: E402
 from support.projects import generate, write_dataset  # noqa: E402
+from support.slurm import run_cluster  # noqa: E402
 from support.tasks import OwnTask  # noqa: E402
 from support.texts import prose, write_hf_model  # noqa: E402
 
@@ -48,6 +49,11 @@ def project(tmp_path_factory):
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
     return write_dataset(tmp_path_factory.mktemp("images"))
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    yield from run_cluster()
 
 
 @pytest.fixture

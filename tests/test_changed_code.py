@@ -40,6 +40,8 @@ def test_a_changed_model_is_refused_until_it_is_accepted(own_task, run):
     assert "The best is chosen afresh" in output and "at step 12" in output
     assert saved_steps(run) == [8, 12]
     script(task.project, "evaluate.py", run).expect_clean()
+    of_old_code = files(run / "checkpoints/step_00000008")
+    assert of_old_code.items() <= before.items()
 
 
 @pytest.mark.parametrize("edit", EDITS)

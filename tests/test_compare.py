@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import statistics
+import subprocess
+import sys
 from functools import partial
 from signal import SIGKILL
 
@@ -19,7 +21,11 @@ def evaluate(self, model, batch):
     return {"loss": loss * float(os.environ.get("FACTOR", 1))}
 
 def build_dataset(self, split):
-    return TensorDataset(*points(split, int(os.environ.get("SIZE", 40))))
+    inputs, labels = points(split, int(os.environ.get("SIZE", 40)))
+    return TensorDataset(inputs * float(os.environ.get("SCALE", 1)), labels)
+
+def build_model(self):
+    return nn.Sequential(nn.Linear(8, 3), getattr(nn, os.environ.get("LAYER", "Tanh"))())
 """
 
 
@@ -76,6 +82,17 @@ def test_other_data_and_a_changed_rate_are_no_seeds(task, seeds, root):
     groups = {(row["optimizer.lr"], row["data fingerprint"][:2]): row for row in means}
     assert groups.keys() == {("0.001", "40"), ("0.001", "41"), ("0.5, 0.001 from step 4", "40")}
     assert_mean_of_the_seeds(groups["0.001", "40"], seeds)
+
+
+def test_edits_that_no_setting_tells_of(task, seeds, root):
+    task.train(root / "relu", "--seed", 2, before=[partial(_setenv, LAYER="ReLU")]).expect()
+    task.train(root / "seed_1_b", "--seed", 1, before=[partial(_setenv, SCALE="2")]).expect()
+    _, means = read_tables(task.project, root)
+    assert len({row["layers fingerprint"] for row in means}) == len(means) == 2
+    assert_mean_of_the_seeds(means[1], seeds, copies=1)
+    command = [sys.executable, "compare.py", root]
+    warnings = subprocess.run(command, cwd=task.project, capture_output=True, text=True).stderr
+    assert "has had other samples" in warnings and "but other results" in warnings
 
 
 def test_a_seed_without_a_finite_result_is_counted(task, seeds, root):

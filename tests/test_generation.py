@@ -89,6 +89,7 @@ def test_every_free_answer(tmp_path):
         nodes=3,
         gpus_per_node=2,
         cpus_per_task=6,
+        slurm_mem="90G",
         slurm_partition="gpu,long",
         slurm_account="lab-7",
         slurm_time="2-00:00:00",
@@ -104,6 +105,7 @@ def test_every_free_answer(tmp_path):
         "ntasks-per-node": "2",
         "gpus-per-node": "2",
         "cpus-per-task": "6",
+        "mem": "90G",
         "time": "2-00:00:00",
         "partition": "gpu,long",
         "account": "lab-7",
@@ -122,13 +124,17 @@ def test_every_free_answer(tmp_path):
 @pytest.mark.parametrize(
     ("answers", "expected"),
     [
-        ({"gpus_per_node": 0, "slurm_time": 8}, ["1", None, "USR1@120"]),
-        ({"gpus_per_node": 4, "parallel": "dp", "slurm_time": "10:40"}, ["1", "4", "USR1@160"]),
+        ({"gpus_per_node": 0, "slurm_time": 8, "slurm_mem": "none"}, ["1", None, "USR1@120", None]),
+        (
+            {"gpus_per_node": 4, "parallel": "dp", "slurm_time": "10:40"},
+            ["1", "4", "USR1@160", "64G"],
+        ),
     ],
 )
 def test_one_task_a_node(tmp_path, answers, expected):
     options = sbatch_options(generate(tmp_path, **answers))
-    assert [options.get(key) for key in ("ntasks-per-node", "gpus-per-node", "signal")] == expected
+    keys = ("ntasks-per-node", "gpus-per-node", "signal", "mem")
+    assert [options.get(key) for key in keys] == expected
 
 
 def test_it_prints_the_answers_used_and_the_next_commands(tmp_path):
@@ -153,6 +159,7 @@ def test_it_prints_the_answers_used_and_the_next_commands(tmp_path):
         {"description": "\x1b[2J"},
         {"project_slug": "{{ 1 }}"},
         {"slurm_time": "4h"},
+        {"slurm_mem": "1.5G"},
         {"slurm_partition": "a b"},
         {"slurm_account": "$(id)"},
         {"parallel": "dp", "nodes": 2},
@@ -190,7 +197,7 @@ def test_from_a_zip_scripts_can_run_and_caches_stay_behind(tmp_path):
     shutil.copytree(
         TEMPLATE,
         source,
-        ignore=shutil.ignore_patterns(".venv", ".tools", ".git", "demo", ".*_cache", "*.pyc*"),
+        ignore=shutil.ignore_patterns(".venv*", ".tools", ".git", "demo", ".*_cache", "*.pyc*"),
     )
     (source / SOURCES.name / "utils/__pycache__").mkdir(exist_ok=True)
     (source / SOURCES.name / "utils/__pycache__/old.pyc").write_text("{{")

@@ -167,6 +167,15 @@ def test_init_from_takes_the_weights_that_were_evaluated(task, finished, tmp_pat
     assert "Taking the moving average" in task.train(tmp_path / "new", *flags).expect().output
     assert rows(tmp_path / "new")[0]["val/loss"] == meta(finished)["progress"]["best_value"]
     assert not torch.equal(trainer(finished)["ema"]["0.weight"], weights(finished)["0.weight"])
+    (finished / "checkpoints/best/trainer.pt").unlink()
+    task.train(tmp_path / "other", *flags).expect_mistake("holds the moving average")
+
+
+def test_a_flag_without_effect_is_named_and_not_recorded(task, originals, stopped):
+    output = resume(task, stopped, "--init_from", originals / "unbroken").expect().output
+    assert "--init_from is ignored" in output and meta(stopped)["settings"]["init_from"] is None
+    output = resume(task, stopped, "--optimizer.lr", 1).expect().output
+    assert "no effect: optimizer.lr: 0.02 -> 1" in output
 
 
 @pytest.mark.parametrize(

@@ -2,18 +2,21 @@
 
 import json
 import os
-import shutil
-import subprocess
-import tempfile
-from pathlib import Path
+import shlex
 
 import pytest
+import torch
 import yaml
 
 from support.processes import wait_for
 from support.projects import EVERYTHING, TINY, assert_same_run, generate, meta, rows
+from support.slurm import Job, preempt_all, slurm
 
-pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm")]
+pytestmark = [
+    pytest.mark.slurm,
+    pytest.mark.xdist_group("slurm"),
+    pytest.mark.usefixtures("cluster"),
+]
 
 # Added to the task, so that a test decides how far a run gets: a file `hold_N` holds it after
 # step N, until the file goes or a signal comes.
@@ -27,52 +30,6 @@ GATE = """
 """
 
 
-def slurm(*command, **options):
-    command = list(map(str, command))
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cluster():
-    if os.geteuid() != 0 or not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged"))):
-        give_up = pytest.fail if os.environ.get("REQUIRE_SLURM") else pytest.skip
-        give_up("needs root, and Debian's slurmctld, slurmd, slurm-client and munge")
-    script = Path(__file__).parent / "support/slurm-cluster"
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
-        subprocess.run([script, "up", folder], check=True)
-        yield
-        subprocess.run([script, "down", folder], check=True)
-
-
-class Job:
-    def __init__(self, project, options, flags, **variables):
-        self.project = project
-        command = ["sbatch", "--parsable", *options, "scripts/slurm.sbatch", *flags]
-        self.id = slurm(*command, cwd=project, env=os.environ | variables).strip()
-        self.run = project / f"runs/job_{self.id}"
-
-    def __getitem__(self, field):
-        text = slurm("scontrol", "--oneliner", "show", "job", self.id)
-        return dict(word.split("=", 1) for word in text.split() if "=" in word)[field]
-
-    def output(self):
-        return "".join(file.read_text() for file in self.project.glob(f"slurm-{self.id}*.out"))
-
-    def is_over(self):
-        return self.id not in slurm("squeue", "--noheader", "--format", "%F").split()
-
-    def wait_until_held(self, step):
-        held = self.project / f"held_{step}"
-        wait_for(lambda: held.exists() or self.is_over(), f"step {step}")
-        assert held.exists(), self.output()
-
-    def expect(self, state, restarts=0):
-        wait_for(self.is_over, "the job to end")
-        assert (self["JobState"], self["Restarts"]) == (state, str(restarts)), self.output()
-        return self.output()
-
-
 def gated_project(folder, *holds, **answers):
     project = generate(folder, **{"cpus_per_task": 2, "gpus_per_node": 0} | answers)
     with (project / "tasks/classification/task.py").open("a") as file:
@@ -83,9 +40,13 @@ def gated_project(folder, *holds, **answers):
 
 
 def test_warned_once_and_preempted_once_ends_as_the_unbroken_job(tmp_path, images, train):
-    project = gated_project(tmp_path, 3, 11, nodes=2, gpus_per_node=1, slurm_time=60)
+    needed = ("PATH", "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME")
+    env_setup = shlex.join(["export", *(f"{name}={os.environ[name]}" for name in needed)])
+    answers = {"nodes": 2, "gpus_per_node": 1, "slurm_time": 60, "env_setup": env_setup}
+    project = gated_project(tmp_path, 3, 11, **answers, slurm_partition="grace")
     (project / "mine.yaml").write_text("optimizer:\n  lr: 0.002\n")
-    job = Job(project, [], [*EVERYTHING, "--task.data", images, "--config", "mine.yaml"])
+    flags = [*EVERYTHING, "--task.data", images, "--config", "mine.yaml"]
+    job = Job(project, ["--export=NONE"], flags)
 
     job.wait_until_held(3)
     for name in ("mine.yaml", "train.py", "configs/default.yaml", "scripts/snapshot.py"):
@@ -96,8 +57,7 @@ def test_warned_once_and_preempted_once_ends_as_the_unbroken_job(tmp_path, image
     assert meta(job.run)["step"] == 3
 
     job.wait_until_held(11)
-    urgent = ["--partition", "urgent", "--nodes", 2, "--exclusive", "--output", "/dev/null"]
-    slurm("sbatch", *urgent, "--wrap", "true")
+    preempt_all()
     output = job.expect("COMPLETED", restarts=2)
     assert "2 on 2 node(s)" in output and "Stopped at step 11" in output
     assert "Traceback" not in output and "Changed setting" not in output
@@ -124,6 +84,13 @@ def test_a_crash_and_a_mistake_are_not_requeued(tmp_path, images):
     assert not (project / "runs").exists()
     output = Job(project, ["--nodes", 2], [*TINY, "--task.data", images]).expect("FAILED")
     assert "on rank 1: the planted fault" in output and output.count("Traceback") == 1
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use them")
+def test_gpus_that_torch_cannot_use_are_refused(tmp_path):
+    job = Job(generate(tmp_path, task="custom"), [], [])
+    assert "--device cpu" in job.expect("FAILED") and job["ExitCode"] == "2:0"
+    assert not job.run.exists()
 
 
 def test_a_job_that_gets_nowhere_gives_up(tmp_path, images):
@@ -179,7 +146,17 @@ def test_srun_and_plain_python_inside_an_allocation(tmp_path, images):
     script = 'python train.py "$@" && srun python train.py "$@"'
     flags = [*TINY, "--task.data", images, "--steps", 2]
     output = slurm(
-        "salloc", "-N2", "-n3", "bash", "-c", script, "-", *flags, cwd=project, timeout=240
+        "salloc",
+        "-N2",
+        "-n3",
+        "--mem=8G",
+        "bash",
+        "-c",
+        script,
+        "-",
+        *flags,
+        cwd=project,
+        timeout=240,
     )
     assert "1 on 1 node(s)" in output and "3 on 2 node(s)" in output
     for run in ("run_1", "run_2"):

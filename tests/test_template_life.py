@@ -28,7 +28,7 @@ def edit(file, old, new):
 def repository(tmp_path):
     """Today's files, committed or not, in a repository of their own."""
     left_out = shutil.ignore_patterns(
-        ".git", ".venv", ".tools", ".*_cache", "demo", "dist", "__pycache__"
+        ".git", ".venv*", ".tools", ".*_cache", "demo", "dist", "__pycache__"
     )
     commit(copy := shutil.copytree(TEMPLATE, tmp_path / "template", ignore=left_out, symlinks=True))
     return copy

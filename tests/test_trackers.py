@@ -37,16 +37,23 @@ def train(project, run, *flags, before=(), **variables):
     return script(project, "train.py", "--output_dir", run, *flags, before=before)
 
 
-def read_mlflow(project, run):
+def open_mlflow(folder):
     import mlflow
 
-    client = mlflow.MlflowClient(f"sqlite:///{project}/mlflow.db")
+    client = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")
     (found,) = client.search_runs([client.get_experiment_by_name("project").experiment_id])
     assert (found.info.status, found.data.params["steps"]) == ("FINISHED", "12")
-    assert found.data.tags["keep_checkpoints"] == "2"
-    return sorted(
-        (m.step, m.value) for m in client.get_metric_history(found.info.run_id, "train/loss")
-    )
+    return client, found
+
+
+def mlflow_history(folder, metric):
+    client, found = open_mlflow(folder)
+    return sorted((m.step, m.value) for m in client.get_metric_history(found.info.run_id, metric))
+
+
+def read_mlflow(project, run):
+    assert open_mlflow(project)[1].data.tags["keep_checkpoints"] == "2"
+    return mlflow_history(project, "train/loss")
 
 
 def read_wandb(project, run):
@@ -84,15 +91,31 @@ def _kill_training():
     os.kill(os.getpid(), SIGKILL)
 
 
-@pytest.mark.parametrize("fault", ["broken store", "hang"])
-def test_a_trackers_failure_never_stops_training(tmp_path, run, fault):
+def test_a_finished_run_sends_what_its_tracker_has_missed(tmp_path, run, monkeypatch):
+    for variable, value in OFFLINE.items():
+        monkeypatch.setenv(variable, value)
     project = generate(tmp_path, task="custom", tracker="mlflow")
-    variables = {"MLFLOW_TRACKING_URI": "nothing://here"}
-    if fault == "hang":
-        (project / "utils/trackers/mlflow.py").write_text("import signal; signal.pause()")
-        variables = {"PATIENCE": "1"}
-    output = train(project, run, *FLAGS, **variables).expect().output
+    output = train(project, run, *FLAGS, MLFLOW_TRACKING_URI="nothing://here").expect().output
     assert output.count("mlflow has failed") == 1 and rows(run)[-1]["step"] == 12
+    metrics = run / "metrics.jsonl"
+    metrics.write_text(metrics.read_text().replace("val/loss", "val/r@5%"))
+    losses = [(row["step"], row["train/loss"]) for row in rows(run)]
+
+    train(project, run, SLURM_JOB_ID="7").expect_clean()
+    assert not (project / "mlflow.db").exists()
+    assert mlflow_history(run, "train/loss") == losses
+    assert mlflow_history(run, "val/r_at_5_25_") == [(12, rows(run)[-1]["val/r@5%"])]
+
+    train(project, run, MLFLOW_TRACKING_URI="sqlite:///mlflow.db").expect_clean()
+    assert mlflow_history(project, "train/loss") == losses
+
+
+def test_a_tracker_that_hangs_never_stops_training(tmp_path, run):
+    project = generate(tmp_path, task="custom", tracker="mlflow")
+    (project / "utils/trackers/mlflow.py").write_text("import signal; signal.pause()")
+    for _ in ("training", "the finished run"):
+        output = train(project, run, *FLAGS, PATIENCE="1").expect().output
+        assert output.count("mlflow has failed") == 1 and rows(run)[-1]["step"] == 12
     assert not live_processes(f"mlflow\0project\0{run}")
 
 

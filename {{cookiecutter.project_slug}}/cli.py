@@ -20,6 +20,7 @@ from utils.launcher import find_launcher
 from utils.runs import find_task_settings
 from utils.saved_run import SavedRun, pick_checkpoint
 from utils.settings import Schema, show
+from utils.slurm import folder_of_job
 from utils.tracking import list_trackers
 
 DEFAULTS = Path(__file__).parent / "configs" / "default.yaml"
@@ -75,7 +76,7 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
     defaults, *given = _layers(arguments)
     output_dir = _last("output_dir", defaults, *given)
     if not output_dir and use_job_folder:
-        output_dir = _folder_of_slurm_job()
+        output_dir = folder_of_job()
     run_dir = Path(os.path.expanduser(output_dir)) if output_dir else None
     saved, edited = read_run_folder(run_dir, GROUPS) if run_dir else ([], [])
     parent = None if saved else _last("branch_from", defaults, *given)
@@ -187,13 +188,6 @@ def _explain_foreign_flags(unknown_keys: list[str]) -> None:
 def _last(key: str, *layers: list[Entry]) -> str | None:
     texts = [" ".join(entry.words) for layer in layers for entry in layer if entry.key == key]
     return texts[-1] if texts and texts[-1] != "null" else None
-
-
-def _folder_of_slurm_job() -> str | None:
-    """A requeued job must find its run again. In an interactive allocation each start is new."""
-    if "SLURM_JOB_ID" in os.environ and os.environ.get("ENVIRONMENT") == "BATCH":
-        return f"runs/job_{os.environ['SLURM_JOB_ID']}"
-    return None
 
 
 def _merge(*layers: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ python compare.py runs/sweep --csv results.csv
 
 import argparse
 import statistics
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +22,7 @@ from utils.spreadsheets import write_csv
 REPEATS = ("seed", "task.fold")
 # A run works these out from its training data, so they differ a little among folds.
 FOLLOW_THE_FOLD = ("task.mean", "task.std", "scheduler.warmup_steps")
-DATA = "data fingerprint"
+DATA, LAYERS = "data fingerprint", "layers fingerprint"
 
 
 def differing(runs: list[Run]) -> list[str]:
@@ -37,7 +38,7 @@ def has_folds(settings: dict[str, str]) -> bool:
 
 
 def find_groups(runs: list[Run], keys: list[str]) -> list[list[Run]]:
-    """The runs of a group have the same data, metric and settings, but for seed and fold."""
+    """A group's runs have the same data, layers, metric and settings, but for seed and fold."""
     groups: list[list[Run]] = []
     with_data_first = sorted(runs, key=lambda run: run.data is None)
     for run in (run for run in with_data_first if run.settings):
@@ -52,7 +53,9 @@ def find_groups(runs: list[Run], keys: list[str]) -> list[list[Run]]:
 def are_repeats(first: Run, second: Run, keys: list[str]) -> bool:
     metrics = {run.progress.get("best_metric") for run in (first, second)} - {None}
     same_settings = shared_settings(first, keys) == shared_settings(second, keys)
-    return same_settings and len(metrics) <= 1 and have_same_data(first, second)
+    layers = {run.outline.get("layers") for run in (first, second)} - {None}
+    is_alike = len(metrics) <= 1 and len(layers) <= 1
+    return same_settings and is_alike and have_same_data(first, second)
 
 
 def shared_settings(run: Run, keys: list[str]) -> dict[str, str | None]:
@@ -76,23 +79,44 @@ def without_copies(group: list[Run]) -> list[Run]:
         twins[tuple(run.settings.get(key) for key in REPEATS)].append(run)
     counted = []
     for runs in twins.values():
-        counted.append(max(runs, key=lambda run: (run.is_finished, run.progress.get("step", 0))))
-        for run in (run for run in runs if run is not counted[-1]):
-            run.notes.append(f"repeats {counted[-1].name}, so not in the mean")
+        kept = max(runs, key=lambda run: (run.is_finished, run.progress.get("step", 0)))
+        counted.append(kept)
+        for run in (run for run in runs if run is not kept):
+            run.notes.append(f"repeats {kept.name}, so not in the mean")
+            if run.is_finished and run.progress["best_value"] != kept.progress["best_value"]:
+                warn(
+                    f"{run.name} and {kept.name} have one seed and the same settings, but other "
+                    f"results. The mean has {kept.name}; move it away if that is the wrong one."
+                )
     return counted
 
 
-def name_the_data(groups: list[list[Run]], keys: list[str]) -> bool:
-    """Add it to the settings, if two groups would otherwise look alike. Says whether it did."""
+def warn_of_other_samples(group: list[Run]) -> None:
+    """They stay in one group, because a task may draw its data or its split from the seed."""
+    first_of_fold: dict[str | None, Run] = {}
+    for run in (run for run in group if "samples" in run.outline):
+        first = first_of_fold.setdefault(run.settings.get("task.fold"), run)
+        if run.outline["samples"] != first.outline["samples"]:
+            run.notes.append(f"other samples than {first.name}")
+            warn(f"{run.name} is averaged with {first.name}, but has had other samples.")
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def name_the_fingerprints(groups: list[list[Run]], keys: list[str]) -> list[str]:
+    """If two groups would look alike, add those that differ to the settings, and give the keys."""
     looks = {
         (*shared_settings(g[0], keys).values(), g[0].progress.get("best_metric")) for g in groups
     }
     if len(looks) == len(groups):
-        return False
+        return []
     for group in groups:
         for run in group:
             run.settings[DATA] = group[0].data_before_folds or group[0].data or ""
-    return True
+            run.settings[LAYERS] = group[0].outline.get("layers", "")
+    return [key for key in (DATA, LAYERS) if len({group[0].settings[key] for group in groups}) > 1]
 
 
 def list_runs(runs: list[Run], keys: list[str]) -> Iterator[dict[str, Any]]:
@@ -141,8 +165,9 @@ def main(arguments: argparse.Namespace) -> None:
         raise UsageError(f"{arguments.folder} holds no runs.")
     keys = differing(runs)
     groups = find_groups(runs, keys)
-    if name_the_data(groups, keys):
-        keys.append(DATA)
+    keys += name_the_fingerprints(groups, keys)
+    for group in groups:
+        warn_of_other_samples(group)
     means = [summarize_group(group, keys) for group in groups]
     each = list(list_runs(runs, keys))
     print_table(each)

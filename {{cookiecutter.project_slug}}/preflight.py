@@ -37,6 +37,7 @@ from utils.logs import init_logger
 from utils.resume import Progress
 from utils.runs import unlock_run_dirs
 from utils.saved_run import SavedRun, pick_checkpoint
+from utils.shared_disks import discard
 from utils.signals import EXIT_STATUS, stop_signals
 
 log = logging.getLogger("preflight")
@@ -147,12 +148,14 @@ def check_trial(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
         yield f"cannot write the run to {disk}."
         disk = Path(tempfile.gettempdir())
     log.info("Trying two steps, an evaluation, a checkpoint and a resume")
-    with tempfile.TemporaryDirectory(prefix=".check-", dir=disk) as folder:
+    with tempfile.TemporaryDirectory(
+        prefix=".check-", dir=disk, ignore_cleanup_errors=True
+    ) as folder:
         try:
             yield from _make_the_second_step_twice(cfg, train, Path(folder), whole_splits=False)
         except TooFewSamples as error:
             log.info("Two samples may be too few (%s), so evaluating on all", error)
-            shutil.rmtree(Path(folder, "run"))
+            discard(Path(folder, "run"))
             yield from _make_the_second_step_twice(cfg, train, Path(folder), whole_splits=True)
         trial = list_checkpoints(Path(folder, "run/checkpoints"))[-1]
         size = _bytes_in(trial)
@@ -163,7 +166,7 @@ def check_trial(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
     needed = size * max(1, cfg.keep_checkpoints + milestones + 2 - len(earlier))
     free = shutil.disk_usage(disk).free
     room = f"checkpoints of {size / 1e6:,.1f} MB need {needed / 1e6:,.1f} MB"
-    room += f", and {disk} has {free / 1e6:,.0f} MB free"
+    room += f", and the disk of {disk} has {free / 1e6:,.0f} MB free (your quota was not measured)"
     if needed > free:
         yield f"{room}. Lower --keep_checkpoints, or use another --output_dir."
     else:
@@ -222,7 +225,7 @@ def _make_the_second_step_twice(
 
     *_, first, second = list_checkpoints(folder / "run/checkpoints")
     (second / "model.pt").rename(folder / "unbroken.pt")
-    shutil.rmtree(second)
+    discard(second)
     resumed = start()
 
     # A GPU may round differently each time.

@@ -29,6 +29,8 @@ class Run:
     data: str | None = None
     """The fingerprints of its splits."""
     data_before_folds: str | None = None
+    outline: dict[str, str] = field(default_factory=dict)
+    """Digests of the model's `layers`, and of a few `samples`."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -74,6 +76,7 @@ def read_run(folder: Path, root: Path) -> Run:
         settings=_with_effect(saved.settings) | _changed_on_the_way(saved),
         data="; ".join(saved.progress["data"].values()),
         data_before_folds=saved.history.data_before_folds,
+        outline=saved.meta.get("reference", {}).get("outline", {}),
         notes=list(_notes(saved)),
     )
 

@@ -36,7 +36,12 @@ def find_start(cfg: Config) -> tuple[Path | None, Progress]:
         check_checksums(checkpoint / "trainer.pt")
         return checkpoint, Progress.of(SavedRun(checkpoint))
 
-    return run_on_rank(cfg.logger_rank, find)
+    checkpoint, progress = run_on_rank(cfg.logger_rank, find)
+    began_with = cfg.saved.get("init_from", cfg.init_from)
+    if checkpoint and cfg.init_from != began_with:
+        log.warning("--init_from is ignored, as the run has a checkpoint of its own.")
+        cfg.init_from = str(began_with) if began_with else None
+    return checkpoint, progress
 
 
 def is_new_branch(cfg: Config, checkpoint: Path) -> bool:
@@ -118,7 +123,6 @@ def note_changes(cfg: Config, checkpoint: Path, progress: Progress, reference: R
         log.warning("The best is chosen afresh, because %s", what)
         progress.forget_best()
         progress.history.note_change(progress.step, CODE, "as it began", "changed")
-        progress.is_revised = True
     else:
         raise UsageError(
             f"{what} Undo the change to the code or the data, or go on with --accept_changes."

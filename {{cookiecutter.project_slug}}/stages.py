@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from cli import settings_to_save
+from cli import describe_changes, settings_to_save
 from config import Config
 from contract.reference import Reference
 from resuming import is_new_branch
@@ -24,6 +24,7 @@ from utils.runs import create_run_dir, record_start
 from utils.saved_run import SavedRun
 from utils.saving import Saver
 from utils.signals import EXIT_STATUS, StopRequest
+from utils.tracking import catch_up
 
 log = logging.getLogger("train")
 
@@ -124,6 +125,16 @@ def create_saver(
         guard=guard,
         measure_reference=dict if cfg.check else reference.measure,
     )
+
+
+def conclude_at_once(cfg: Config, world: World, progress: Progress) -> int:
+    """For a start that finds nothing left to train."""
+    if cfg.tracker.name != "none" and cfg.output_dir and world.is_logger:
+        catch_up(cfg.tracker.name, cfg.tracker.project, Path(cfg.output_dir))
+    log.info("%s has finished step %d. %s", cfg.output_dir, progress.step, progress.advice())
+    if changes := describe_changes(cfg):
+        log.warning("These changes therefore have no effect: %s", "; ".join(changes))
+    return 0
 
 
 def conclude(progress: Progress, last_step: int, stop: StopRequest, run_dir: Path) -> int:

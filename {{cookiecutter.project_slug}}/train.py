@@ -24,6 +24,7 @@ from contract.watch import Watch
 from resuming import create_reference, find_start, note_changes, revise_progress
 from stages import (
     conclude,
+    conclude_at_once,
     create_guard,
     create_loaders,
     create_saver,
@@ -76,7 +77,8 @@ def load_data(
 
 def build_model(cfg: Config, task: Task, resuming: bool) -> nn.Module:
     """The task's model, initialised and frozen as the settings say. Its recipe fills their gaps."""
-    model = task.build_model().train()
+    model = task.build_model_to_restore() if resuming else task.build_model()
+    model.train()
     recipe = choose_recipe(task, model, cfg.optimizer.name, cfg.optimizer.lr)
     cfg.optimizer.lr = cfg.optimizer.lr or recipe.lr
     cfg.optimizer.lr_scales = recipe.lr_scales(cfg.optimizer.lr) | cfg.optimizer.lr_scales
@@ -147,8 +149,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
     elif cfg.eval_at_start:
         progress.request_evaluation()
     if (progress.outcome or progress.finished_step >= last_step) and not progress.is_revised:
-        log.info("%s has finished step %d. %s", cfg.output_dir, progress.step, progress.advice())
-        return 0
+        return conclude_at_once(cfg, world, progress)
 
     # ---- Model and optimizer ----
     set_random_seed(cfg.seed)  # again: one rank may have drawn more, say to build a cache

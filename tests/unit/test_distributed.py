@@ -1,7 +1,9 @@
 import copy
 import os
 import pickle
+import re
 import signal
+import socket
 from unittest import mock
 
 import pytest
@@ -9,8 +11,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from support.processes import on_ranks
-from utils.distributed import NoOp, agree_on_step, distribute_bn, init_training, reduce_tensor
+from support.processes import Job, on_ranks
+from utils.distributed import (
+    NoOp,
+    agree_on_step,
+    distribute_bn,
+    end_training,
+    gather_objects,
+    init_training,
+    reduce_tensor,
+)
 from utils.errors import UsageError
 from utils.launcher import Launch, cpus_per_process, find_launcher
 
@@ -88,9 +98,31 @@ def test_each_rank_gets_its_gpu(monkeypatch, launcher, gpus, index):
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "4")
     assert pick_device("auto", Launch(launcher, 3, 3, 4, 4)) == torch.device("cuda", index)
     with pytest.raises(UsageError, match="8 processes"):
-        pick_device("auto", Launch("torchrun", 0, 0, 8, 8))
+        pick_device("auto", Launch(launcher, 0, 0, 8, 8))
+
+
+def _start_with_four_variables(url, hosts):
+    rank = int(os.environ["RANK"])
+    del os.environ["LOCAL_RANK"]
+    socket.gethostname = lambda: hosts[rank]
+    world = init_training("cpu", dist_url=url)
+    print(f"<{rank}: {world.local_rank} of {world.local_world_size}, {world.nodes} nodes>")
+    gather_objects(None)
+    end_training()
+
+
+def test_ranks_find_their_nodes_if_the_launcher_does_not_say():
+    output = Job(_start_with_four_variables, ["aba"], 3).wait().expect().output
+    places = ["<0: 0 of 2, 2 nodes>", "<1: 0 of 1, 2 nodes>", "<2: 1 of 2, 2 nodes>"]
+    assert sorted(re.findall("<.*?>", output)) == places
+
+
+def test_a_task_that_inherits_a_terminals_variables_still_joins():
+    inherited = {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(os.getpid())}
+    assert find_launcher(SRUN | inherited) == find_launcher(SRUN) != Launch()
 
 
 def _join_again(world):

@@ -3,18 +3,24 @@
 model   the model's outputs for a random input, which needs no data
 val     what `evaluate` gives for a few samples of the first validation split
 train   the same for a few training samples
+
+Beside them, `outline` has digests that do not depend on the weights, so that runs can be compared.
 """
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from contract.probe import Probe, stand_in, without_tf32
 from tasks.base import Rows, Task
+from utils.caching import short_hash
 from utils.evaluation import all_in_eval_mode
 from utils.parallel import unwrap_model
 from utils.seeding import preserve_rng, seed_device
@@ -27,6 +33,7 @@ MOST_SAMPLES = 4
 MOST_NUMBERS = 32
 ROUNDINGS_ALLOWED = 10
 SMALLEST_DIFFERENCE = 1e-5
+NUMBERS = Tensor | np.ndarray | np.number | int | float
 
 CHANGES = {
     "model": "the model gives other outputs",
@@ -59,7 +66,19 @@ class Reference:
             values = {key: values[key] for key in self.repeatable[part] if key in values}
             if values:
                 results[part] = {"samples": self.samples, "values": values}
-        return results
+        return results | {"outline": self._outline}
+
+    @cached_property
+    def _outline(self) -> dict[str, str]:
+        kinds = [type(module).__name__.removeprefix("FSDP") for module in self.model.modules()]
+        outline = {"layers": short_hash(kinds)}
+        with preserve_rng(), contextlib.suppress(Exception):
+            samples = [
+                self.probe.sample(split, n) for split in self.datasets for n in range(MOST_SAMPLES)
+            ]
+            values = [each for each in tree_leaves(samples) if isinstance(each, NUMBERS)]
+            outline["samples"] = short_hash([_some_numbers(value) for value in values])
+        return outline
 
     def find_changes(self, stored: Results) -> dict[str, str]:
         """The parts that no longer give what a checkpoint stored, each with an example."""

@@ -1,7 +1,8 @@
 """Freeze the code and settings of a SLURM job, as slurm.sbatch calls it: `snapshot.py DIR FLAGS`.
 
 DIR gets the project's code, a copy of each --config file, and `flags/N`: the arguments of array
-index N (0 without an array), each ended by a NUL. The last of them is the run folder.
+index N (0 without an array), each ended by a NUL. The last of them is the run folder. An empty file
+`submitted_SECONDS` tells this job from an older one that had its id.
 """
 
 import json
@@ -20,6 +21,7 @@ from cli import find_output_dir, load_config
 from utils.entries import split_flags
 from utils.errors import UsageError, missing_path
 from utils.runs import GIT_STATE_FILE, git_state
+from utils.slurm import submit_time
 
 CODE_SUFFIXES = {".py", ".yaml", ".yml", ".toml", ".json", ".txt", ".sh", ".cpp", ".cu", ".h"}
 LARGEST_CODE_FILE = 5 << 20
@@ -27,13 +29,14 @@ NOT_CODE = {"data", "runs", "tests"}
 
 
 def main(snapshot: Path, flags: list[str]) -> None:
-    job_dir = find_output_dir(flags) or f"runs/{snapshot.name}"
-    if "SLURM_ARRAY_TASK_ID" in os.environ:
-        commands = array_commands(flags, Path(job_dir).expanduser())
+    job_dir = Path(find_output_dir(flags) or new_job_folder(snapshot)).expanduser()
+    is_array = "SLURM_ARRAY_TASK_ID" in os.environ
+    if is_array:
+        commands = array_commands(flags, job_dir)
     elif os.environ.get("SWEEP"):
         raise UsageError("SWEEP needs an array job, as in `sbatch --array 0-2`.")
     else:
-        commands = {0: [*flags, "--output_dir", os.path.expanduser(job_dir)]}
+        commands = {0: [*flags, "--output_dir", str(job_dir)]}
         load_config(commands[0])  # a mistake is found before anything is written
 
     # The tasks of an array start together. Each makes a copy, and the first to finish counts.
@@ -44,6 +47,7 @@ def main(snapshot: Path, flags: list[str]) -> None:
             (temporary / file.relative_to(PROJECT)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, temporary / file.relative_to(PROJECT))
         (temporary / GIT_STATE_FILE).write_text(json.dumps(git_state()))
+        (temporary / f"submitted_{submit_time()}").touch()
         for index, command in commands.items():
             words = with_frozen_configs(command, temporary, snapshot)
             (temporary / "flags" / str(index)).write_bytes(
@@ -53,8 +57,24 @@ def main(snapshot: Path, flags: list[str]) -> None:
     except OSError:
         if not snapshot.is_dir():
             raise
+    else:
+        if is_array and os.environ.get("SWEEP"):
+            keep_sweep(Path(os.environ["SWEEP"]), job_dir)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
+
+
+def new_job_folder(snapshot: Path) -> Path:
+    folder = Path("runs", snapshot.name)
+    return Path(f"{folder}_{submit_time()}") if folder.exists() else folder
+
+
+def keep_sweep(sweep: Path, job_dir: Path) -> None:
+    """For an index that is submitted again without SWEEP."""
+    job_dir.mkdir(parents=True, exist_ok=True)
+    copy = job_dir / f".sweep-{uuid.uuid4().hex}"
+    shutil.copyfile(sweep, copy)
+    copy.replace(job_dir / "sweep.txt")
 
 
 def array_commands(flags: list[str], job_dir: Path) -> dict[int, list[str]]:
@@ -64,7 +84,6 @@ def array_commands(flags: list[str], job_dir: Path) -> dict[int, list[str]]:
             f"task_0, task_1 and so on. Did you mean {job_dir.parent}?"
         )
     first, last = (int(os.environ[f"SLURM_ARRAY_TASK_{end}"]) for end in ("MIN", "MAX"))
-    # The job's folder keeps the sweep, for an index that is submitted again without SWEEP.
     kept = job_dir / "sweep.txt"
     sweep = Path(os.environ.get("SWEEP") or kept)
     lines: list[list[str]] = [[]] * (last + 1)
@@ -75,10 +94,12 @@ def array_commands(flags: list[str], job_dir: Path) -> dict[int, list[str]]:
                 f"{sweep} has {len(lines)} line(s) of flags, for --array 0-{len(lines) - 1}; "
                 f"there is none for index {last}."
             )
-        job_dir.mkdir(parents=True, exist_ok=True)
-        copy = job_dir / f".sweep-{uuid.uuid4().hex}"
-        shutil.copyfile(sweep, copy)
-        copy.replace(kept)
+    elif last > first and not any("{index}" in word for word in flags):
+        print(
+            "warning: all indices get the same flags, as there is no {index} in them and no SWEEP. "
+            "Where sbatch exports nothing, give it --export=SWEEP=FILE.",
+            file=sys.stderr,
+        )
     return {
         index: [
             *(word.replace("{index}", str(index)) for word in [*flags, *lines[index]]),

@@ -88,6 +88,9 @@ class Task(ABC):
     - Change state only in `after_update`, and save it through `extra_state` or `state_dict`.
     """
 
+    is_restoring = False
+    """True while `build_model` runs for a resume, and so need not fetch pretrained weights."""
+
     def __init__(self, settings: TaskSettings) -> None:
         """What the task writes into `settings` here is saved with the run."""
         self.settings: Any = settings
@@ -157,7 +160,15 @@ class Task(ABC):
                 if problem:
                     yield problem
 
-    # ---- For training: the optimizer ----
+    # ---- For training: the model and the optimizer ----
+
+    def build_model_to_restore(self) -> nn.Module:
+        """On a resume, where the checkpoint has all the weights."""
+        self.is_restoring = True
+        try:
+            return self.build_model()
+        finally:
+            del self.is_restoring  # a teacher that is built later does need them
 
     def recipe(self, model: nn.Module, optimizer: str) -> Recipe:
         """`optimizer` is `adamw` or `sgd`. All others start from AdamW's recipe."""

@@ -11,6 +11,7 @@ from utils.history import History
 from utils.ownership import update_links
 from utils.resume import Progress
 from utils.saved_run import SavedRun
+from utils.shared_disks import discard
 
 
 def copy_checkpoints(parent: SavedRun, progress: Progress, directory: Path, given_as: str) -> None:
@@ -23,7 +24,7 @@ def copy_checkpoints(parent: SavedRun, progress: Progress, directory: Path, give
     if best_step is not None and best_step != parent.step:
         steps.append(best_step)
     temporary = directory / ".writing"
-    shutil.rmtree(temporary, ignore_errors=True)
+    discard(temporary)
     try:
         for step in steps:
             _copy(parent.checkpoints[step], step_folder(temporary, step), history, given_as)
@@ -33,7 +34,7 @@ def copy_checkpoints(parent: SavedRun, progress: Progress, directory: Path, give
     except OSError as error:
         raise RunError(f"could not copy {parent.checkpoint} to {directory}: {error}") from error
     finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+        discard(temporary)
     update_links(step_folder(directory, parent.step), best_step)
 
 

@@ -2,20 +2,16 @@
 
 import hashlib
 import json
-import logging
 import os
-import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from utils.errors import UsageError
 from utils.files import sync_folder, write_atomically
-
-log = logging.getLogger(__name__)
+from utils.shared_disks import discard, private_folder, publish, take_turns
 
 
 def short_hash(value: object) -> str:
@@ -45,16 +41,8 @@ def build_once(home: Path, stamp: str, build: Callable[[Path], str]) -> Path:
         return folder
     try:
         home.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(home / "lock")
-        try:
-            lock.acquire(timeout=2)
-        except Timeout:
-            log.info("Waiting for another process, which prepares %s", home)
-            lock.acquire()
-        try:
+        with take_turns(home / "lock", work=home):
             return _find(home, stamp) or _build(home, stamp, build)
-        finally:
-            lock.release()
     except OSError as error:
         raise UsageError(
             f"cannot write the cache {home}: {error.strerror}. Set --task.data_dir."
@@ -72,22 +60,18 @@ def _find(home: Path, stamp: str) -> Path | None:
 
 
 def _build(home: Path, stamp: str, build: Callable[[Path], str]) -> Path:
-    temporary = home / "building"
-    shutil.rmtree(temporary, ignore_errors=True)
-    temporary.mkdir()
-    try:
-        folder = home / build(temporary)
-        if not folder.is_dir() or _sizes(folder) != _sizes(temporary):
-            shutil.rmtree(folder, ignore_errors=True)
-            sync_folder(temporary)
-            temporary.rename(folder)
-        index = {"stamp": stamp, "folder": folder.name, "sizes": _sizes(folder)}
-        write_atomically(home / "index.json", json.dumps(index))
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
-    for stale in home.iterdir():
-        if stale.is_dir() and stale != folder:
-            shutil.rmtree(stale, ignore_errors=True)
+    with private_folder(home) as private:
+        files = private / "files"
+        files.mkdir()
+        folder = home / build(files)
+        index = {"stamp": stamp, "folder": folder.name, "sizes": _sizes(files)}
+        sync_folder(files)
+        publish(files, folder)
+        write_atomically(private / "index.json", json.dumps(index))
+        (private / "index.json").replace(home / "index.json")
+    for stale in home.glob("[!.]*/"):
+        if stale != folder:
+            discard(stale)
     return folder
 
 

@@ -8,7 +8,6 @@ meta.json    the format version, the step, the objects' names, and whatever the 
 import copy
 import json
 import logging
-import shutil
 from collections.abc import Container, Mapping
 from functools import partial
 from pathlib import Path
@@ -33,6 +32,7 @@ from utils.ownership import symlink_force as symlink_force
 from utils.ownership import update_links as update_links
 from utils.parallel import plain_key, unwrap_model
 from utils.sharding import gather_state, is_sharded, local_part, shard_like
+from utils.shared_disks import discard
 
 log = logging.getLogger(__name__)
 
@@ -200,7 +200,7 @@ def _write_folder(folder: Path, states: Mapping[str, Any], meta: Mapping[str, An
     temporary, replaced = folder.with_name(".writing"), folder.with_suffix(".replaced")
     others = {name: item for name, item in states.items() if name != "model"}
     weights = {k: v.cpu() if isinstance(v, Tensor) else v for k, v in states["model"].items()}
-    shutil.rmtree(temporary, ignore_errors=True)
+    discard(temporary)
     try:
         temporary.mkdir(parents=True)
         for name, content in [("model.pt", weights), ("trainer.pt", others)]:
@@ -219,7 +219,7 @@ def _write_folder(folder: Path, states: Mapping[str, Any], meta: Mapping[str, An
         temporary.rename(folder)
         sync_folder(folder.parent)
     except (OSError, RuntimeError) as error:
-        shutil.rmtree(temporary, ignore_errors=True)
+        discard(temporary)
         raise RunError(
             f"could not save {folder}: {_first_cause(error)}. Earlier checkpoints are intact."
         ) from error

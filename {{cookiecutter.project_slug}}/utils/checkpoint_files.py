@@ -1,20 +1,28 @@
 """Find checkpoints on disk, open them, and test their checksums. Imports no torch."""
 
 import contextlib
+import errno
 import json
 import os
 import re
+import time
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from utils.errors import UsageError
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 FILES = ("meta.json", "model.pt", "trainer.pt")
 LINKS = ("latest", "best")
 STEP_NAME = re.compile(r"step_\d{8,}")
 LONGEST_LINK = 4096
+SECONDS_BEFORE_RETRIES = (1, 4)
+# Any other number speaks of the disk, not of the file. A broken offset gives EINVAL.
+ERRORS_OF_THE_FILE = (None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL)
 
 
 class Damaged(UsageError):
@@ -88,15 +96,13 @@ def read_meta(folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise UsageError(f"there is no checkpoint at {folder}.")
     file = folder / "meta.json"
+    meta = _read_patiently(file, lambda: json.loads(file.read_bytes()))
     try:
-        meta = json.loads(file.read_bytes())
         is_too_new = meta["format_version"] > FORMAT_VERSION
         if not is_too_new:
             int(meta["step"])
-    except PermissionError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}.") from error
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise damaged(file, getattr(error, "strerror", None) or repr(error)) from error
+    except (ValueError, LookupError, TypeError) as error:
+        raise damaged(file, repr(error)) from error
     if is_too_new:
         raise UsageError(
             f"{folder} has checkpoint format {meta['format_version']}, but this code reads up to "
@@ -107,16 +113,35 @@ def read_meta(folder: Path) -> dict[str, Any]:
 
 def check_checksums(file: Path, read_from: Path | None = None) -> None:
     """torch.save writes checksums, but torch.load does not test them."""
-    try:
+
+    def find_broken_member() -> str | None:
         with zipfile.ZipFile(read_from or file) as archive:
             has_checksums = any(member.CRC for member in archive.infolist())  # torch can omit them
-            broken_member = archive.testzip() if has_checksums else None
-    except PermissionError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}.") from error
-    except Exception as error:  # a broken archive can raise nearly anything
-        raise damaged(file, getattr(error, "strerror", None) or error) from error
-    if broken_member:
+            return archive.testzip() if has_checksums else None
+
+    if _read_patiently(file, find_broken_member):
         raise damaged(file, "wrong checksum")
+
+
+def _read_patiently(file: Path, read: Callable[[], T]) -> T:
+    """An error of the disk, such as NFS's ESTALE, may pass, and never counts as damage."""
+    pauses = list(SECONDS_BEFORE_RETRIES)
+    while True:
+        try:
+            return read()
+        except Exception as error:  # a broken archive can raise nearly anything
+            # zipfile calls a file that it could not read "not a zip file".
+            cause = error.__context__ if isinstance(error, zipfile.BadZipFile) else error
+            if not isinstance(cause, OSError) or cause.errno in ERRORS_OF_THE_FILE:
+                raise damaged(file, getattr(error, "strerror", None) or error) from error
+            if isinstance(cause, PermissionError):
+                raise UsageError(f"cannot read {file}: {cause.strerror}.") from error
+            if not pauses:
+                raise UsageError(
+                    f"cannot read {file}: {cause.strerror}. The disk may recover, so try again. "
+                    "If it does not, move that checkpoint away."
+                ) from error
+        time.sleep(pauses.pop(0))
 
 
 def find_damage(folder: Path) -> str | None:

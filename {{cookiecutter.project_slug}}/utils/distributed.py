@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,8 +13,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from utils.errors import RunError, UsageError, check_choice, unknown
-from utils.launcher import Launch, cpus_per_process, find_launcher, keep_freed_memory
+from utils.launcher import (
+    Launch,
+    cpus_per_process,
+    find_launcher,
+    granted_gpus,
+    has_its_own_gpu,
+    keep_freed_memory,
+)
 from utils.signals import EXIT_STATUS
+from utils.slurm import node_address
 
 T = TypeVar("T")
 
@@ -71,6 +80,11 @@ def init_training(
     launch = find_launcher()
     if not 0 <= logger_rank < launch.world_size:
         raise UsageError(f"logger_rank is {logger_rank}; the last rank is {launch.world_size - 1}.")
+    timeout = timedelta(minutes=timeout_minutes)
+    if launch.launcher and not dist.is_initialized():
+        _meet(launch, dist_url or _address_of_meeting(launch), timeout)
+    if not launch.knows_nodes:
+        launch = launch.on_hosts(_gather_hosts(launch))
     chosen = pick_device(device, launch)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
@@ -91,7 +105,7 @@ def init_training(
         # NCCL wants a GPU for each process; those that were all sent to one GPU talk over gloo.
         shared_gpu = ":" in device and launch.local_world_size > 1
         use_nccl = chosen.type == "cuda" and not shared_gpu
-        _start_group(launch, use_nccl, dist_url or launch.url, timedelta(minutes=timeout_minutes))
+        _start_group(launch, use_nccl, timeout)
     return World(
         launch.rank,
         launch.local_rank,
@@ -107,6 +121,12 @@ def init_training(
 def pick_device(name: str, launch: Launch) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     has_mps = torch.backends.mps.is_available() and launch.launcher is None
+    if name == "auto" and granted_gpus() and not gpus:
+        raise UsageError(
+            f"SLURM has given this job {granted_gpus()} GPU(s) a node, but torch "
+            f"{torch.__version__} can use none. Its build may lack CUDA, or be too new for the "
+            "driver that nvidia-smi shows. To train without GPUs, say --device cpu."
+        )
     if name == "auto":
         name = "cuda" if gpus else "mps" if has_mps else "cpu"
     if name.startswith("cuda") and not gpus:
@@ -117,7 +137,7 @@ def pick_device(name: str, launch: Launch) -> torch.device:
         raise unknown("device", name, choices)
     if name != "cuda":
         return torch.device(name)
-    if launch.launcher == "srun" and gpus == 1:  # --gpus-per-task shows each task only its own
+    if gpus == 1 and has_its_own_gpu(launch):
         return torch.device("cuda", 0)
     if launch.local_world_size > gpus:
         raise UsageError(
@@ -127,17 +147,35 @@ def pick_device(name: str, launch: Launch) -> torch.device:
     return torch.device("cuda", launch.local_rank)
 
 
-def _start_group(launch: Launch, use_nccl: bool, url: str, timeout: timedelta) -> None:
+def _address_of_meeting(launch: Launch) -> str:
+    if launch.launcher != "srun" or os.environ.get("MASTER_ADDR"):
+        return launch.url
+    node, _, port = launch.url.removeprefix("tcp://").rpartition(":")
+    return f"tcp://{node_address(node)}:{port}"
+
+
+def _meet(launch: Launch, url: str, timeout: timedelta) -> None:
     global _store
     try:
-        store, _, _ = next(dist.rendezvous(url, launch.rank, launch.world_size, timeout=timeout))
+        _store, _, _ = next(dist.rendezvous(url, launch.rank, launch.world_size, timeout=timeout))
     except (RuntimeError, ValueError) as error:
         raise RunError(f"the processes could not meet at {url}: {error}") from error
+
+
+def _gather_hosts(launch: Launch) -> list[str]:
+    """Without a process group, whose backend depends on the answer."""
+    store = _store or dist.distributed_c10d._get_default_store()
+    store.set(f"host {launch.rank}", socket.gethostname())
+    return [store.get(f"host {rank}").decode() for rank in range(launch.world_size)]
+
+
+def _start_group(launch: Launch, use_nccl: bool, timeout: timedelta) -> None:
+    assert _store is not None
     try:
         # CPU tensors always travel over gloo, so agreeing on a number never makes a GPU wait.
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if use_nccl else "gloo",
-            store=dist.PrefixStore("group", store),
+            store=dist.PrefixStore("group", _store),
             rank=launch.rank,
             world_size=launch.world_size,
             timeout=timeout,
@@ -147,7 +185,6 @@ def _start_group(launch: Launch, use_nccl: bool, url: str, timeout: timedelta) -
             f"the processes could not connect: {error}\ngloo picks its network interface by host "
             "name. If that is the wrong one, name another in GLOO_SOCKET_IFNAME."
         ) from error
-    _store = store
 
 
 def end_training() -> None:

@@ -71,15 +71,15 @@ def _is_first_to_fail() -> bool:
 
 def _wait_for_the_others() -> None:
     """A launcher kills the rest when one rank exits, perhaps before the message is out."""
-    store, deadline = get_store(), time.monotonic() + PATIENCE_SECONDS
+    store, launch, deadline = get_store(), find_launcher(), time.monotonic() + PATIENCE_SECONDS
     if store is None:
-        time.sleep(PATIENCE_SECONDS if find_launcher().local_rank else 0)
+        time.sleep(PATIENCE_SECONDS if launch.local_rank else 0)
         return
     with contextlib.suppress(RuntimeError):
         store.add("reported", 1)
-        while store.add("reported", 0) < get_world_size() and time.monotonic() < deadline:
+        while store.add("reported", 0) < launch.world_size and time.monotonic() < deadline:
             time.sleep(0.05)
-    if get_rank() == 0 and get_world_size() > 1:
+    if launch.rank == 0 and launch.world_size > 1:
         time.sleep(0.5)  # under srun it holds the store, which the others have yet to read
 
 

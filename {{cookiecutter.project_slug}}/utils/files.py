@@ -44,7 +44,9 @@ def new_output(path: Path) -> Iterator[Path]:
         raise UsageError(f"{path} exists already. Remove it, or choose another name.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as folder:
+        with tempfile.TemporaryDirectory(
+            prefix=".writing-", dir=path.parent, ignore_cleanup_errors=True
+        ) as folder:
             yield Path(folder, path.name)
             for written in Path(folder).iterdir():
                 written.rename(path.with_name(written.name))

@@ -7,8 +7,8 @@ import ctypes
 import os
 import platform
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 
@@ -21,24 +21,39 @@ class Launch:
     local_world_size: int = 1
     nodes: int = 1
     url: str = "env://"
+    knows_nodes: bool = field(default=True, compare=False)
+    """Whether the launcher has said who shares a node. If not, the ranks must ask each other."""
+
+    def on_hosts(self, hosts: Sequence[str]) -> "Launch":
+        """Given each rank's host."""
+        own = hosts[self.rank]
+        return replace(
+            self,
+            local_rank=int(os.environ.get("LOCAL_RANK", hosts[: self.rank].count(own))),
+            local_world_size=hosts.count(own),
+            nodes=len(set(hosts)),
+        )
 
 
 def find_launcher(env: Mapping[str, str] = os.environ) -> Launch:
     # torchrun comes first: inside a SLURM job it is the nearer of the two launchers.
     if "RANK" in env and "WORLD_SIZE" in env:
         world_size = int(env["WORLD_SIZE"])
-        local_world_size = int(env.get("LOCAL_WORLD_SIZE", world_size))
+        local_rank = int(env.get("LOCAL_RANK", 0))
+        local_world_size = int(env.get("LOCAL_WORLD_SIZE", local_rank + 1))
         return Launch(
             launcher="torchrun",
             rank=int(env["RANK"]),
-            local_rank=int(env.get("LOCAL_RANK", env["RANK"])),
+            local_rank=local_rank,
             world_size=world_size,
             local_world_size=local_world_size,
             nodes=int(env.get("GROUP_WORLD_SIZE", world_size // local_world_size)),
+            knows_nodes="LOCAL_WORLD_SIZE" in env,
         )
     # Batch and salloc shells have SLURM_NTASKS though one process runs, so the step's count is
     # the one to trust; but the shell of `srun --pty` has that too, and is just as alone.
-    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in env:
+    is_in_a_shell = "SLURM_PTY_PORT" in env and env.get("SLURM_TASK_PID") != str(os.getpid())
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not is_in_a_shell:
         tasks_per_node = _expand_task_counts(env["SLURM_STEP_TASKS_PER_NODE"])
         host = env.get("MASTER_ADDR") or _first_host(env["SLURM_STEP_NODELIST"])
         port = env.get("MASTER_PORT") or _port(int(env["SLURM_JOB_ID"]), int(env["SLURM_STEP_ID"]))
@@ -52,6 +67,17 @@ def find_launcher(env: Mapping[str, str] = os.environ) -> Launch:
             url=f"tcp://{host}:{port}",
         )
     return Launch()
+
+
+def granted_gpus() -> int:
+    """How many SLURM has given on this node, whether or not torch can use them."""
+    return int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+
+
+def has_its_own_gpu(launch: Launch) -> bool:
+    """For a process that sees one GPU: with `--gpus-per-task`, each task sees another."""
+    is_one_each = "SLURM_GPUS_PER_TASK" in os.environ or granted_gpus() >= launch.local_world_size
+    return launch.launcher == "srun" and is_one_each
 
 
 def cpus_per_process(launch: Launch) -> int:

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from utils.errors import UsageError, unknown
 from utils.parallel import unwrap_model
+from utils.shared_disks import take_turns
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ def load_hf(cls: Any, name: str, **kwargs: Any) -> Any:
         if os.path.isdir(name):
             raise UsageError(f"cannot load from the folder {name}: {error}") from error
     digest = hashlib.sha256(str(name).encode()).hexdigest()[:16]
-    with FileLock(Path(tempfile.gettempdir(), f"load_hf-{os.getuid()}-{digest}.lock")):
+    with take_turns(Path(tempfile.gettempdir(), f"load_hf-{os.getuid()}-{digest}.lock")):
         with contextlib.suppress(OSError):  # another rank may have fetched it meanwhile
             return cls.from_pretrained(name, **kwargs | {"local_files_only": True})
         try:

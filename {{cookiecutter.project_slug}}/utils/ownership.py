@@ -4,7 +4,6 @@ import contextlib
 import filecmp
 import logging
 import os
-import shutil
 import tempfile
 from collections.abc import Container
 from pathlib import Path
@@ -25,6 +24,7 @@ from utils.checkpoint_files import (
 from utils.errors import UsageError
 from utils.files import write_atomically
 from utils.history import read_rows, read_starts
+from utils.shared_disks import discard
 
 log = logging.getLogger(__name__)
 
@@ -96,15 +96,7 @@ def prune(newest: Path, keep: int, spared: Container[int] = ()) -> None:
         is_wanted = folder == newest or folder.resolve() == best or step_of(folder) in spared
         is_only_ours = folder.is_dir() and not folder.is_symlink() and not users_files(folder)
         if is_only_ours and not is_wanted:
-            _delete(folder)
-    shutil.rmtree(newest.with_name(".pruning"), ignore_errors=True)
-
-
-def _delete(checkpoint: Path) -> None:
-    trash = checkpoint.with_name(".pruning")
-    shutil.rmtree(trash, ignore_errors=True)
-    checkpoint.rename(trash)  # so that a half-deleted folder never passes for a checkpoint
-    shutil.rmtree(trash, ignore_errors=True)
+            discard(folder)
 
 
 def merge_into(checkpoint: Path, twin: Path) -> None:
@@ -113,7 +105,7 @@ def merge_into(checkpoint: Path, twin: Path) -> None:
         if not os.path.lexists(checkpoint / path.name):
             path.rename(checkpoint / path.name)
     if all(_have_same_bytes(path, checkpoint / path.name) for path in users_files(twin)):
-        _delete(twin)
+        discard(twin)
     else:
         set_aside(twin, "kept", "has files of yours")
 
@@ -127,6 +119,7 @@ def adopt_copies(directory: Path) -> None:
             set_aside(folder, "damaged", f"is damaged ({damage})")
         if not folder.exists():
             copy.rename(folder)
+            log.info("%s held step %d, and is now called %s.", copy, step, folder.name)
         elif copy.suffix == ".replaced" or all(
             _have_same_bytes(copy / name, folder / name) for name in FILES
         ):

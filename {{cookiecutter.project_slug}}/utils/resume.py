@@ -138,8 +138,8 @@ class Progress:
             if fingerprints.get(split) != saved:
                 raise UsageError(
                     f"the {split} data has changed since this run began ({saved}, now "
-                    f"{fingerprints.get(split)}). Point --task.data at the original, or start a "
-                    "new run from these weights with --init_from and another --output_dir."
+                    f"{fingerprints.get(split)}). Go back to the original data, or start a new "
+                    "run from these weights with --init_from and another --output_dir."
                 )
         self.data = dict(fingerprints)
 

@@ -26,6 +26,7 @@ from utils.errors import UsageError
 from utils.files import write_atomically
 from utils.ownership import NONE_YET, check_output_dir
 from utils.saved_run import pick_checkpoint as pick_checkpoint
+from utils.slurm import submit_time
 
 log = logging.getLogger(__name__)
 
@@ -134,6 +135,7 @@ def record_start(run_dir: Path, settings: Mapping[str, Any], command: str | None
     start = {
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
         "host": platform.node(),
+        "submitted": submit_time(),
         "folder": os.getcwd(),
         "command": command or shlex.join(sys.orig_argv),
         **git_state(),

@@ -78,6 +78,8 @@ class Saver:
         )
         if is_saved and not progress.is_revised:
             return
+        if progress.step < progress.history.first_comparable_step:
+            return  # other code has made these weights, and their checkpoint must go on saying so
         self.reporter.flush()  # so that no checkpoint is ever ahead of the curves
         progress.count_skipped(self.loaders.skipped)
         if progress.step in self._milestones():  # it stays one, whatever a later start is told

@@ -14,10 +14,10 @@ import sys
 from pathlib import Path
 
 import yaml
-from filelock import FileLock
 
 from utils.files import write_atomically
 from utils.runs import PROJECT, flatten
+from utils.shared_disks import take_turns
 from utils.signals import shield_children
 
 log = logging.getLogger(__name__)
@@ -45,23 +45,43 @@ class TrackerProcess:
             log.warning("%s has failed, and training goes on. See %s", self.name, self.log_file)
 
     def close(self, failed: bool) -> None:
-        """What it has not sent by then, it sends at the run's next start."""
+        """What it has not sent by then, it sends at the run's next start, even if it is done."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.communicate(b"-" if failed else b"+", SECONDS_TO_FINISH)
+        self.end()
+
+    def end(self) -> None:
         self.process.kill()
         self.process.wait()
         self.check()
+
+
+def catch_up(name: str, project: str, run_dir: Path) -> None:
+    """Send the rows that the tracker has missed, for as long as it gets on with them."""
+    tracker, state_file = TrackerProcess(name, project, run_dir), run_dir / f"{name}.json"
+    log.info("Sending %s what it has missed", name)
+    word, sent = b"+", None
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            tracker.process.communicate(word, SECONDS_TO_FINISH)
+            break
+        word, before, sent = b"", sent, state_file.exists() and state_file.read_text()
+        if sent == before:
+            break
+    tracker.end()
 
 
 def follow(name: str, project: str, folder: str) -> None:
     """Until a word comes on stdin, or its end, which tells that training was killed."""
     run_dir, state_file = Path(folder), Path(folder, f"{name}.json")
     settings = flatten(yaml.safe_load((run_dir / "config.yaml").read_bytes()))
-    with FileLock(run_dir / ".tracker.lock"), (run_dir / "metrics.jsonl").open("rb") as rows:
-        state = json.loads(state_file.read_text()) if state_file.exists() else {"step": -1}
+    with take_turns(run_dir / ".tracker.lock"), (run_dir / "metrics.jsonl").open("rb") as rows:
+        state = json.loads(state_file.read_text()) if state_file.exists() else {}
         module = importlib.import_module(f"utils.trackers.{name}")
         tracker = module.Tracker(project, run_dir, settings, state.get("id"))
-        state["id"], is_over, unfinished = tracker.id, False, b""
+        if tracker.id != state.get("id"):  # a store that has yet to hear of this run
+            state = {"id": tracker.id, "step": -1}
+        is_over, unfinished = False, b""
         write_atomically(state_file, json.dumps(state))
         while not is_over:
             is_over = bool(select.select([sys.stdin], [], [], SECONDS_BETWEEN_LOOKS)[0])
@@ -72,6 +92,5 @@ def follow(name: str, project: str, folder: str) -> None:
                         step, {key: value for key, value in row.items() if value is not None}
                     )
                     state["step"] = step
-            if lines:
-                write_atomically(state_file, json.dumps(state))
+                    write_atomically(state_file, json.dumps(state))
         tracker.finish(failed=sys.stdin.read(1) != "+")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from utils.checkpoint import read_file
-from utils.checkpoint_files import FILES, check_checksums
+from utils.checkpoint_files import check_checksums
 from utils.errors import UsageError
 from utils.parallel import trans_state_dict
 from utils.runs import find_weights
@@ -53,7 +53,8 @@ def _report(what: str, keys: Collection[str]) -> None:
 def _read_weights(path: Path) -> tuple[Path, dict[str, Tensor]]:
     """Of a run or a checkpoint, those that its figures belong to."""
     file = find_weights(path)
-    is_checkpoint = all(file.with_name(name).exists() for name in FILES)
+    meta = file.with_name("meta.json")
+    is_checkpoint = meta.is_file() and b'"format_version"' in meta.read_bytes()
     was_just_pruned = not file.parent.exists()
     if file == path or not (is_checkpoint or was_just_pruned):
         return file, _read_tensors(file)
@@ -61,6 +62,11 @@ def _read_weights(path: Path) -> tuple[Path, dict[str, Tensor]]:
     raw = checkpoint.folder / "model.pt"
     if "ema" not in checkpoint.meta["contents"]:
         return raw, read_file(checkpoint, "model.pt")
+    if checkpoint.folder.exists() and not raw.with_name("trainer.pt").exists():
+        raise UsageError(
+            f"{checkpoint.folder} has lost trainer.pt, which holds the moving average that the run "
+            f"evaluated. For the raw weights, name {raw}."
+        )
     log.info("Taking the moving average, which the run evaluated. %s has the raw weights.", raw)
     return checkpoint.folder / "trainer.pt", read_file(checkpoint, "trainer.pt", mmap=True)["ema"]
 

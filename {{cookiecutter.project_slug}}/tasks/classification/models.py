@@ -5,9 +5,11 @@ import copy
 import logging
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import timm
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 from timm.models._hub import save_for_hf
 from torch import nn
 
@@ -66,7 +68,7 @@ def create_model(
     arguments = _arguments(settings, facts, size)
     arguments["num_classes"] = classes
     try:
-        return timm.create_model(settings.model, pretrained=pretrained, **arguments)
+        return _from_cache_first(settings.model, pretrained=pretrained, **arguments)
     except Exception as error:  # each hub and HTTP client has errors of its own
         if not pretrained:
             raise
@@ -137,5 +139,13 @@ def _arguments(settings: Settings, facts: dict[str, Any], size: int) -> dict[str
 def _outline(name: str, arguments: dict[str, Any]) -> Any:
     """The model without memory or weights, which is quick at any size."""
     with contextlib.suppress(RuntimeError, NotImplementedError), torch.device("meta"):
+        return _from_cache_first(name, **arguments)
+    return _from_cache_first(name, **arguments).to("meta")  # it reads tensors as it is built
+
+
+def _from_cache_first(name: str, **arguments: Any) -> Any:
+    """The hub's client asks the network first, and takes a proxy's refusal for an answer."""
+    offline = mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with contextlib.suppress(LocalEntryNotFoundError), offline:
         return timm.create_model(name, **arguments)
-    return timm.create_model(name, **arguments).to("meta")  # it reads tensors as it is built
+    return timm.create_model(name, **arguments)

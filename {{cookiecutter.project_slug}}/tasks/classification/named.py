@@ -2,15 +2,16 @@
 
 import gzip
 import logging
+import shutil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from torchvision import datasets
 
 from tasks.classification.images import Split
 from utils.errors import UsageError
+from utils.shared_disks import private_folder, publish, take_turns
 
 log = logging.getLogger(__name__)
 
@@ -25,20 +26,34 @@ SYSTEM_COPIES = {"fashion_mnist": Path("/usr/share/datasets/fashion-mnist")}  # 
 
 def read_named(name: str, data_dir: Path) -> tuple[list[str], dict[str, Split]]:
     """The class names, and the official training and test splits."""
+    if found := _find(name, data_dir):  # without a lock, so that read-only copies work
+        return found
+    log.info("Preparing %s in %s", name, data_dir)
+    home = data_dir / f".{name}"
     try:
-        return _read(name, data_dir, download=False)  # takes no lock, so read-only copies work
-    except Exception:  # missing, or half written by another process
-        log.info("Preparing %s in %s", name, data_dir)
-    try:
-        data_dir.mkdir(parents=True, exist_ok=True)
-        with FileLock(data_dir / f".{name}.lock"):
-            _unpack_local_archives(name, data_dir)
-            return _read(name, data_dir, download=True)
+        home.mkdir(parents=True, exist_ok=True)
+        with take_turns(home / "lock", work=home):
+            return _find(name, data_dir) or _fetch(name, data_dir, home)
     except (OSError, RuntimeError, EOFError) as error:
         raise UsageError(
             f"{name} is not in {data_dir} and could not be fetched ({' '.join(str(error).split())})"
             ". Point --task.data_dir at torchvision's copy, or run once while online."
         ) from error
+
+
+def _find(name: str, data_dir: Path) -> tuple[list[str], dict[str, Split]] | None:
+    try:
+        return _read(name, data_dir, download=False)
+    except Exception:  # missing, or half there
+        return None
+
+
+def _fetch(name: str, data_dir: Path, home: Path) -> tuple[list[str], dict[str, Split]]:
+    with private_folder(home) as private:
+        _bring_local_archives(name, data_dir, private)
+        found = _read(name, private, download=True)
+        publish(private, data_dir)
+    return found
 
 
 def _read(name: str, data_dir: Path, download: bool) -> tuple[list[str], dict[str, Split]]:
@@ -49,11 +64,13 @@ def _read(name: str, data_dir: Path, download: bool) -> tuple[list[str], dict[st
     return list(dataset.classes), splits
 
 
-def _unpack_local_archives(name: str, data_dir: Path) -> None:
-    """torchvision would download again any MNIST archive that was compressed anew."""
-    raw = data_dir / DATASETS[name].__name__ / "raw"
-    for archive in [*raw.glob("*-ubyte.gz"), *SYSTEM_COPIES.get(name, raw).glob("*-ubyte.gz")]:
-        if not (raw / archive.stem).exists():
-            raw.mkdir(parents=True, exist_ok=True)
-            (raw / ".unpacking").write_bytes(gzip.decompress(archive.read_bytes()))
-            (raw / ".unpacking").replace(raw / archive.stem)
+def _bring_local_archives(name: str, data_dir: Path, private: Path) -> None:
+    """MNIST's are unpacked, as torchvision would download again any that was compressed anew."""
+    cifar = getattr(DATASETS[name], "filename", None)
+    if cifar and (data_dir / cifar).is_file():
+        shutil.copyfile(data_dir / cifar, private / cifar)
+    raw = Path(DATASETS[name].__name__, "raw")
+    for folder in (SYSTEM_COPIES.get(name, data_dir / raw), data_dir / raw):
+        for archive in folder.glob("*-ubyte.gz"):
+            (private / raw).mkdir(parents=True, exist_ok=True)
+            (private / raw / archive.stem).write_bytes(gzip.decompress(archive.read_bytes()))

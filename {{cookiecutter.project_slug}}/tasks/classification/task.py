@@ -99,7 +99,8 @@ class Classification(Task):
         self.std = 255 * torch.tensor(self.inputs.std, device=device).view(-1, 1, 1)
 
     def build_model(self) -> nn.Module:
-        pretrained = self.settings.pretrained and not self.trained_classes
+        has_checkpoint = self.is_restoring or self.trained_classes
+        pretrained = self.settings.pretrained and not has_checkpoint
         model = create_model(
             self.settings, self.facts, self.inputs.size, len(self.classes), pretrained
         )

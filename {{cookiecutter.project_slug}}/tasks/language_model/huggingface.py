@@ -1,5 +1,6 @@
 """Hugging Face models and tokenizers. transformers is imported only when one is asked for."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -11,9 +12,10 @@ from torch import nn
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError, unknown
 from utils.modules import load_hf
+from utils.shared_disks import private_folder, publish
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, data_dir: str | None = None) -> Any:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # loader workers never tokenise
     auto = _transformers().AutoTokenizer
 
@@ -30,7 +32,25 @@ def load_tokenizer(name: str) -> Any:
                 raise OSError("it has no tokenizer files")
             return tokenizer
 
-    return load_hf(WithVocabulary, name)
+    return _load_and_keep(WithVocabulary, name, "tokenizer", data_dir)
+
+
+def _load_and_keep(cls: Any, name: str, kind: str, data_dir: str | None) -> Any:
+    """Keep a copy of these small files, so that a run outlives the hub's cache on offline nodes."""
+    if data_dir is None or os.path.isdir(name):
+        return load_hf(cls, name)
+    copy = Path(data_dir, "hub", name.replace("/", "--"), kind).expanduser()
+    try:
+        loaded = load_hf(cls, name)
+    except UsageError:
+        if not copy.is_dir():
+            raise
+        return load_hf(cls, str(copy))
+    if not copy.is_dir():
+        with contextlib.suppress(OSError), private_folder(copy.parent) as private:
+            loaded.save_pretrained(private)
+            publish(private, copy)
+    return loaded
 
 
 def load_configuration(settings: Settings) -> Any:
@@ -41,7 +61,7 @@ def load_configuration(settings: Settings) -> Any:
             f"the run's base model {name} is not here. Give its place in --task.model."
         )
     try:
-        configuration = load_hf(transformers.AutoConfig, name)
+        configuration = _load_and_keep(transformers.AutoConfig, name, "model", settings.data_dir)
     except UsageError:
         raise
     except ValueError as error:

@@ -53,7 +53,7 @@ class LanguageModel(Task):
     def choose_tokenizer(self) -> Tokenizer:
         settings, name = self.settings, self.tokenizer_name
         if name not in ("bytes", "characters"):
-            return HuggingFace(name)
+            return HuggingFace(name, settings.data_dir)
         if self.is_pretrained:
             raise UsageError(f"{settings.model} was trained with its own tokenizer, not {name}.")
         if name == "bytes":
@@ -81,7 +81,7 @@ class LanguageModel(Task):
 
     def build_model(self) -> nn.Module:
         if not self.is_gpt:
-            with_weights = self.is_pretrained and not self.is_reopened
+            with_weights = self.is_pretrained and not (self.is_reopened or self.is_restoring)
             return load_model(self.settings, self.configuration, self.tokenizer.size, with_weights)
         try:
             model = GPT(self.tokenizer.size, **self.settings.model_args)

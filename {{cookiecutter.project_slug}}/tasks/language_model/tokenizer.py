@@ -66,8 +66,8 @@ def _code_points(text: str) -> np.ndarray:
 
 
 class HuggingFace(Tokenizer):
-    def __init__(self, name: str) -> None:
-        self.inner = inner = load_tokenizer(name)
+    def __init__(self, name: str, data_dir: str | None = None) -> None:
+        self.inner = inner = load_tokenizer(name, data_dir)
         self.end = inner.sep_token_id if inner.eos_token_id is None else inner.eos_token_id
         if self.end is None:
             raise UsageError(f"the tokenizer {name} has no token for the end of a text.")
