@@ -32,6 +32,7 @@ def load(project, tmp_path, monkeypatch):
 
 def save_run(config, folder):
     folder.mkdir()
+    (folder / "starts.jsonl").touch()
     (folder / "config.yaml").write_text(yaml.safe_dump(cli.settings_to_save(config)))
 
 

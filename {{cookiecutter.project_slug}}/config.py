@@ -147,7 +147,7 @@ class Config:
     save_every: Count | None = None
     """Steps between checkpoints. null: as eval_every, and at most 1000. The last step, a new
     best and a stop always save."""
-    save_minutes: Positive | None = 30.0
+    save_minutes: Positive | None = 30
     """Also save when the last checkpoint is this old. null: by steps alone."""
     log_every: Count = 10
     """Steps between log lines, which give the average loss since the one before. On a terminal
@@ -204,7 +204,7 @@ class Config:
     """Let DDP accept parameters that take no part in some losses, at a cost in speed."""
     dist_url: str | None = None
     """Where the processes meet, as tcp://host:port or file:///path. null: the launcher's."""
-    timeout_minutes: Positive = 30.0
+    timeout_minutes: Positive = 30
     """How long a process waits for the others before it gives up."""
 
     logger_rank: Index = 0

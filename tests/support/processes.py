@@ -1,6 +1,7 @@
 """Real processes, forked from a server that has already imported torch and timm."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -21,7 +22,7 @@ SERVER.set_forkserver_preload(
     [
         *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.utils.tensorboard"),
         *("timm", "fvcore.nn", "transformers.models.llama.modeling_llama", "pytest"),
-        "transformers.models.auto.tokenization_auto",
+        *("transformers.models.auto.tokenization_auto", "jsonargparse", "docstring_parser"),
     ]
 )
 
@@ -116,6 +117,7 @@ class Job:
 
 
 def _enter(folder, rank, ranks, target, arguments):
+    gc.freeze()  # or each collection would walk, and so copy, all that the server has imported
     os.setsid()
     multiprocessing.set_start_method("fork", force=True)
     output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -151,13 +153,10 @@ def on_ranks(ranks, function, *arguments, device="cpu"):
 
 
 def _call(url, function, arguments, device):
-    import torch.distributed as dist
-
-    from utils.distributed import gather_objects, init_training
+    from utils.distributed import end_training, gather_objects, init_training
 
     world = init_training(device, dist_url=url, timeout_minutes=2)
     result = function(world, *arguments)
     Path(url.removeprefix("file://")).with_name(str(world.rank)).write_bytes(pickle.dumps(result))
     gather_objects(None)
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    end_training()

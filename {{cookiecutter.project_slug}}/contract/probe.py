@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import math
+import pickle
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -159,4 +160,4 @@ def _generator_states(device: torch.device) -> object:
     of_torch = [torch.get_rng_state()]
     if device.type != "cpu":
         of_torch.append(torch.get_device_module(device).get_rng_state(device))
-    return random.getstate(), repr(np.random.get_state()), [state.tolist() for state in of_torch]
+    return random.getstate(), pickle.dumps(np.random.get_state()), [state.tolist() for state in of_torch]

@@ -14,7 +14,6 @@ from utils.data import BatchPlan, Draw, SampleStream
 from utils.distributed import get_rank, reduce_tensor
 from utils.evaluation import Autocast
 from utils.loading import Loaders, Step, start_pass
-from utils.overfitting import FixedSamples
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +96,8 @@ class Culprits:
         return not reduce_tensor(is_finite, "and")
 
     def _describe(self, indices: list[int]) -> str:
+        from utils.overfitting import FixedSamples
+
         dataset = self.dataset
         if isinstance(dataset, FixedSamples):
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]

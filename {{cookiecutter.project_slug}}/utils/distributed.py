@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import timedelta
@@ -191,6 +192,8 @@ def end_training() -> None:
     """Undo `init_training`'s joining, so that this process is alone again."""
     global _store
     if dist.is_initialized():
+        if torch.__version__ < "2.11":
+            time.sleep(0.2)  # it would hold the GIL while it waits for gloo threads that need it
         dist.destroy_process_group()
     _store = None
 

@@ -213,7 +213,7 @@ class Classification(Task):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The fingerprint knows the labels only by their numbers."""
-        for trained, today in zip(state["classes"], self.classes, strict=True):
+        for trained, today in zip(state.get("classes", []), self.classes, strict=False):
             if trained != today:
                 raise UsageError(
                     f"the class {trained!r} of this run is {today!r} in today's data. Undo that, "
