@@ -81,6 +81,7 @@ def test_under_fsdp_each_works_or_is_refused():
     assert {name: d for name, d in distances.items() if d > 1e-5} == {}
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has none to compare with")
 def test_muon_is_torchs_muon_beside_torchs_adamw():
     ours, theirs = network()[2:], network()[2:]
     hidden, head, *biases = theirs[0].weight, theirs[2].weight, theirs[0].bias, theirs[2].bias

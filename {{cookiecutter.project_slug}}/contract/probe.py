@@ -160,4 +160,8 @@ def _generator_states(device: torch.device) -> object:
     of_torch = [torch.get_rng_state()]
     if device.type != "cpu":
         of_torch.append(torch.get_device_module(device).get_rng_state(device))
-    return random.getstate(), pickle.dumps(np.random.get_state()), [state.tolist() for state in of_torch]
+    return (
+        random.getstate(),
+        pickle.dumps(np.random.get_state()),
+        [state.tolist() for state in of_torch],
+    )

@@ -115,6 +115,8 @@ def prepare_optimizer(optimizer: Optimizer) -> None:
         )
     note_initial_values(optimizer)
     for group in optimizer.param_groups:
+        if group.get("caution") and is_shard(group["params"][0]):
+            group["foreach"] = False  # an older timm would choose a kernel that shards lack
         # Fused SGD leaves momentum uninitialised if the loss scaler skips the first step.
         if type(optimizer) is torch.optim.SGD and group["momentum"] and not group["dampening"]:
             for parameter in group["params"]:
