@@ -107,16 +107,17 @@ def prepare_optimizer(optimizer: Optimizer) -> None:
     """Call it on a new optimizer, before a scheduler touches it, so that it resumes exactly."""
     kind = type(optimizer).__name__
     works_on_shards = getattr(optimizer, "works_on_shards", kind in ELEMENTWISE_OPTIMIZERS)
-    if not works_on_shards and is_shard(optimizer.param_groups[0]["params"][0]):
+    has_shards = is_shard(optimizer.param_groups[0]["params"][0])
+    if has_shards and not works_on_shards:
         raise UsageError(
             f"{kind} is not known to work on the shards of --parallel fsdp. Use --parallel ddp, "
             f"or one of Muon, {', '.join(ELEMENTWISE_OPTIMIZERS)}. A class of your own that does "
             "work on them says so with `works_on_shards = True`."
         )
+    if has_shards and optimizer.defaults.get("caution") and torch.__version__ < "2.11":
+        raise UsageError(f"a cautious {kind} under --parallel fsdp needs torch 2.11 or newer.")
     note_initial_values(optimizer)
     for group in optimizer.param_groups:
-        if group.get("caution") and is_shard(group["params"][0]):
-            group["foreach"] = False  # an older timm would choose a kernel that shards lack
         # Fused SGD leaves momentum uninitialised if the loss scaler skips the first step.
         if type(optimizer) is torch.optim.SGD and group["momentum"] and not group["dampening"]:
             for parameter in group["params"]:
