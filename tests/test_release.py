@@ -139,7 +139,9 @@ def test_a_finished_run_opens_in_every_script(projects, task, run, tmp_path):
 def test_the_released_loop_makes_todays_run(projects, tmp_path):
     flags = ["--config", RELEASE / "classification/stopped/config.yaml", *DATA["classification"]]
     for loop, project in projects["classification"].items():
-        train(project, tmp_path / loop, *flags, "--eval_at_start", ranks=2).expect_clean()
+        # The released loop takes the ranks' mean for `reduce`.
+        options = ["--eval_at_start", "--batch_norm", "broadcast"]
+        train(project, tmp_path / loop, *flags, *options, ranks=2).expect_clean()
     assert_same_run(tmp_path / "today's loop", tmp_path / "released loop")
     train(projects["custom"]["released loop"], tmp_path / "checked", "--check").expect_clean()
 
@@ -148,6 +150,7 @@ def test_the_released_loop_makes_todays_run(projects, tmp_path):
     "flags",
     [
         ["--overfit", 4],
+        ["--bitwise"],
         ["--unfreeze_at", 2, "--freeze", 0],
         ["--scheduler.name", "plateau"],
         ["--optimizer.name", "muon"],

@@ -72,8 +72,8 @@ def test_any_number_of_processes_makes_the_same_updates(train, resume, tmp_path)
     resume(tmp_path / "mixed", ranks=2).expect()
     for other in ("2", "3", "4", "mixed"):
         assert parameter_distance(tmp_path / "1", tmp_path / other) < 1e-5
-        losses = [[row["train/loss"] for row in rows(tmp_path / name)] for name in ("1", other)]
-        assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+        expected = [pytest.approx(row, abs=1e-5) for row in logged(tmp_path / "1")]
+        assert logged(tmp_path / other) == expected
     resume(tmp_path / "2", "--steps", 30, ranks=6).expect_mistake("--micro_batch_size 1 or 2")
 
 

@@ -178,7 +178,7 @@ class Config:
     unfreeze_at: Count | None = field(default=None, kw_only=True)
     """After this many steps, the parts in freeze are trained too. null: never."""
     batch_norm: Literal["auto", "reduce", "broadcast", "sync", "frozen"] = "auto"
-    """BatchNorm's running statistics: after each update their mean over the processes, or rank
+    """BatchNorm's running statistics: those that one process would get from all micro-batches; rank
     0's; SyncBatchNorm (GPUs only); or never updated. auto: frozen if pretrained, else reduce."""
     ema_decay: BelowOne | None = None
     """Keep a moving average of the weights, and evaluate that; 0.999 is usual. null: off."""
@@ -192,6 +192,9 @@ class Config:
     """auto: bf16 on GPUs that have it, fp16 on older ones, fp32 on the CPU."""
     deterministic: bool = False
     """Only kernels that repeat bit for bit. Slower; on GPUs, an exact resume needs it."""
+    bitwise: bool = field(default=False, kw_only=True)
+    """The very same bits on any number of processes. It implies deterministic, and one CPU thread
+    unless you give num_threads."""
     tf32: bool = True
     """Let GPUs since Ampere multiply fp32 numbers with 10 bits of mantissa, much faster."""
     compile: bool = False

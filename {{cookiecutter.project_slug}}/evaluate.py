@@ -85,7 +85,14 @@ def main(arguments: Namespace, cfg: Config) -> int:
     skip = cfg.unreadable == "skip"
     loaders = Loaders(run.task.collate, run.world, cfg.seed, cfg.num_workers, skip_unreadable=skip)
     loader = loaders.evaluation(dataset, cfg.eval_batch_size or cfg.micro_batch_size)
-    result = evaluate(run.task, run.model, loader, run.autocast, show_progress=run.world.is_logger)
+    result = evaluate(
+        run.task,
+        run.model,
+        loader,
+        run.autocast,
+        show_progress=run.world.is_logger,
+        bitwise=cfg.bitwise,
+    )
     if result and run.world.is_logger:
         metrics: dict[str, Any] = {
             k: v if math.isfinite(v) else None for k, v in result.metrics.items()

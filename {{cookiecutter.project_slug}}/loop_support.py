@@ -31,6 +31,8 @@ def settings_in_use(cfg: Config) -> Iterator[tuple[str, str]]:
         yield "--scheduler.name plateau", "after_evaluation"
     if cfg.optimizer.name not in ("adamw", "sgd"):
         yield f"--optimizer.name {cfg.optimizer.name}", "choose_recipe"
+    if cfg.bitwise:
+        yield "--bitwise", "keep_stream_order"
     if cfg.branch_from:
         yield "--branch_from", "find_start"
     if cfg.keep_every:

@@ -79,6 +79,10 @@ def check_run(cfg: Config, train: Callable[[Config], int]) -> int:
 
 
 def check_batches(cfg: Config) -> Iterator[str]:
+    if cfg.bitwise:
+        from bitwise import fix_settings
+
+        fix_settings(cfg)
     nodes, tasks, gpus = read_hardware()
     where = "scripts/slurm.sbatch" if BATCH_SCRIPT.exists() else "this machine"
     if 0 < gpus < tasks and cfg.device != "cpu":
@@ -89,7 +93,7 @@ def check_batches(cfg: Config) -> Iterator[str]:
         yield f"device {cfg.device} with batch_norm {cfg.batch_norm} needs GPUs; {where} has none."
     if cfg.logger_rank >= nodes * tasks:
         yield f"logger_rank is {cfg.logger_rank}, but {where} starts {nodes * tasks} process(es)."
-    drives_all = nodes * tasks == 1 and cfg.parallel in ("auto", "dp")
+    drives_all = nodes * tasks == 1 and cfg.parallel in ("auto", "dp") and not cfg.bitwise
     try:
         plan = plan_batches(
             cfg.batch_size,

@@ -81,6 +81,8 @@ def read_settings(
     given = schema.read(entries)
 
     left_behind = list(OF_THE_MACHINE)
+    if settings.get("bitwise"):
+        left_behind.remove("num_threads")
     if "task.data" in given:  # these pointed into the old data
         left_behind += PLACES_OF_THE_DATA
     saved = as_entries(settings, checkpoint.folder)

@@ -9,13 +9,15 @@ from config import Config
 from contract.reference import Reference
 from resuming import is_new_branch
 from tasks.base import JointTask, Task
+from utils.batch_norm import OrderedBatchNorm, find_statistics
 from utils.branching import copy_checkpoints
 from utils.checkpoint import Stateful
 from utils.culprits import Culprits
 from utils.data import BatchPlan, plan_batches
 from utils.distributed import NoOp, World, agree_on_step, init_training, run_on_rank
-from utils.loading import Loaders
+from utils.loading import Loaders, Passes
 from utils.logs import init_logger
+from utils.metrics import WeightedAvgStats
 from utils.nonfinite import Guard
 from utils.parallel import choose_parallel
 from utils.reporting import Reporter
@@ -31,6 +33,10 @@ log = logging.getLogger("train")
 
 def start_processes(cfg: Config) -> tuple[World, str, BatchPlan]:
     """Join the other processes, and fit the batch sizes to their number."""
+    if cfg.bitwise:
+        from bitwise import fix_settings
+
+        fix_settings(cfg)
     world = init_training(
         cfg.device,
         deterministic=cfg.deterministic,
@@ -41,7 +47,7 @@ def start_processes(cfg: Config) -> tuple[World, str, BatchPlan]:
         num_threads=cfg.num_threads,
     )
     init_logger(logger_rank=cfg.logger_rank, quiet=cfg.quiet, mute_others=True)
-    parallel, devices = choose_parallel(cfg.parallel, world.device)
+    parallel, devices = choose_parallel("bitwise" if cfg.bitwise else cfg.parallel, world.device)
     plan = plan_batches(
         cfg.batch_size,
         cfg.micro_batch_size,
@@ -64,6 +70,32 @@ def create_loaders(cfg: Config, task: Task, world: World, parallel: str) -> Load
         fill=parallel == "fsdp",
         skip_unreadable=cfg.unreadable == "skip",
     )
+
+
+def create_loss_average(cfg: Config) -> WeightedAvgStats:
+    if cfg.bitwise:
+        from bitwise import OrderedAvgStats
+
+        return OrderedAvgStats()
+    return WeightedAvgStats()
+
+
+def keep_stream_order(
+    cfg: Config, passes: Passes, state: dict[str, Any], plan: BatchPlan
+) -> Passes:
+    """Give BatchNorm, and with --bitwise the gradient, the micro-batches as one process would."""
+    model = state["model"]
+    if (
+        cfg.batch_norm == "reduce"
+        and (plan.world_size > 1 or cfg.bitwise)
+        and find_statistics(model)
+    ):
+        passes = OrderedBatchNorm(passes, model, plan)
+    if cfg.bitwise:
+        from bitwise import OrderedGradients
+
+        passes = OrderedGradients(passes, state, plan)
+    return passes
 
 
 def open_run_folder(

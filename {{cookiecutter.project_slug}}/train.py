@@ -27,7 +27,9 @@ from stages import (
     conclude_at_once,
     create_guard,
     create_loaders,
+    create_loss_average,
     create_saver,
+    keep_stream_order,
     open_run_folder,
     start_processes,
 )
@@ -41,7 +43,7 @@ from utils.evaluation import evaluate_splits, find_metric, preview
 from utils.exits import run_and_exit
 from utils.init import init_modules
 from utils.loading import Step
-from utils.metrics import Speedometer, WeightedAvgStats
+from utils.metrics import Speedometer
 from utils.modules import freeze_batch_norm, freeze_parts, set_dropout
 from utils.optim import create_optimizer, describe_rate
 from utils.parallel import place_model, wrap_model
@@ -182,8 +184,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
     precision = resolve_precision(cfg.precision, world.device)
     autocast = get_autocast(precision=precision, device=world.device)
     scaler = get_loss_scaler(precision=precision, device=world.device)
-    passes = choose_passes(task, autocast, progress)
-    losses, speed = WeightedAvgStats(), Speedometer(task.unit)
+    losses, speed = create_loss_average(cfg), Speedometer(task.unit)
 
     # ---- What a checkpoint holds: add anything that has state_dict and load_state_dict ----
     state: dict[str, Stateful] = {
@@ -206,6 +207,9 @@ def main(cfg: Config, stop: StopRequest) -> int:
         note_changes(cfg, checkpoint, progress, reference)
     watch = Watch(task, state, enabled=not cfg.check)  # warns if the task breaks a rule
     watch.check_data(train_set)
+    passes = choose_passes(task, autocast, progress, cfg.bitwise)
+    passes = keep_stream_order(cfg, passes, state, plan)
+    ranks = 1 if cfg.bitwise else world.world_size  # what DDP and FSDP2 divide the gradient by
 
     # ---- The run folder: made last, so that a mistake above leaves nothing behind ----
     run_dir, reporter = open_run_folder(cfg, world, checkpoint, progress, total_steps)
@@ -230,10 +234,10 @@ def main(cfg: Config, stop: StopRequest) -> int:
             with autocast():
                 loss, terms = task.loss(wrapped, batch, progress.step)
             watch.check_loss(loss, count)
-            # A sum over the step's count, never a mean of means. DDP divides by the ranks itself.
-            scaler.scale(loss * (world.world_size / total_count if count else 0)).backward()
+            # A sum over the step's count, never a mean of means.
+            scaler.scale(loss * (ranks / total_count if count else 0)).backward()
             guard.add_loss({"loss": loss, **terms}, count)
-        if cfg.batch_norm in ("reduce", "broadcast"):
+        if cfg.batch_norm == "broadcast":
             distribute_bn(model, cfg.batch_norm)
         if unfreezer:
             unfreezer.after_backward(progress.step)
@@ -256,7 +260,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
     with reporter, guard, saver, profiler:
         while True:
             if progress.owes_evaluation:  # also after a resume, if a signal cut one short
-                results = evaluate_splits(task, evaluated, val_loaders, autocast, stop)
+                results = evaluate_splits(task, evaluated, val_loaders, autocast, stop, cfg.bitwise)
                 if results is None:  # a signal cut it short
                     break
                 watch.check_evaluation(evaluated, val_sets, eval_batch_size)

@@ -22,7 +22,7 @@ from tasks.settings import TaskSettings
 from utils.checkpoint import Stateful
 from utils.errors import UsageError, unknown
 from utils.evaluation import Autocast
-from utils.loading import plain_passes
+from utils.loading import Passes, plain_passes
 from utils.resume import Progress
 from utils.scanning import scan
 from utils.totals import Rows as Rows
@@ -391,10 +391,12 @@ def choose_recipe(task: Task, model: nn.Module, optimizer: str, lr: float | None
     return recipe
 
 
-def choose_passes(task: Task, autocast: Autocast, progress: Progress) -> Callable[..., Any]:
+def choose_passes(
+    task: Task, autocast: Autocast, progress: Progress, bitwise: bool = False
+) -> Passes:
     """How a step's micro-batches reach `task.loss`: as they are, or with a cached gradient."""
     if isinstance(task, JointTask):
         from utils.grad_cache import GradCache
 
-        return GradCache(task, autocast, progress)
+        return GradCache(task, autocast, progress, always_replays=bitwise)
     return plain_passes

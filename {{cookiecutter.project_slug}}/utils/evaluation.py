@@ -44,12 +44,16 @@ def evaluate(
     autocast: Autocast,
     stop: StopRequest | None = None,
     show_progress: bool = False,
+    bitwise: bool = False,
 ) -> Evaluation | None:
-    """The same on every rank; None if any rank was told to stop."""
+    """The same on every rank; None if any rank was told to stop.
+
+    With `bitwise`, even the last bit is the same on any number of ranks.
+    """
     model = unwrap_model(model)  # DDP would wait for ranks that have fewer batches
     device = next(model.parameters()).device
     hide_bar = None if show_progress else True  # None hides it unless there is a terminal
-    own = Totals()
+    own = Totals(in_order=bitwise)
     stopped = False
     with all_in_eval_mode(task, model):
         for batch in tqdm(iterate(loader), total=len(loader), leave=False, disable=hide_bar):
@@ -89,11 +93,12 @@ def evaluate_splits(
     loaders: Mapping[str, DataLoader[Any]],
     autocast: Autocast,
     stop: StopRequest | None = None,
+    bitwise: bool = False,
 ) -> dict[str, Evaluation] | None:
     """Each validation split's result, by its name; None if any rank was told to stop."""
     results = {}
     for split, loader in loaders.items():
-        result = evaluate(task, model, loader, autocast, stop)
+        result = evaluate(task, model, loader, autocast, stop, bitwise=bitwise)
         if result is None:
             return None
         results[split] = result

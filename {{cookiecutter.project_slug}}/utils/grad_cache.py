@@ -59,6 +59,8 @@ class GradCache:
     task: Any
     autocast: Callable[[], contextlib.AbstractContextManager[Any]]
     progress: Progress
+    always_replays: bool = False
+    """A pass without gradients may round differently, so `--bitwise` makes one on any ranks."""
     is_first_step: bool = True
     needs_one_pass: bool = False
 
@@ -87,7 +89,8 @@ class GradCache:
 
     def _encode(self, model: nn.Module, step: Step) -> dict[int, Encoded]:
         """Each micro-batch's outputs, by its position."""
-        if self.is_first_step:  # DDP's forward pass communicates, so all ranks must go one way
+        # DDP's forward pass communicates, so all ranks must go one way.
+        if self.is_first_step and not self.always_replays:
             self.needs_one_pass = reduce_tensor(len(step.micro_batches) == 1, "and")
         if self.needs_one_pass:  # the only micro-batch can keep its activations
             (batch,) = step.micro_batches

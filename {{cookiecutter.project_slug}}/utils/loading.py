@@ -63,6 +63,10 @@ class Step:
     device: torch.device
 
 
+Passes = Callable[[nn.Module, Step, list[float], float], Iterator[tuple[Any, float]]]
+"""A way to a step's gradient, such as `plain_passes`."""
+
+
 @dataclass
 class _Batches(Dataset[Batch | UsageError]):
     """Loads a whole batch under its own seed, so it is the same in any worker of any rank."""

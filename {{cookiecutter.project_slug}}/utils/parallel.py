@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 def choose_parallel(mode: str, device: torch.device) -> tuple[str, int]:
     """The mode that applies here (`ddp`, `fsdp`, `dp` or `none`), and this process's devices."""
+    if mode == "bitwise":  # which sums the gradients itself, and so needs no wrapper
+        return mode, 1
     check_choice("parallel mode", mode, ["auto", "ddp", "fsdp", "dp", "none"])
     if mode in ("dp", "none") and get_world_size() > 1:
         raise UsageError(
@@ -87,7 +89,7 @@ def wrap_model(
 
 
 def _distribute(model: nn.Module, find_unused_parameters: bool) -> nn.Module:
-    # DDP's buffer sync would overwrite BatchNorm's statistics; distribute_bn sees to those.
+    # DDP's buffer sync would overwrite BatchNorm's statistics, which the loop sees to.
     accepted = inspect.signature(DistributedDataParallel).parameters
     switch = "forward_sync_buffers" if "forward_sync_buffers" in accepted else "broadcast_buffers"
     options: dict[str, Any] = {switch: False, "find_unused_parameters": find_unused_parameters}

@@ -36,8 +36,12 @@ class Rows:
 
 
 class Totals:
-    def __init__(self) -> None:
+    """With `in_order`, floats are kept, and added up in the data set's order at the end."""
+
+    def __init__(self, in_order: bool = False) -> None:
+        self.in_order = in_order
         self.sums: dict[str, Tensor] = {}
+        self.kept: dict[tuple[int, str], Tensor] = {}  # by position and key
         self.rows: dict[str, dict[int, Tensor]] = defaultdict(dict)  # by key, then by position
         self.skipped = 0
 
@@ -51,6 +55,9 @@ class Totals:
         for key, value in {**values, **counts}.items():
             if isinstance(value, Rows):
                 self.rows[key][position] = value.checked(key, samples)
+            elif self.in_order and torch.as_tensor(value).is_floating_point():
+                self.kept[position, key] = torch.as_tensor(value).to("cpu", copy=True)
+                self.sums.setdefault(key, torch.tensor(0))  # which keeps the keys' order
             else:
                 self._add(key, torch.as_tensor(value))
 
@@ -63,9 +70,12 @@ class Totals:
             self._add(key, value)
         for key, batches in other.rows.items():
             self.rows[key] |= batches
+        self.kept |= other.kept
         self.skipped += other.skipped
 
     def tensors(self) -> dict[str, Tensor]:
+        for position, key in sorted(self.kept):
+            self._add(key, self.kept.pop((position, key)))
         tensors = dict(self.sums)
         for key, batches in self.rows.items():
             shapes = {tuple(rows.shape[1:]) for rows in batches.values()}
