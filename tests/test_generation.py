@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from support.projects import SOURCES, TEMPLATE, cookiecutter, files, generate
 
@@ -234,9 +235,11 @@ def test_a_fresh_project_passes_its_own_checks(tmp_path, task):
         "language_model": {"parallel": "fsdp", "tracker": "wandb"},
         "custom": {"tracker": "mlflow"},
     }
-    project = generate(tmp_path, task=task, **others.get(task, {}))
+    is_old = torch.__version__ < "2.11"  # which lacks a sound FSDP2, and has other annotations
+    project = generate(tmp_path, task=task, **{} if is_old else others.get(task, {}))
     check(project, "ruff", "check", ".")
     check(project, "ruff", "format", "--check", ".")
-    check(project, "mypy", "--cache-dir", TEMPLATE / ".mypy_cache/project")
+    if not is_old:
+        check(project, "mypy", "--cache-dir", TEMPLATE / ".mypy_cache/project")
     check(project, "pytest", "--basetemp", tmp_path / "scratch")
     assert not (project / "runs").exists()

@@ -146,7 +146,7 @@ def test_a_kill_while_tokenising_leaves_no_half_cache(train_text, run, tmp_path)
     flags = [*TINY_GPT, "--task.data_dir", tmp_path / "cache"]
     kill = before_call("os.fsync", 2, send(SIGKILL))
     train_text(run, *flags, before=[kill]).expect(-SIGKILL)
-    assert list(tmp_path.glob("cache/tokens/*/building/tokens"))
+    assert list(tmp_path.glob("cache/tokens/*/.building-*/files/tokens"))
     assert "Tokenising" in train_text(run, *flags).expect().output
 
 

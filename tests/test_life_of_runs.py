@@ -123,14 +123,16 @@ class Life(RuleBasedStateMachine):
     def go_on(self, run, ending="finish", when=0, flags=(), **changes):
         on_disk = run.checkpoints()
         sound = [step for step in on_disk if step not in run.damaged]
-        if run.trail and not sound:
+        # After a kill in its first save, a run cannot know that it has had a checkpoint.
+        begins_again = not on_disk and (run.folder / "checkpoints/.none_yet").exists()
+        if run.trail and not sound and not begins_again:
             before = {path.name: content for path, (content, _) in files(run.folder).items()}
             result = start_training(self.task.project, ["--output_dir", run.folder]).wait()
             result.expect_mistake("is damaged" if on_disk else "checkpoints are gone")
             assert (run.folder / "metrics.jsonl").read_bytes() == before["metrics.jsonl"]
             assert run.checkpoints().keys() == on_disk.keys()
             return
-        recipe = run.asked or run.recipe(max(on_disk))
+        recipe = run.asked or (run.trail[-1] if begins_again else run.recipe(max(on_disk)))
         for key, value in changes.items():
             flags = [*flags, {"lr": "--optimizer.lr", "steps": "--steps"}[key], value]
         self.launch(run, recipe._replace(**changes), flags, max(sound, default=0), ending, when)

@@ -79,6 +79,8 @@ def one_cycle(total_steps):
 
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_any_scheduler_resumes_exactly(own_task, run, tmp_path, name):
+    if name == "sequence" and torch.__version__ < "2.11":
+        pytest.skip("this torch's SequentialLR warns of its own call")
     task = task_with(own_task, scheduler=SCHEDULERS[name])
     task.train(tmp_path / "unbroken", "--eval_every", 2).expect_clean()
     task.stop_and_resume(run, "--eval_every", 2, at=(2, 7)).expect_clean()

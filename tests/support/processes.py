@@ -14,6 +14,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+import torch
+
 TIMEOUT = 240
 # A process that has asked CUDA's driver for GPUs, as an import may, cannot fork users of one.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
@@ -65,6 +68,8 @@ class Result:
         return self.statuses[0]
 
     def expect(self, status=0):
+        if torch.__version__ < "2.11" and "needs torch 2.11" in self.output:
+            pytest.skip("needs a newer torch, and says so")
         assert self.status == status, self.output
         return self
 

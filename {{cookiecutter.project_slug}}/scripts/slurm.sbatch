@@ -43,6 +43,8 @@ set_up_environment() {
     return
 }
 set_up_environment
+{% else %}
+# Load modules or activate an environment here.
 {% endif %}
 set -euo pipefail
 
@@ -77,13 +79,14 @@ if [[ ! -d $snapshot ]]; then
     "$python" scripts/snapshot.py "$snapshot" "$@"
 fi
 mapfile -d '' flags <"$snapshot/flags/${index:-0}"
-run_dir=${flags[-1]}
+run_dir=${flags[-1]} # snapshot.py ends them with --output_dir
 resume_with="--output_dir $run_dir"
 [[ -z $index ]] || resume_with="sbatch's --array $index and --output_dir ${run_dir%/*}"
 
 # srun does not inherit --cpus-per-task.
 layout=(--cpus-per-task "${SLURM_CPUS_PER_TASK:-1}")
 {%- if cookiecutter.parallel != "dp" %}
+# This looks for the line `--ntasks-per-node=N` above, so keep that in its form.
 gpus=0 last_request='.*gpu[^,]*[:=]([0-9]+)(,|$)'
 if [[ $(job_field TresPerNode) =~ $last_request ]]; then gpus=${BASH_REMATCH[1]}; fi
 if ((gpus > 0 && gpus != SLURM_NTASKS_PER_NODE)) &&
@@ -126,5 +129,5 @@ fi
 
 # The plain id of an array's last index would stand for all of them.
 job=$id${index:+_$index}
-echo "Requeueing job $job."
+echo "Requeueing job $job, which will go on by itself."
 scontrol requeue "$job"

@@ -74,6 +74,7 @@ def save_onnx(
             dynamic_shapes=_shapes(free_axes),
             input_names=["input"],
             output_names=["output"],
+            dynamo=True,
             verbose=False,
         )
         program.model.metadata_props["facts"] = json.dumps(facts)

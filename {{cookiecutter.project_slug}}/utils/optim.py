@@ -107,15 +107,12 @@ def prepare_optimizer(optimizer: Optimizer) -> None:
     """Call it on a new optimizer, before a scheduler touches it, so that it resumes exactly."""
     kind = type(optimizer).__name__
     works_on_shards = getattr(optimizer, "works_on_shards", kind in ELEMENTWISE_OPTIMIZERS)
-    has_shards = is_shard(optimizer.param_groups[0]["params"][0])
-    if has_shards and not works_on_shards:
+    if not works_on_shards and is_shard(optimizer.param_groups[0]["params"][0]):
         raise UsageError(
             f"{kind} is not known to work on the shards of --parallel fsdp. Use --parallel ddp, "
             f"or one of Muon, {', '.join(ELEMENTWISE_OPTIMIZERS)}. A class of your own that does "
             "work on them says so with `works_on_shards = True`."
         )
-    if has_shards and optimizer.defaults.get("caution") and torch.__version__ < "2.11":
-        raise UsageError(f"a cautious {kind} under --parallel fsdp needs torch 2.11 or newer.")
     note_initial_values(optimizer)
     for group in optimizer.param_groups:
         # Fused SGD leaves momentum uninitialised if the loss scaler skips the first step.

@@ -20,6 +20,11 @@ from utils.errors import UsageError
 
 def shard_model(model: nn.Module, device: torch.device) -> None:
     """Shard in place. The model goes to the device block by block, so it need not fit there."""
+    if torch.__version__ < "2.11":  # over gloo, 2.7 adds up the gradients that it should average
+        raise UsageError(
+            f"--parallel fsdp needs torch 2.11 or newer, and this is {torch.__version__}. "
+            "Upgrade it, or use --parallel ddp."
+        )
     for name, parameter in model.named_parameters():
         if parameter.ndim == 0:
             raise UsageError(
