@@ -1,0 +1,125 @@
+"""Measure how far runs on several processes lie apart, and what `--bitwise` costs.
+
+python benchmarks/same_bits.py default long cost sums
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from PIL import Image
+
+from generated import generate_project, train
+
+
+def distance(first: Path, second: Path) -> float:
+    """The largest difference of any weight or buffer."""
+    one, other = (torch.load(run / "checkpoints/latest/model.pt") for run in (first, second))
+    return max((one[key] - other[key]).abs().max().item() for key in one)
+
+
+def default(folder: Path) -> None:
+    """The default run up to its first evaluation, in four micro-batches."""
+    project = generate_project(folder)
+    for processes in (1, 2, 3):
+        flags = ["--micro_batch_size", 8, "--stop_at", 30, "--device", "cpu"]
+        row = train(project, folder / str(processes), *flags, processes=processes)[-1]
+        apart = distance(folder / "1", folder / str(processes))
+        print(f"{processes} process(es): val/loss {row['val/loss']:.6f}, weights {apart:.1e} apart")
+
+
+def long(folder: Path) -> None:
+    """One process, against a run that goes through 2, 3 and 4."""
+    project = generate_project(folder)
+    flags: list[object] = ["--steps", 2100, "--micro_batch_size", 8, "--eval_every", 700]
+    flags += ["--task.model_args", "{widths: [8, 8, 16]}", "--task.image_size", 16]
+    flags += ["--dropout", 0.1, "--task.mixup", 0.2, "--ema_decay", 0.99]
+    flags += ["--device", "cpu", "--num_threads", 1]
+    for mode in ("--deterministic", "--bitwise"):
+        alone, mixed = folder / f"alone{mode}", folder / f"mixed{mode}"
+        losses = [train(project, alone, *flags, mode)[-1]["val/loss"]]
+        for turn, processes in enumerate((2, 3, 4), 1):
+            rows = train(project, mixed, *flags, mode, "--stop_at", 700 * turn, processes=processes)
+        losses.append(rows[-1]["val/loss"])
+        print(f"{mode}: weights {distance(alone, mixed):.1e} apart, last val/loss {losses}")
+
+
+def cost(folder: Path) -> None:
+    """Four micro-batches a step, and a thread a process. The two sides take turns."""
+    for number in range(64):
+        file = folder / f"images/{number % 2}/{number}.jpg"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.random.randint(0, 256, (128, 128, 3), np.uint8)).save(file)
+    resnet: list[object] = ["--task.data", folder / "images", "--task.model", "resnet18"]
+    resnet += ["--task.image_size", 112, "--batch_size", 64, "--micro_batch_size", 16, "--steps", 6]
+    gpt: list[object] = ["--task.context_length", 64, "--batch_size", 48, "--micro_batch_size", 12]
+    gpt += ["--steps", 16, "--task.max_val_tokens", 65, "--task.sample_length", 0]
+
+    for task, flags in [("classification", resnet), ("language_model", gpt)]:
+        project = generate_project(folder / task, task=task)
+        flags += ["--device", "cpu", "--num_threads", 1, "--log_every", 1, "--eval_every", 99]
+        for processes in (1, 2):
+            ratios, seconds, memory = [], {}, {}
+            for turn in range(3):
+                for mode in ["--deterministic", "--bitwise"][:: -1 if turn % 2 else 1]:
+                    run = project / f"runs/{processes}-{turn}{mode}"
+                    rows = train(project, run, *flags, mode, processes=processes)[1:]
+                    seconds[mode] = statistics.median(1 / r["train/samples_per_s"] for r in rows)
+                    memory[mode] = round(rows[-1]["train/memory_gb"], 3)
+                ratios.append(round(seconds["--bitwise"] / seconds["--deterministic"], 3))
+            print(f"{task} on {processes}: time ratios {sorted(ratios)}, peak GB {memory}")
+
+
+def sums(folder: Path) -> None:
+    """Two ways to a sum that no process count changes, for a gradient as large as resnet18's."""
+    torch.multiprocessing.spawn(_time_sums, (f"file://{folder}/meeting",), nprocs=2)
+
+
+def _time_sums(rank: int, url: str) -> None:
+    dist.init_process_group("gloo", url, rank=rank, world_size=2)
+    torch.set_num_threads(1)
+    gradient = torch.randn(11_200_000)
+    flat, received, integers = gradient.clone(), gradient.clone(), gradient.long()
+
+    def in_order() -> None:
+        own_slice = flat.new_zeros(len(flat) // 2)
+        for _ in range(2):
+            dist.all_to_all_single(received, flat.zero_().add_(gradient))
+            for part in received.chunk(2):
+                own_slice += part
+        dist.all_gather(list(flat.chunk(2)), own_slice)
+
+    def fixed_point() -> None:
+        """Without the search for a scale, which would come on top."""
+        integers.zero_()
+        for _ in range(2):
+            integers.add_(torch.mul(gradient, 2.0**40, out=flat).round_().long())
+        dist.all_reduce(integers)
+        flat.copy_(integers).div_(2.0**40)
+
+    times: dict[str, list[float]] = {"in_order": [], "fixed_point": []}
+    for way in [in_order, fixed_point] * 9:
+        began = time.perf_counter()
+        way()
+        times[way.__name__].append(1000 * (time.perf_counter() - began))
+    if rank == 0:
+        print({name: f"{statistics.median(each):.0f} ms" for name, each in times.items()})
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    works = {work.__name__: work for work in (default, long, cost, sums)}
+    parser = argparse.ArgumentParser(description="Compare runs on several processes.")
+    parser.add_argument("works", nargs="+", choices=list(works))
+    for name in parser.parse_args().works:
+        with tempfile.TemporaryDirectory() as folder:
+            works[name](Path(folder))
+
+
+if __name__ == "__main__":
+    main()
