@@ -96,10 +96,9 @@ def _write(
 ) -> None:
     parts = values.split([tensor.numel() for tensor in statistics])
     torch._foreach_copy_(statistics, list(map(Tensor.view_as, parts, statistics)))
-    counted = [place for place, counter in enumerate(counters) if counter is not None]
-    if counted:
-        numbers = calls.unbind()
-        torch._foreach_copy_([counters[i] for i in counted], [numbers[i] for i in counted])
+    pairs = [(c, n) for c, n in zip(counters, calls.unbind(), strict=True) if c is not None]
+    if pairs:
+        torch._foreach_copy_([counter for counter, _ in pairs], [number for _, number in pairs])
 
 
 # These two are cached, because a copy to the GPU would wait for it.
