@@ -15,7 +15,7 @@ UNSEEDED = (
 MEAN_IN_THE_TASK = ("tasks/classification/task.py", 'reduction="sum"', 'reduction="mean"')
 MEAN_IN_THE_LOOP = (
     "train.py",
-    "loss * (world.world_size / total_count if count else 0)",
+    "loss * (ranks / total_count if count else 0)",
     "loss / sum(counts)",
 )
 MEAN_IN_EVALUATION = ("tasks/classification/task.py", '"none").sum()', '"none").mean()')
