@@ -15,6 +15,7 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
+from support.data_sets import Reading  # noqa: E402
 from support.processes import start_training  # noqa: E402
 from support.projects import generate, write_dataset  # noqa: E402
 from support.slurm import run_cluster  # noqa: E402
@@ -60,6 +61,12 @@ def cluster():
 @pytest.fixture
 def run(tmp_path):
     return tmp_path / "run"
+
+
+@pytest.fixture
+def read_data(caplog, tmp_path_factory):
+    """Makes a `Reading` of some data under some flags."""
+    return partial(Reading, caplog, tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from signal import SIGKILL
 import numpy as np
 import pytest
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from support.faults import in_update, send
 from support.processes import on_ranks
@@ -105,6 +106,16 @@ def test_an_orientation_is_found_anywhere_before_the_pixels(tmp_path, kept_in, b
     plain, file = encoded("JPEG", (24, 40)), tmp_path / "a.jpg"
     file.write_bytes(plain[:2] + before + segment(0xE1, turn) + plain[2:])
     assert np.array_equal(read_image(file), np.rot90(Image.open(io.BytesIO(plain)), -1))
+
+
+@pytest.mark.parametrize("kind", ["profile", "text", "much text"])
+def test_no_image_is_skipped_for_its_metadata(tmp_path, kind):
+    texts = PngInfo()
+    for number in range({"profile": 0, "text": 1, "much text": 40}[kind]):
+        texts.add_text(f"note {number}", "x" * 2_000_000, zip=True)
+    profile = bytes(3_000_000 if kind == "profile" else 0)
+    Image.new("RGB", (2, 2), ORANGE).save(tmp_path / "a.png", pnginfo=texts, icc_profile=profile)
+    assert tuple(read_image(tmp_path / "a.png")[0, 0]) == ORANGE
 
 
 def png_header(width, height):

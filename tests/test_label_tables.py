@@ -1,6 +1,7 @@
 """A table gives what the folder of the same images gives, or names what is in the way."""
 
 import json
+import lzma
 import shutil
 import unicodedata
 
@@ -66,6 +67,12 @@ FORMS = {
     "no-break space": CLEAN.replace(", noir", ",\xa0noir"),
     "twice": CLEAN * 2,
     "pandas' index": "\n".join(f"{n or ''},{line}" for n, line in enumerate(CLEAN.splitlines())),
+    "commas in most cells": "path;label;box\n"
+    + SEMICOLONS.partition("\n")[2].replace("\n", ";1,2,3\n"),
+    "bare ids and no header": CLEAN.partition("\n")[2].replace("img/", "").replace(".png", ""),
+    "unknown names": CLEAN.replace("path,label", "Bild,Art"),
+    "path and label": CLEAN.partition("\n")[2].replace(".png,", ".png ").replace('"', ""),
+    "xz": lzma.compress(CLEAN.encode("cp1252")),
     "JSON Lines": lines(id=3) + "\n\n",
 }
 
@@ -85,7 +92,8 @@ def test_every_form_gives_the_same_images(read, form):
         (CLEAN.replace('"', ""), "line 4: more cells than columns"),
         (CLEAN.replace('noir"', "noir"), "line 4: a quote is not closed"),
         ("id,label\n7,x\n8,y", "dropped leading zeros"),
-        ("id,cat,dog\na1,1,0", "no column is the label.*--task.label_column"),
+        ("id,cat,dog\na1,1,1", "no column is the label.*--task.label_columns all"),
+        ('id,label,note\na1,x,"5 inch\na2,y,z\n', "line 2: a quote is not closed"),
         ("id,split\na1,train\na2,val", "no column is the label"),
         ("id,class,category\na1,1,0", "several columns could be the label"),
         ("id,label,split\na1,x,tarin", "line 2: unknown split 'tarin'"),

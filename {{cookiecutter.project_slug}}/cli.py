@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 
 from config import FIXED_FOR_A_RUN, NOT_SAVED, Config
 from loop_support import check_loop
-from saved_settings import as_entries, read_run_folder
+from saved_settings import as_entries, read_run_folder, with_older_values
 from tasks.settings import find_settings_class
 from utils.entries import Entry, split_file, split_flags
 from utils.errors import UsageError, check_choice, missing_path
 from utils.launcher import find_launcher
-from utils.runs import find_task_settings
+from utils.runs import find_task_settings, find_weights
 from utils.saved_run import SavedRun, pick_checkpoint
 from utils.settings import Schema, show
 from utils.slurm import folder_of_job
@@ -87,6 +87,7 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
     task_name = _last("task.name", defaults, saved, edited, *given)
     task = find_settings_class(task_name)
     defaults = keep_for_task(defaults, task_name)
+    saved = with_older_values(saved, task)
     schema = Schema(Config, GROUPS | {"task": task})
     _explain_foreign_flags([entry.key for entry in given[-1] if entry.key not in schema.hints])
     default_values, *given_values = map(schema.read, [defaults, *given])
@@ -207,6 +208,8 @@ def _check(config: Config) -> None:
         raise UsageError("--unfreeze_at needs the parts that are frozen until then, in --freeze.")
     check_choice("tracker.name", config.tracker.name, ["none", *list_trackers()])
     config.task.check()
+    if config.init_key and not config.init_from:
+        raise UsageError("--init_key names a part of the file in --init_from, which is not given.")
     if config.init_from:
         path = Path(os.path.expanduser(config.init_from))
         if not config.saved and not path.exists():
@@ -244,10 +247,12 @@ def _check_branch(config: Config, values: dict[str, Any]) -> None:
 def _inherit(config: Config, weights: Path) -> None:
     """Weights mean nothing without the normalisation, or the alphabet, that they were made with."""
     theirs = find_task_settings(weights)
-    if theirs.get("name") != config.task.name:
-        return
     model = getattr(config.task, "model", None)
-    if theirs.get("model") != model and "task.model" not in config.given:
+    if not theirs:
+        theirs = config.task.of_foreign_weights(find_weights(weights))
+    elif theirs.get("name") != config.task.name:
+        return
+    elif theirs.get("model") != model and "task.model" not in config.given:
         raise UsageError(
             f"{weights} was trained with --task.model {theirs.get('model')}. Add that, or "
             f"--task.model {model} to load what fits into this project's default."

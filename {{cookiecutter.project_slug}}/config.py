@@ -166,9 +166,12 @@ class Config:
     """Stop early after this many evaluations in a row without a new best. null: never."""
 
     init_from: str | None = None
-    """Start from the weights of a run (its best), a checkpoint, or a .pt, .pth or .safetensors
-    file. It takes the moving average if that was evaluated. Step and optimizer start afresh.
-    Ignored once the run has a checkpoint of its own."""
+    """Start from the weights of a run (its best), a checkpoint, a hub folder, or a .pt, .pth or
+    .safetensors file. It takes a run's moving average if that was evaluated. Step and optimizer
+    start afresh. Ignored once the run has a checkpoint of its own."""
+    init_key: str | None = field(default=None, kw_only=True)
+    """Which weights to take if that file holds several, such as state_dict_ema. null: those under
+    model, state_dict or model_state_dict."""
     weight_init: WeightInit = "default"
     """default keeps the model's own. Pretrained and loaded weights are never overwritten."""
     dropout: Share | None = None
@@ -261,7 +264,7 @@ WITHOUT_EFFECT = (
     *("device", "parallel", "num_workers", "num_threads", "timeout_minutes", "logger_rank"),
     *("log_every", "save_every", "save_minutes", "keep_checkpoints", "keep_every"),
     *("background_save", "stdout_only", "tracker.name", "tracker.project", "task.data_dir"),
-    *("branch_from", "nonfinite"),
+    *("branch_from", "nonfinite", "task.layout"),
 )
 
 # Data that has moved is the same data, if its fingerprint holds.

@@ -35,6 +35,8 @@ def settings_in_use(cfg: Config) -> Iterator[tuple[str, str]]:
         yield "--bitwise", "keep_stream_order"
     if cfg.branch_from:
         yield "--branch_from", "find_start"
+    if cfg.init_key:
+        yield "--init_key", "init_key"
     if cfg.keep_every:
         yield "--keep_every", "create_saver"
     if cfg.nonfinite == "skip":

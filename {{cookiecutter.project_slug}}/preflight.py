@@ -245,7 +245,8 @@ def _trial_settings(cfg: Config, folder: Path, whole_splits: bool) -> Config:
     trial = copy.deepcopy(cfg)
     trial.output_dir = str(folder / "run")
     trial.dist_url = f"file://{folder}/meeting-{uuid.uuid4()}"
-    trial.batch_size = trial.micro_batch_size = trial.eval_batch_size = 2
+    trial.batch_size = trial.eval_batch_size = 2
+    trial.micro_batch_size = min(2, cfg.micro_batch_size, cfg.batch_size)  # BatchNorm may mind one
     trial.accumulation_steps = None
     trial.steps = max(cfg.steps or 1000, 2)  # a task's own schedule may need some length
     trial.stop_at = trial.keep_checkpoints = 2

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cli import GROUPS, refuse
 from config import FOR_AFTER_TRAINING, OF_THE_MACHINE, PLACES_OF_THE_DATA, Config
-from saved_settings import as_entries
+from saved_settings import as_entries, with_older_values
 from tasks.settings import find_settings_class
 from utils.checkpoint_files import OpenCheckpoint, damaged
 from utils.entries import split_flags
@@ -86,6 +86,8 @@ def read_settings(
     if "task.data" in given:  # these pointed into the old data
         left_behind += PLACES_OF_THE_DATA
     saved = as_entries(settings, checkpoint.folder)
+    if "task.data" not in given:
+        saved = with_older_values(saved, task)
     own = schema.read(e for e in saved if e.key in schema.hints and e.key not in left_behind)
     config = schema.build(own | given)
     config.given = set(given)

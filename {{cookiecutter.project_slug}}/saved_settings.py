@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from tasks.settings import TaskSettings
 from utils.checkpoint_files import Damaged, checkpoints_by_step
 from utils.entries import Entry, split_file
 from utils.errors import UsageError
@@ -67,6 +68,12 @@ def _check_is_for_one_run(run_dir: Path) -> None:
 def as_entries(settings: Mapping[str, Any], source: Path) -> list[Entry]:
     flat = flatten(settings)
     return [Entry(key, [_as_word(value)], f"{source}: ") for key, value in flat.items()]
+
+
+def with_older_values(saved: list[Entry], task: type[TaskSettings]) -> list[Entry]:
+    """A run that was saved before a setting existed goes on as it began."""
+    older = [Entry(f"task.{key}", [_as_word(value)], "") for key, value in task.BEFORE_THEY_EXISTED]
+    return older + saved if saved else []
 
 
 def _as_word(value: Any) -> str:

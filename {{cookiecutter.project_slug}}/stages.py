@@ -14,6 +14,7 @@ from utils.branching import copy_checkpoints
 from utils.checkpoint import Stateful
 from utils.culprits import Culprits
 from utils.data import BatchPlan, plan_batches
+from utils.data_report import listen_to_tasks, write_report
 from utils.distributed import NoOp, World, agree_on_step, init_training, run_on_rank
 from utils.loading import Loaders, Passes
 from utils.logs import init_logger
@@ -47,6 +48,7 @@ def start_processes(cfg: Config) -> tuple[World, str, BatchPlan]:
         num_threads=cfg.num_threads,
     )
     init_logger(logger_rank=cfg.logger_rank, quiet=cfg.quiet, mute_others=True)
+    listen_to_tasks()
     parallel, devices = choose_parallel("bitwise" if cfg.bitwise else cfg.parallel, world.device)
     plan = plan_batches(
         cfg.batch_size,
@@ -107,6 +109,7 @@ def open_run_folder(
     run_dir = run_on_rank(cfg.logger_rank, lambda: create_run_dir(output_dir))
     cfg.output_dir = str(run_dir)
     init_logger(run_dir, logger_rank=cfg.logger_rank, stdout_only=cfg.stdout_only, quiet=cfg.quiet)
+    write_report(run_dir, world.is_logger, is_new_run=checkpoint is None)
     if not world.is_logger:
         return run_dir, NoOp()
     settings = settings_to_save(cfg)

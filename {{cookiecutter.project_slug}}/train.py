@@ -34,6 +34,7 @@ from stages import (
     start_processes,
 )
 from tasks.base import Task, choose_best_metric, choose_passes, choose_recipe, create_task
+from utils.batch_norm import explain_small_batches
 from utils.checkpoint import Stateful, add_state, check_finite, load_checkpoint
 from utils.clipping import dispatch_clip_grad
 from utils.culprits import Culprits
@@ -89,7 +90,7 @@ def build_model(cfg: Config, task: Task, resuming: bool) -> nn.Module:
     if cfg.weight_init != "default":
         init_modules(map(model.get_submodule, recipe.untrained_parts), cfg.weight_init)
     if cfg.init_from and not resuming:
-        load_weights(model, cfg.init_from)
+        load_weights(model, cfg.init_from, cfg.init_key, task.adapt_weights)
     if cfg.dropout is not None:
         set_dropout(model, cfg.dropout)
     if not cfg.unfreeze_at:  # or else Unfreezer freezes them, once the optimizer has them
@@ -122,6 +123,7 @@ def build_optimizer_and_scheduler(
     return optimizer, create_scheduler(optimizer, total_steps, **asdict(cfg.scheduler))
 
 
+@explain_small_batches()
 def main(cfg: Config, stop: StopRequest) -> int:
     # ---- Processes ----
     world, parallel, plan = start_processes(cfg)

@@ -1,7 +1,9 @@
 """From files to samples, and the model that reads them."""
 
+import bz2
 import gzip
 import logging
+import lzma
 import os
 import pickle
 import shutil
@@ -40,6 +42,8 @@ FORMS = {
     "UTF-16 BE, no BOM": lambda text: text.encode("utf-16-be"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
     "gzipped Notepad": lambda text: gzip.compress(text.replace("\n", "\r\n").encode("utf-16")),
 }
 
@@ -79,6 +83,16 @@ def test_a_broken_file_is_named(load, tmp_path, name, content, words):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=words):
         load(tmp_path / name).build_dataset("train")
+
+
+def test_a_named_encoding_is_used_and_has_its_own_cache(load, tmp_path):
+    (tmp_path / "a.txt").write_bytes("Привет, мир".encode("cp1251") * 9)
+    with pytest.raises(UsageError, match=r"--task\.encoding"):
+        tokens(load(tmp_path / "a.txt"))
+    assert bytes(tokens(load(tmp_path / "a.txt", encoding="koi8-r"))).decode()[:6] != "Привет"
+    assert bytes(tokens(load(tmp_path / "a.txt", encoding="cp1251"))).decode()[:6] == "Привет"
+    with pytest.raises(UsageError, match="'rot13' is no encoding"):
+        Settings(encoding="rot13").check()
 
 
 def test_a_line_has_a_limit_and_plain_text_has_none(load, tmp_path):

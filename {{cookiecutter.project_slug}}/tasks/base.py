@@ -170,6 +170,12 @@ class Task(ABC):
         finally:
             del self.is_restoring  # a teacher that is built later does need them
 
+    def adapt_weights(
+        self, model: nn.Module, weights: dict[str, Tensor], file: Path
+    ) -> dict[str, Tensor]:
+        """Fit what `--init_from` has read to the model, say by resampling a position embedding."""
+        return weights
+
     def recipe(self, model: nn.Module, optimizer: str) -> Recipe:
         """`optimizer` is `adamw` or `sgd`. All others start from AdamW's recipe."""
         return Recipe(lr={"adamw": 1e-3, "sgd": 0.05}[optimizer])

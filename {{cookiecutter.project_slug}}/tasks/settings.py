@@ -3,7 +3,7 @@
 import importlib
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from utils.errors import UsageError, check_choice
 
@@ -18,8 +18,16 @@ class TaskSettings:
     TRAINING_ONLY: ClassVar[tuple[str, ...]] = ()
     """Settings that evaluate.py and the other scripts refuse, as they would do nothing there."""
 
+    BEFORE_THEY_EXISTED: ClassVar[tuple[tuple[str, Any], ...]] = ()
+    """A setting and its value in runs that were saved without it, if that is not its default."""
+
     name: str = ""
     """The folder under tasks/ that holds the task's task.py, and perhaps its settings.py."""
+
+    @classmethod
+    def of_foreign_weights(cls, file: Path) -> dict[str, Any]:
+        """The INHERITED settings that lie beside weights which this project did not make."""
+        return {}
 
     def check(self) -> None:
         """Raise UsageError for what is wrong at a glance. It runs before torch is imported."""

@@ -4,6 +4,7 @@ Each micro-batch starts from the statistics that the step began with, and its ch
 running average is linear, so all changes can then be replayed in the stream's order.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from utils.data import BatchPlan
+from utils.errors import UsageError
 from utils.loading import Passes, Step
 
 
@@ -79,6 +81,20 @@ def find_statistics(model: nn.Module) -> list[tuple[Any, str]]:
         for name, _ in layer.named_buffers(recurse=False)
         if name in ("running_mean", "running_var")
     ]
+
+
+@contextlib.contextmanager
+def explain_small_batches() -> Iterator[None]:
+    """Only a forward pass shows whether a layer gets a single value for each channel."""
+    try:
+        yield
+    except ValueError as error:
+        if "Expected more than 1 value per channel" not in str(error):
+            raise
+        raise UsageError(
+            "a BatchNorm layer got one value for each channel, and cannot take statistics of that. "
+            "Raise --micro_batch_size to 2 or more, or add --batch_norm frozen."
+        ) from error
 
 
 def _flatten(statistics: list[Tensor]) -> Tensor:

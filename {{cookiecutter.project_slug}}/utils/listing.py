@@ -1,6 +1,7 @@
 """List a user's folders: in one order on any file system, and without what systems leave there."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +23,13 @@ SPLIT_NAMES = {
 def normal_name(name: str) -> str:
     """macOS writes an accent as a character of its own, and other systems do not."""
     return unicodedata.normalize("NFC", name)
+
+
+def split_in_name(name: str) -> str | None:
+    """The one split that a name such as `valid_0.csv` or `TestImages.txt` speaks of."""
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    splits = {SPLIT_NAMES[word.lower()] for word in words if word.lower() in SPLIT_NAMES}
+    return splits.pop() if len(splits) == 1 else None
 
 
 def list_entries(folder: Path | str) -> list[os.DirEntry[str]]:

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 WRITTEN_BY_A_RUN = (
     *("config.yaml", "metrics.jsonl", "dropped_metrics.jsonl", "starts.jsonl"),
     *("run.log", "tracker.log", "logs/rank_*.log", "profile/rank_*.json", "tensorboard/*"),
-    *("checkpoints/latest", "checkpoints/best", "checkpoints/step_*"),
+    *("data_report.txt", "checkpoints/latest", "checkpoints/best", "checkpoints/step_*"),
 )
 NONE_YET = ".none_yet"
 """In checkpoints/ until the first save. It tells an early kill from deleted checkpoints."""

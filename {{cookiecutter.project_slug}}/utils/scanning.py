@@ -20,7 +20,9 @@ CHUNK = 16
 MOST_WORKERS = 16
 
 
-def scan(function: Callable[[int], T], length: int, purpose: str) -> Iterator[T | UsageError]:
+def scan(
+    function: Callable[[int], T], length: int, purpose: str, unit: str = "samples"
+) -> Iterator[T | UsageError]:
     """The results in order. An error is a result too, so one bad sample hides no other."""
     workers = min(cpus_per_process(find_launcher()), MOST_WORKERS, length // (4 * CHUNK))
     loader = DataLoader(
@@ -30,7 +32,7 @@ def scan(function: Callable[[int], T], length: int, purpose: str) -> Iterator[T 
         collate_fn=list,
         generator=torch.Generator(),
     )
-    log.info("%s: %s samples", purpose, f"{length:,}")
+    log.info("%s: %s %s", purpose, f"{length:,}", unit)
     with shield_children():
         chunks = iter(loader)
     with tqdm(total=length, desc=purpose, leave=False, disable=None) as bar:

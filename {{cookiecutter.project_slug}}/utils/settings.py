@@ -147,8 +147,15 @@ def _join(key: str, words: list[str], options: tuple[Any, ...]) -> str:
         raise UsageError(f"{key} needs a value.")
     text = " ".join(words)
     if any(get_origin(option) in (list, tuple) for option in options):
-        already_yaml = text == "null" or text.startswith(("[", "- "))
-        return text if already_yaml else f"[{', '.join(text.replace(',', ' ').split())}]"
+        is_one_word = not re.search("[, ]", text)
+        takes_a_scalar = any(get_origin(option) in (Annotated, Literal) for option in options)
+        if text == "null" or text.startswith(("[", "- ", "{")) or (is_one_word and takes_a_scalar):
+            return text
+        if list[str] in options and (len(words) > 1 or "," in text):  # a name may hold spaces
+            items = [item.strip() for word in words for item in word.split(",")]
+        else:
+            items = text.replace(",", " ").split()
+        return f"[{', '.join(filter(None, items))}]"
     if len(words) > 1 and str in options:
         raise UsageError(f"{key} takes one value, but got {words}. Put quotes around spaces.")
     return text
@@ -161,11 +168,13 @@ def _disambiguate(key: str, text: str, hint: Any) -> str:
         if re.fullmatch(r"\d(\.\d+)?[eE]\+?\d", text) and float(text).is_integer():
             return str(int(float(text)))
         return json.dumps(text) if ":" in text else text
-    if isinstance(node, yaml.CollectionNode) and get_args(kind)[:1] == (str,):
+    expected = yaml.MappingNode if get_origin(kind) is dict else yaml.SequenceNode
+    if isinstance(node, expected) and get_args(kind)[:1] == (str,):
         for item in node.value:
-            name = item[0] if isinstance(node, yaml.MappingNode) else item
-            if isinstance(name, yaml.ScalarNode):
-                name.tag, name.style = "tag:yaml.org,2002:str", '"'
+            parts = item if isinstance(node, yaml.MappingNode) else [item]
+            for part, its_type in zip(parts, get_args(kind), strict=False):
+                if its_type is str and isinstance(part, yaml.ScalarNode):
+                    part.tag, part.style = "tag:yaml.org,2002:str", '"'
         return yaml.serialize(node)
     return text
 

@@ -1,25 +1,30 @@
-"""Read text as users have it: gzipped or not, UTF-8 or UTF-16, with any line ends."""
+"""Read text as users have it: compressed or not, in any encoding, with any line ends."""
 
 import codecs
-import gzip
+import contextlib
 import io
 import json
-import zlib
+import logging
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from bs4.dammit import UnicodeDammit
+from xopen import xopen
 
 from utils.errors import UsageError
+
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # `read_blocks` names the faulty line
 
 BLOCK_BYTES = 1 << 18
 LONGEST_LINE = 32_000_000
 """In bytes, for formats that are read a line at a time. Plain text may have any."""
+COMPRESSED = r"(\.(gz|bz2|xz|zst))?"
+"""A pattern for what may follow a text file's extension."""
 NOT_TEXT = {
     b"PK\x03\x04": "a zip archive, or an Office file",
     b"\xd0\xcf\x11\xe0": "an Office file",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
     b"PAR1": "a Parquet file",
     b"%PDF-": "a PDF",
 }
@@ -34,52 +39,65 @@ def read_blocks(
 ) -> Iterator[str]:
     """The text in blocks, without a BOM and with `\\n` for line ends.
 
-    `advance` gets the number of the file's bytes that each block took.
+    Without an `encoding`, it must be UTF-8, UTF-16 or UTF-32. `advance` gets the number of the
+    file's bytes that each block took.
     """
-    try:
-        with path.open("rb") as raw:
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            block, line, done = file.read(BLOCK_BYTES), 1, 0
-            encoding = encoding or _detect_encoding(path, block)
-            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
-            while True:
-                text = decoder.decode(block, final=not block)
-                if "\0" in text[:4096] and not done:
-                    raise UsageError(f"{path} is not a text file.")
-                if advance:
-                    advance(raw.tell() - done)
-                yield text
-                if not block:
-                    return
-                line, done, block = line + text.count("\n"), raw.tell(), file.read(BLOCK_BYTES)
-    except UnicodeDecodeError as error:
-        line += error.object[: error.start].count(b"\n")
-        raise EncodingError(
-            f"{path}, line {line}: this is not {error.encoding.upper()} text. Save it as UTF-8."
-        ) from error
-    except (OSError, EOFError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise UsageError(f"cannot read {path}: {reason}.") from error
+    line, done = 1, 0
+    with _open(path) as (raw, file):
+        block = file.read(BLOCK_BYTES)
+        for signature, what in NOT_TEXT.items():
+            if block.startswith(signature):
+                raise UsageError(f"{path} is {what}. Convert it to plain or compressed text.")
+        decoder = codecs.getincrementaldecoder(encoding or json.detect_encoding(block))()
+        with_newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
+        is_first = True
+        while True:
+            try:
+                text = with_newlines.decode(block, final=not block)
+            except UnicodeDecodeError as error:
+                line += error.object[: error.start].count(b"\n")
+                raise EncodingError(
+                    f"{path}, line {line}: this is not {(encoding or error.encoding).upper()} "
+                    "text. Save it as UTF-8 or, for data, name its encoding in --task.encoding."
+                ) from error
+            if is_first and "\0" in text[:4096]:
+                raise UsageError(f"{path} is not a text file.")
+            if advance:
+                advance(raw.tell() - done)
+                done = raw.tell()
+            yield text.removeprefix("\ufeff") if is_first else text
+            if not block:
+                return
+            line += text.count("\n")
+            block, is_first = file.read(BLOCK_BYTES), False
 
 
 def guess_encoding(path: Path) -> str | None:
-    """Windows-1252, as Excel and Notepad write it, for a file that is no Unicode."""
+    """For tables and settings. Excel and Notepad write Windows-1252 where they write no Unicode."""
+    with _open(path) as (_, file):
+        content = file.read()
+    guess = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"])
+    return guess.detector.sniffed_encoding or guess.original_encoding  # a BOM has the last word
+
+
+def check_encoding(key: str, encoding: str | None) -> None:
     try:
-        for _ in split_lines(path, read_blocks(path)):
-            pass
-    except EncodingError:
-        with path.open("rb") as file:
-            if json.detect_encoding(file.read(4)) != "utf-8":  # its BOM says that it is broken
-                raise
-        return "cp1252"
-    return None
+        "".encode(encoding or "utf-8")
+    except LookupError:
+        raise UsageError(f"{key} {encoding!r} is no encoding, such as utf-8 or cp1251.") from None
 
 
-def _detect_encoding(path: Path, start: bytes) -> str:
-    for signature, what in NOT_TEXT.items():
-        if start.startswith(signature):
-            raise UsageError(f"{path} is {what}. Convert it to plain or gzipped text.")
-    return json.detect_encoding(start)  # by the BOM, or else by where the zero bytes are
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """The file as it is, and decompressed. Given no name, xopen goes by the content."""
+    try:
+        with open(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as file:
+            yield raw, file
+    except UsageError:
+        raise
+    except Exception as error:  # each decompressor has errors of its own
+        reason = getattr(error, "strerror", None) or error
+        raise UsageError(f"cannot read {path}: {reason}.") from error
 
 
 def split_lines(path: Path, blocks: Iterable[str]) -> Iterator[str]:

@@ -2,9 +2,10 @@
 
 import argparse
 import logging
+import re
 import zipfile
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,26 @@ log = logging.getLogger(__name__)
 
 CONTAINERS = ("model", "state_dict", "model_state_dict")
 USUAL_PREFIXES = ("model.", "model.module.", "module.", "net.")
+MOVING_AVERAGE = re.compile("(?<![a-z])ema(?![a-z])|averaged", re.IGNORECASE)
+
+Weights = dict[str, Tensor]
 
 
-def load_weights(model: nn.Module, path: Path | str) -> None:
-    """Load the tensors that fit by name and shape, and report the rest. A run gives its best."""
+def load_weights(
+    model: nn.Module,
+    path: Path | str,
+    key: str | None = None,
+    adapt: Callable[[nn.Module, Weights, Path], Weights] | None = None,
+) -> None:
+    """Load the tensors that fit by name and shape, and report the rest. A run gives its best.
+
+    `key` picks one of several sets of weights in a file. `adapt` may change them first.
+    """
     own = model.state_dict(keep_vars=True)
-    file, tensors = _read_weights(Path(path))
+    file, tensors = _read_weights(Path(path), key)
     found = _match_prefix(tensors, own, file)
+    if adapt:
+        found = adapt(model, found, file)
     fitting = {k: v for k, v in found.items() if k in own and own[k].shape == v.shape}
     if not any(value.ndim for value in fitting.values()):
         example = f" It has names like {next(iter(found))}." if found else ""
@@ -37,8 +51,8 @@ def load_weights(model: nn.Module, path: Path | str) -> None:
     model.load_state_dict(fitting, strict=False)
     log.info("Loaded %d of the model's %d tensors from %s", len(fitting), len(own), file)
 
-    loaded = {id(own[key]) for key in fitting}  # a file may hold tied weights only once
-    left = {key for key, value in own.items() if id(value) not in loaded}
+    loaded = {id(own[name]) for name in fitting}  # a file may hold tied weights only once
+    left = {name for name, value in own.items() if id(value) not in loaded}
     _report("Of another shape there, so they start afresh", left & found.keys())
     _report("Missing there, so left as they were", left - found.keys())
     _report("Not in the model, so ignored", found.keys() - own.keys())
@@ -50,14 +64,16 @@ def _report(what: str, keys: Collection[str]) -> None:
         log.warning("%s: %s%s", what, ", ".join(sorted(keys)[:6]), more)
 
 
-def _read_weights(path: Path) -> tuple[Path, dict[str, Tensor]]:
+def _read_weights(path: Path, key: str | None) -> tuple[Path, Weights]:
     """Of a run or a checkpoint, those that its figures belong to."""
     file = find_weights(path)
     meta = file.with_name("meta.json")
     is_checkpoint = meta.is_file() and b'"format_version"' in meta.read_bytes()
     was_just_pruned = not file.parent.exists()
     if file == path or not (is_checkpoint or was_just_pruned):
-        return file, _read_tensors(file)
+        return file, _pick_tensors(_read_file(file), key, file)
+    if key:
+        raise UsageError(f"--init_key is for a file. For this run's raw weights, name {file}.")
     checkpoint = hold_checkpoint(path)
     raw = checkpoint.folder / "model.pt"
     if "ema" not in checkpoint.meta["contents"]:
@@ -71,33 +87,67 @@ def _read_weights(path: Path) -> tuple[Path, dict[str, Tensor]]:
     return checkpoint.folder / "trainer.pt", read_file(checkpoint, "trainer.pt", mmap=True)["ema"]
 
 
-def _read_tensors(file: Path) -> dict[str, Tensor]:
-    content: Any
+def _read_file(file: Path) -> Any:
     if zipfile.is_zipfile(file):
         check_checksums(file)
     try:
         with file.open("rb") as opened:
             if opened.read(9)[8:] == b"{":  # its header's length, then JSON
-                content = safetensors.torch.load_file(file)
-            else:
-                opened.seek(0)
-                # Many scripts save their flags beside the weights; a Namespace runs no code.
-                with torch.serialization.safe_globals([argparse.Namespace]):
-                    content = torch.load(opened, map_location="cpu", weights_only=True)
+                return safetensors.torch.load_file(file)
+            opened.seek(0)
+            # Many scripts save their flags beside the weights; a Namespace runs no code.
+            with torch.serialization.safe_globals([argparse.Namespace]):
+                return torch.load(opened, map_location="cpu", weights_only=True)
     except Exception as error:  # other formats, broken files and pickled code all end here
         raise UsageError(f"{file} cannot be loaded safely: {_why_not(file, error)}") from error
-    while isinstance(content, Mapping):
-        inner = [content[key] for key in CONTAINERS if isinstance(content.get(key), Mapping)]
-        if not inner:
-            tensors = {str(k): v for k, v in content.items() if isinstance(v, Tensor)}
-            if tensors:
-                return trans_state_dict(tensors)
-            raise UsageError(
-                f"{file} has no tensors, at the top or under model or state_dict. "
-                f"Its keys are {list(content)[:8]}."
-            )
-        content = inner[0]
-    raise UsageError(f"{file} holds a {type(content).__name__}, not a state dict.")
+
+
+def _pick_tensors(content: Any, key: str | None, file: Path) -> Weights:
+    """Those under `key`, which is a dictionary's or a prefix; or else under the usual keys."""
+    if not isinstance(content, Mapping):
+        raise UsageError(f"{file} holds a {type(content).__name__}, not a state dict.")
+    everything = dict(_flatten(content))
+    place = f"{key.rstrip('.')}." if key else ""
+    while not key and (inner := [k for k in CONTAINERS if isinstance(content.get(k), Mapping)]):
+        content, place = content[inner[0]], f"{place}{inner[0]}."
+    if key:
+        content = {n.removeprefix(place): v for n, v in everything.items() if n.startswith(place)}
+    tensors = {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
+    if not tensors:
+        where = f"under {key}" if key else "at the top or under model or state_dict"
+        keys = list(dict.fromkeys(name.partition(".")[0] for name in everything))
+        raise UsageError(
+            f"{file} has no tensors {where}. Its keys are {keys[:8]}; name one in --init_key."
+        )
+
+    if key:
+        log.info("Taking the weights under %s in %s", key, file)
+    elif average := _find_moving_average(everything, len(tensors)):
+        log.warning(
+            "%s also holds a moving average, which is often what was evaluated. Taking the raw "
+            "weights%s; --init_key %s takes the average.",
+            *(file, f", under {place[:-1]}" if place else "", average),
+        )
+    return trans_state_dict(tensors)
+
+
+def _flatten(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in content.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _find_moving_average(everything: Mapping[str, Any], taken: int) -> str | None:
+    """Its key, if it stands beside other weights. A layer that is called `ema` is too small."""
+    names = [name for name, value in everything.items() if isinstance(value, Tensor)]
+    keys = Counter(
+        name[: name.index(".", match.end())]
+        for name in names
+        if (match := MOVING_AVERAGE.search(name.rpartition(".")[0]))
+    )
+    return next((key for key, count in keys.items() if taken / 4 <= count < len(names)), None)
 
 
 def _why_not(file: Path, error: Exception) -> str:
@@ -112,9 +162,7 @@ def _why_not(file: Path, error: Exception) -> str:
     return "it is cut short, or neither a state dict of torch.save nor a safetensors file."
 
 
-def _match_prefix(
-    found: dict[str, Tensor], own: Mapping[str, Tensor], file: Path
-) -> dict[str, Tensor]:
+def _match_prefix(found: Weights, own: Mapping[str, Tensor], file: Path) -> Weights:
     """Take off what a wrapper put before the names: the prefix under which most of them match."""
     matches = Counter(
         key[:cut]
@@ -130,7 +178,8 @@ def _match_prefix(
     best = [prefix for prefix in best if prefix in USUAL_PREFIXES][:1] or best
     if len(best) > 1:
         raise UsageError(
-            f"{file} holds this model several times, under {' and '.join(best)} Save one of them."
+            f"{file} holds this model several times, under {' and '.join(best)} Name one in "
+            "--init_key."
         )
     log.info("Taking the prefix %s off the names in %s", best[0], file)
     return {key.removeprefix(best[0]): value for key, value in found.items()}

@@ -30,7 +30,7 @@ def audit_images(settings: Settings) -> Iterator[Exception | str]:
                 yield outcome
                 continue
             other, twin = first_seen.setdefault(outcome, (name, index))
-            if other == name and split.labels[twin] == split.labels[index]:
+            if other == name and np.array_equal(split.labels[twin], split.labels[index]):
                 continue
             pair = f"{_describe(splits[other], twin)} and {_describe(split, index)}"
             if other == name:
@@ -52,11 +52,11 @@ def _describe(split: Split, index: int) -> str:
 
 
 def _log_class_counts(classes: list[str], splits: dict[str, Split]) -> None:
-    counts = [np.bincount(split.labels, minlength=len(classes)) for split in splits.values()]
+    counts = [split.count_by_class(len(classes)) for split in splits.values()]
     lines = [("class", *splits), *zip(classes, *counts, strict=True)]
     width = max(len(line[0]) for line in lines)
     for name, *cells in lines:
         log.info("  %s%s", name.ljust(width), "".join(f"{cell:>9}" for cell in cells))
-    in_val = set(splits["val"].labels.tolist())
-    if absent := [name for number, name in enumerate(classes) if number not in in_val]:
+    in_val = splits["val"].count_by_class(len(classes))
+    if absent := [name for name, count in zip(classes, in_val, strict=True) if not count]:
         log.warning("%d class(es) have no validation image, such as %s.", len(absent), absent[0])

@@ -22,7 +22,7 @@ def with_cache(split: Split, name: str, side: int, data_dir: Path, source: str) 
     """The same split, reading from the cache. Only one rank asks the disk what has changed."""
     if split.root is None:  # it is in memory already
         return split
-    stamp = run_on_rank(0, lambda: stamp_files(map(split.path, range(len(split)))))
+    stamp = run_on_rank(0, lambda: stamp_files(split.files()))
     home = data_dir.absolute() / "images" / f"{name}-{side}-{short_hash([CACHE_VERSION, source])}"
     folder = build_once(home, stamp, partial(_write, split, name, side))
     slots = np.fromfile(folder / "slots", np.int64).reshape(-1, 4)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import importlib
 import importlib.util
+import io
 import os
 import warnings
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from utils.errors import UnreadableSample, UsageError
 
@@ -32,6 +33,8 @@ START_OF_SCAN = 0xDA
 HEIC_REMEDY = "HEIC needs a plug-in: run `pip install pillow-heif`, or convert it to JPEG"
 
 Image.MAX_IMAGE_PIXELS = MOST_PIXELS
+# Pillow refuses a PNG with over 1 MB of profile or text. This is as much as the pixels may take.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = 4 * MOST_PIXELS
 if importlib.util.find_spec("pillow_heif"):
     importlib.import_module("pillow_heif").register_heif_opener()
     FORMATS.append("HEIF")
@@ -57,15 +60,18 @@ def is_image(path: str) -> bool:
         return False
 
 
-def read_image(path: Path, least_side: int | None = None) -> np.ndarray:
+def read_image(
+    path: Path, least_side: int | None = None, content: bytes | None = None
+) -> np.ndarray:
     """The image the right way up, as uint8 (height, width, channel) with 1 or 3 channels.
 
     A large JPEG is decoded at a half, a quarter or an eighth, down to a short side of `least_side`.
+    With `content`, as from a shard, `path` only names the image.
     """
     with contextlib.suppress(Exception):  # whatever is wrong, Pillow's way below will name it
-        if (pixels := _read_plain_jpeg(path, least_side)) is not None:
+        if (pixels := _read_plain_jpeg(path, least_side, content)) is not None:
             return pixels
-    with _open(path) as image:
+    with _open(path, content) as image:
         if least_side:
             image.draft(None, (least_side, least_side))
         image.load()
@@ -73,12 +79,15 @@ def read_image(path: Path, least_side: int | None = None) -> np.ndarray:
         return np.atleast_3d(np.array(_to_8_bits(image)))
 
 
-def _read_plain_jpeg(path: Path, least_side: int | None) -> np.ndarray | None:
+def _read_plain_jpeg(
+    path: Path, least_side: int | None, content: bytes | None
+) -> np.ndarray | None:
     """A short cut for the usual file, with Pillow's very pixels but without its copies."""
-    with open(path, "rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_size > 1 << 20:
-            return None
-        content = file.read()
+    if content is None:
+        with open(path, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size > 1 << 20:
+                return None
+            content = file.read()
     height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
     if colours not in ("Gray", "YCbCr") or max(height, width) > 4000 or min(height, width) < 8:
         return None
@@ -104,12 +113,13 @@ def _before_the_pixels(jpeg: bytes) -> bytes:
 
 
 @contextlib.contextmanager
-def _open(path: Path) -> Iterator[Image.Image]:
+def _open(path: Path, content: bytes | None = None) -> Iterator[Image.Image]:
     """A broken file is broken at every start, so a run can skip it and stay exact. A disk's
     error may pass, so it ends the run.
     """
     try:
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        source = path.open("rb") if content is None else io.BytesIO(content)
+        with source as file, warnings.catch_warnings(action="ignore"):
             start = file.read(12)
             try:
                 image = Image.open(file, formats=FORMATS)

@@ -4,8 +4,11 @@ import logging
 import os
 from pathlib import Path
 
-from tasks.classification.decoding import FOREIGN_EXTENSIONS, is_image, suffix
+from tasks.classification.decoding import EXTENSIONS, FOREIGN_EXTENSIONS, is_image, suffix
 from tasks.classification.images import Split, make_splits
+from tasks.classification.reading.labels import number_classes
+from tasks.classification.reading.listings import Listing
+from tasks.classification.settings import Settings
 from utils.errors import UsageError, unknown
 from utils.listing import SPLIT_NAMES, is_folder, list_entries, normal_name, walk_files
 
@@ -16,38 +19,48 @@ TABLE_HINT = "If the labels are in a table, give that file as --task.data."
 
 def read_folder(root: Path, known: list[str] | None = None) -> tuple[list[str], dict[str, Split]]:
     """The class names, `known` or else the training images', and the splits that are there."""
-    folders = _find_splits(root, needs_train=not known)
-    files = {split: _files_by_class(folder) for split, folder in folders.items()}
-    if known and not any(files.values()):
+    listings = {}
+    for split, folder in find_splits(root, needs_train=not known).items():
+        if (
+            listing := list_training_folder(folder, known)
+            if split == "train"
+            else list_classes(folder)
+        ):
+            listings[split] = listing
+        elif split == "val":
+            raise UsageError(f"{folder} has no images in class folders.")
+    if not listings:
         raise UsageError(f"{root} has no images in class folders. {TABLE_HINT}")
-    if not known and len(files["train"]) < 2:
+    return number_classes(listings, Settings(), known)
+
+
+def list_classes(folder: Path) -> Listing | None:
+    return _as_listing(folder, _files_by_class(folder))
+
+
+def list_training_folder(folder: Path, known: list[str] | None) -> Listing | None:
+    files = _files_by_class(folder)
+    if not known and len(files) < 2:
         raise UsageError(
-            f"{folders['train']} needs a folder of images for each of at least two classes, as in "
-            f"cat/1.jpg and dog/1.jpg, but has {len(files['train'])}. {TABLE_HINT}"
+            f"{folder} needs a folder of images for each of at least two classes, as in "
+            f"cat/1.jpg and dog/1.jpg, but has {len(files)}. {TABLE_HINT}"
         )
-    for name, found in files.get("train", {}).items():
-        if all(path.count("/") > 1 for path in found):
-            log.warning(
-                "%s counts as one class, though its images all lie in folders below it, as in %s. "
-                "If those are the classes, point --task.data further down, or name it train.",
-                *(name, found[0]),
-            )
-            break
-    if "val" in files and not files["val"]:
-        raise UsageError(f"{folders['val']} has no images in class folders.")
-    if "test" in files and not files["test"]:
-        log.warning("Ignoring %s, which has no images in class folders.", folders["test"])
-    return make_splits(
-        {split: found for split, found in files.items() if found}, folders, root, known
-    )
+    return _as_listing(folder, files)
 
 
-def _find_splits(root: Path, needs_train: bool) -> dict[str, Path]:
-    children = _subfolders(root)
+def _as_listing(folder: Path, files: dict[str, list[str]]) -> Listing | None:
+    if not files:
+        return None
+    labels, splits = make_splits({"train": files}, {"train": folder}, folder)
+    return Listing(folder, splits["train"], labels)
+
+
+def find_splits(root: Path, needs_train: bool) -> dict[str, Path]:
+    children = subfolders(root)
     named = [child for child in children if child.name.lower() in SPLIT_NAMES]
     others = [child.name for child in children if child not in named]
     # A class may be called train or valid too, but holds images where a split holds folders.
-    if others and not any(map(_subfolders, named)):
+    if others and not any(map(subfolders, named)):
         return {"train": root}
     folders: dict[str, Path] = {}
     for child in named:
@@ -56,13 +69,18 @@ def _find_splits(root: Path, needs_train: bool) -> dict[str, Path]:
         folders[split] = child
     if needs_train and named and "train" not in folders:
         raise unknown(f"split in {root}: no folder is called", "train", [c.name for c in children])
-    if others:
-        log.warning("Ignoring in %s what is not train, val or test: %s", root, ", ".join(others))
+    if with_images := [name for name in others if has_images(root / name)]:
+        names = ", ".join(with_images)
+        log.warning("Ignoring in %s what is not train, val or test: %s", root, names)
     return folders or {"train": root}
 
 
-def _subfolders(folder: Path) -> list[Path]:
+def subfolders(folder: Path) -> list[Path]:
     return [Path(entry) for entry in list_entries(folder) if is_folder(entry)]
+
+
+def has_images(folder: Path) -> bool:
+    return any(suffix(name) in EXTENSIONS for name in walk_files(folder))
 
 
 def _files_by_class(folder: Path) -> dict[str, list[str]]:

@@ -3,10 +3,10 @@
 import hashlib
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ class Split:
     images: np.ndarray
     """Paths below `root`, as bytes; or, without a root, the pixels."""
     labels: np.ndarray
+    """For each image its class's number or, with tags, a row of 0 and 1."""
     root: Path | None = None
     groups: np.ndarray | None = None
     """A number for each image. Those with the same one stay in one split."""
@@ -48,7 +49,35 @@ class Split:
         if self.cache is not None and self.slots is not None and self.slots[index, 1]:
             start, *shape = self.slots[index].tolist()
             return self.cache.values[start : start + math.prod(shape)].reshape(shape).copy()
+        return self.decode(index, least_side)
+
+    def decode(self, index: int, least_side: int | None) -> np.ndarray:
         return read_image(self.path(index), least_side)
+
+    def names(self) -> Iterator[str]:
+        """Each image's path below the root."""
+        return map(os.fsdecode, self.images)
+
+    def places(self) -> Iterator[str]:
+        """The same for one image, whichever table or folder has led to it."""
+        root = os.path.realpath(self.root or "")
+        return (os.path.normpath(f"{root}/{name}") for name in self.names())
+
+    def files(self) -> Iterator[Path]:
+        return map(self.path, range(len(self)))
+
+    def strata(self) -> np.ndarray:
+        """What a split or a sampler balances: each image's class, or else its rarest tag."""
+        if self.labels.ndim == 1:
+            return self.labels
+        rarest_first = np.argsort(self.labels.sum(0), kind="stable")
+        strata = np.where(self.labels.any(1), self.labels[:, rarest_first].argmax(1), -1)
+        return np.unique(strata, return_inverse=True)[1]
+
+    def count_by_class(self, classes: int) -> np.ndarray:
+        if self.labels.ndim == 2:
+            return self.labels.sum(0, dtype=int)
+        return np.bincount(self.labels, minlength=classes)
 
     def select(self, chosen: np.ndarray) -> Self:
         arrays = {name: a for name, a in vars(self).items() if isinstance(a, np.ndarray)}
@@ -58,9 +87,12 @@ class Split:
         """Up to `most` indices, evenly spaced."""
         return np.linspace(0, len(self) - 1, min(most, len(self)), dtype=int).tolist()
 
+    def label_bytes(self) -> bytes:
+        return (self.labels.astype("<i8") if self.labels.ndim == 1 else self.labels).tobytes()
+
     def fingerprint(self) -> str:
         """All labels and relative paths and the content of a few images, but not the location."""
-        digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
+        digest = hashlib.sha256(self.label_bytes())
         if self.root is None:
             digest.update(self.images[self.spread(32)].tobytes())
             return f"{len(self)} images, {digest.hexdigest()[:12]}"
@@ -100,7 +132,7 @@ def make_splits(
 
 
 @dataclass
-class ImageDataset(Dataset[tuple[Tensor, int]]):
+class ImageDataset(Dataset[tuple[Tensor, Any]]):
     split: Split
     channels: int
     transform: Callable[[Tensor], Tensor]
@@ -110,7 +142,7 @@ class ImageDataset(Dataset[tuple[Tensor, int]]):
     def __len__(self) -> int:
         return len(self.split)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[Tensor, Any]:
         # Channels stay last in memory, which is what torch's vectorised resize wants.
         image = torch.from_numpy(self.split.read(index, self.least_side)).permute(2, 0, 1)
         if len(image) != self.channels:
@@ -121,10 +153,11 @@ class ImageDataset(Dataset[tuple[Tensor, int]]):
                 f"the steps in transforms.py must give uint8 images, not {image.dtype}, as they "
                 "are normalised on the device. End with v2.ToDtype(torch.uint8, scale=True)."
             )
-        return image, int(self.split.labels[index])
+        label = self.split.labels[index]
+        return image, torch.tensor(label, dtype=torch.float32) if label.ndim else int(label)
 
 
-def stack_images(samples: list[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
+def stack_images(samples: list[tuple[Tensor, Any]]) -> tuple[Tensor, Tensor]:
     """With channels still last in memory: reordering them would take as long as a resize."""
     images, labels = default_collate([(image.permute(1, 2, 0), label) for image, label in samples])
     return images.permute(0, 3, 1, 2), labels

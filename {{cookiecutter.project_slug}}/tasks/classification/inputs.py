@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tasks.classification.images import Split
-from tasks.classification.models import takes_size
+from tasks.classification.models import Size, takes_size
 from tasks.classification.settings import Settings
 from utils.errors import UnreadableSample, UsageError
 
@@ -20,10 +20,14 @@ IMAGES_SURVEYED = 128
 
 @dataclass(frozen=True)
 class Inputs:
-    size: int
+    size: Size
     channels: int
     mean: list[float]
     std: list[float]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.size, self.size) if isinstance(self.size, int) else self.size
 
 
 def resolve_inputs(settings: Settings, facts: dict[str, Any], train: Callable[[], Split]) -> Inputs:
@@ -38,15 +42,15 @@ def resolve_inputs(settings: Settings, facts: dict[str, Any], train: Callable[[]
             size = next((size for size in sizes if takes_size(settings, facts, size)), own_size)
 
     settings.channels = settings.channels or channels
-    if settings.image_size and takes_size(settings, facts, settings.image_size) is False:
+    if settings.image_size and takes_size(settings, facts, _as_size(settings.image_size)) is False:
         raise UsageError(
             f"{settings.model} cannot take task.image_size {settings.image_size}. "
             f"Its own size is {own_size}."
         )
     settings.image_size = settings.image_size or size
-    if settings.cache_side and settings.cache_side < settings.image_size:
+    if settings.cache_side and settings.cache_side < np.min(settings.image_size):
         log.warning(
-            "task.cache_side %d is below the input's size of %d, so images will be blurred.",
+            "task.cache_side %d is below the input's size of %s, so images will be blurred.",
             *(settings.cache_side, settings.image_size),
         )
     for name, stated_values in [("mean", settings.mean), ("std", settings.std)]:
@@ -56,7 +60,14 @@ def resolve_inputs(settings: Settings, facts: dict[str, Any], train: Callable[[]
             )
     settings.mean = _for_channels(settings.mean or mean, settings.channels)
     settings.std = _for_channels(settings.std or std, settings.channels)
-    return Inputs(settings.image_size, settings.channels, settings.mean, settings.std)
+    return Inputs(_as_size(settings.image_size), settings.channels, settings.mean, settings.std)
+
+
+def _as_size(stated: int | list[int]) -> Size:
+    if isinstance(stated, int):
+        return stated
+    height, width = stated
+    return height if height == width else (height, width)
 
 
 def _survey(split: Split) -> tuple[int, int, list[float], list[float]]:

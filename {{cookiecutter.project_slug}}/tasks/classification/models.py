@@ -10,6 +10,7 @@ from unittest import mock
 import timm
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
+from timm.layers import to_2tuple
 from timm.models._hub import save_for_hf
 from torch import nn
 
@@ -18,6 +19,9 @@ from tasks.classification.settings import Settings
 from utils.errors import UsageError, unknown
 
 log = logging.getLogger(__name__)
+
+Size = int | tuple[int, int]
+"""The side of a square, or a height and a width."""
 
 
 def describe_model(settings: Settings) -> dict[str, Any]:
@@ -40,22 +44,24 @@ def describe_model(settings: Settings) -> dict[str, Any]:
         if tag and not settings.pretrained:
             log.warning("%s starts from scratch; --task.pretrained true loads its weights.", name)
     try:
-        return dict(_outline(name, settings.model_args).pretrained_cfg)
+        facts = dict(_outline(name, settings.model_args).pretrained_cfg)
     except Exception as error:  # a model's constructor can raise anything at a wrong argument
         if not settings.model_args and ":" not in name:
             raise  # no setting is to blame, and the traceback leads to the model's code
         raise UsageError(
             f"cannot build task.model {name} with task.model_args {settings.model_args}: {error}"
         ) from error
+    stated = {key: getattr(settings, key) for key in ("crop_pct", "crop_mode", "interpolation")}
+    return facts | {key: value for key, value in stated.items() if value}
 
 
-def takes_size(settings: Settings, facts: dict[str, Any], size: int) -> bool | None:
+def takes_size(settings: Settings, facts: dict[str, Any], size: Size) -> bool | None:
     """Whether the model runs on images of this size; None if only a real run can tell."""
 
-    def runs(side: int) -> bool:
+    def runs(size: Size) -> bool:
         with contextlib.suppress(Exception), torch.no_grad():
-            model = _outline(settings.model, _arguments(settings, facts, side)).eval()
-            model(torch.empty(2, settings.channels or 3, side, side, device="meta"))
+            model = _outline(settings.model, _arguments(settings, facts, size)).eval()
+            model(torch.empty(2, settings.channels or 3, *to_2tuple(size), device="meta"))
             return True
         return False
 
@@ -63,7 +69,7 @@ def takes_size(settings: Settings, facts: dict[str, Any], size: int) -> bool | N
 
 
 def create_model(
-    settings: Settings, facts: dict[str, Any], size: int, classes: int, pretrained: bool
+    settings: Settings, facts: dict[str, Any], size: Size, classes: int, pretrained: bool
 ) -> nn.Module:
     arguments = _arguments(settings, facts, size)
     arguments["num_classes"] = classes
@@ -123,15 +129,14 @@ def save_to_folder(
     # These describe timm's published weights, whose licence binds only what began from them.
     for key in ("tag", *(() if settings.pretrained else ("license",))):
         model.pretrained_cfg.pop(key, None)
-    save_for_hf(
-        model, str(folder), {"label_names": classes}, safe_serialization=True, data_config=inputs
-    )
+    config = {"label_names": classes, **({"multi_label": True} if settings.is_multi_label else {})}
+    save_for_hf(model, str(folder), config, safe_serialization=True, data_config=inputs)
     return timm.create_model(f"local-dir:{folder}", pretrained=True)
 
 
-def _arguments(settings: Settings, facts: dict[str, Any], size: int) -> dict[str, Any]:
-    arguments = {"in_chans": settings.channels or 3}
-    if facts.get("fixed_input_size") and tuple(facts["input_size"][1:]) != (size, size):
+def _arguments(settings: Settings, facts: dict[str, Any], size: Size) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"in_chans": settings.channels or 3}
+    if facts.get("fixed_input_size") and tuple(facts["input_size"][1:]) != tuple(to_2tuple(size)):
         arguments["img_size"] = size
     return arguments | settings.model_args
 

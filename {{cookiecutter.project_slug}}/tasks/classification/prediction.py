@@ -1,9 +1,10 @@
-"""For predict.py: find the images among the inputs, and load them in batches."""
+"""For predict.py: find the images among the inputs, load them, and name their classes."""
 
 import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,6 +48,18 @@ def load_batches(dataset: ImageDataset, size: int) -> Iterator[dict[int, Tensor]
         if batch and (len(batch) == size or index == len(dataset) - 1):
             yield batch
             batch = {}
+
+
+def name_likeliest(logits: Tensor, classes: list[str], most: int) -> list[dict[str, Any]]:
+    best = logits.softmax(1).topk(min(most, len(classes)))
+    rows = []
+    for chances, labels in zip(best.values.tolist(), best.indices.tolist(), strict=True):
+        top = [
+            {"label": classes[label], "probability": round(chance, 6)}
+            for label, chance in zip(labels, chances, strict=True)
+        ]
+        rows.append({**top[0], "top": top})
+    return rows
 
 
 def _load(dataset: ImageDataset, index: int) -> np.ndarray:

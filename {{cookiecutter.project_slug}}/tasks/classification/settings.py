@@ -1,6 +1,8 @@
 """The settings of image classification. Imports no torch."""
 
+import contextlib
 import difflib
+import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -8,8 +10,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tasks.settings import TaskSettings
-from utils.errors import UsageError, missing_path
+from utils.errors import UsageError, check_choice, missing_path
+from utils.runs import HUB_FILES
 from utils.settings import AboveZero, BelowOne, Count, Index, NonNegative, Positive, Share
+from utils.textfiles import check_encoding
 
 NAMED_DATASETS = ("fashion_mnist", "mnist", "cifar10", "cifar100")
 
@@ -18,10 +22,11 @@ NAMED_DATASETS = ("fashion_mnist", "mnist", "cifar10", "cifar100")
 class Settings(TaskSettings):
     """Image classification"""
 
-    INHERITED = ("image_size", "channels", "mean", "std")
+    INHERITED = ("image_size", "channels", "mean", "std", "crop_pct", "crop_mode", "interpolation")
+    BEFORE_THEY_EXISTED = (("layout", "folders"),)
     TRAINING_ONLY = (
         *("balanced_sampling", "min_crop_area", "hflip", "randaugment", "erasing"),
-        *("mixup", "cutmix", "label_smoothing"),
+        *("mixup", "cutmix", "label_smoothing", "class_weights"),
     )
 
     model: str = "compact_cnn"
@@ -35,10 +40,17 @@ class Settings(TaskSettings):
 
     data: str | None = None
     """A folder with train/, val/ and perhaps test/; a folder of class folders; a table of images
-    and labels (CSV, TSV or JSON Lines); or fashion_mnist, mnist, cifar10 or cifar100. null: a
-    small sample of drawn shapes."""
+    and labels, or a folder with one for each split; a folder of tar or Parquet shards; or
+    fashion_mnist, mnist, cifar10 or cifar100. null: a small sample of drawn shapes."""
+    val_data: str | None = field(default=None, kw_only=True)
+    """A table, a list of images, shards or a folder to validate on. Training leaves its images
+    out. null: the data's own validation split, or else a part of its training split."""
+    layout: Literal["auto", "folders", "tables"] = field(default="auto", kw_only=True)
+    """Where the labels come from, if the data's folder has both class folders and tables."""
+    exclude: str | None = field(default=None, kw_only=True)
+    """Leave out each image whose path matches this regular expression, such as _mask."""
     data_dir: str = "data"
-    """Where the sample and the cache are written, and data sets by name are kept."""
+    """Where the sample and the caches are written, and data sets by name are kept."""
     cache_side: Count | None = None
     """Decode the images once into a cache with this short side, such as 256 for an input of 224.
     Loading is then several times faster, but crops are cut from fewer pixels. null: off."""
@@ -52,7 +64,12 @@ class Settings(TaskSettings):
     split_seed: Index = 0
     """Picks the held-out images. seed never does, so runs stay comparable."""
     balanced_sampling: bool = False
-    """Draw every class equally often."""
+    """Draw every class equally often. With tags, an image counts for its rarest."""
+    class_weights: dict[str, NonNegative] | list[NonNegative] | Literal["balanced"] | None = field(
+        default=None, kw_only=True
+    )
+    """Factors on the training loss: balanced; some by name, as '{rare: 5}'; or all, in the classes'
+    order. With tags, they weigh the images that have the tag."""
 
     image_dir: str | None = None
     """Where a table's paths start. null: the table's folder, or the one below that has them."""
@@ -65,16 +82,46 @@ class Settings(TaskSettings):
     group_column: str | None = None
     """Its column of groups, which no split cuts through; or none. null: one called group,
     patient or subject."""
+    split_map: dict[str, str] = field(default_factory=dict, kw_only=True)
+    """The split that each value of the split column stands for, as '{0: train, 1: val}'."""
+    encoding: str | None = field(default=None, kw_only=True)
+    """A table's encoding, such as cp1251 or shift_jis. null: Unicode, or else Windows-1252."""
+    delimiter: Literal["comma", "semicolon", "tab", "bar", "space"] | None = field(
+        default=None, kw_only=True
+    )
+    """What parts a table's cells. null: the one that fits."""
 
-    image_size: Count | None = None
-    """The side of the model's input. null: the model's own, or the images' if they are smaller
-    and the model starts from scratch."""
+    label_separator: str | None = field(default=None, kw_only=True)
+    """For several tags an image: what parts them in a label, such as '|' or space."""
+    label_columns: list[str] | None = field(default=None, kw_only=True)
+    """For several tags an image: a table's columns of 0 and 1, one for each tag; or all."""
+    label_pattern: str | None = field(default=None, kw_only=True)
+    """A regular expression for the part of each label that is the class, such as '^[a-z]+'."""
+    label_map: dict[str, str] = field(default_factory=dict, kw_only=True)
+    """Rename or merge labels, as '{Cat: cat}'. With label_columns it maps cells, as '{-1: 0}'."""
+    label_bins: list[float] | None = field(default=None, kw_only=True)
+    """Cut labels that are measured numbers into classes, at these values."""
+    class_order: Literal["auto", "text", "natural"] = field(default="auto", kw_only=True)
+    """text puts 10 before 2, as torchvision does; natural puts it after, as timm does. auto: the
+    order that shards or label_columns state, and else text."""
+
+    image_size: Count | list[Count] | None = None
+    """The side of the model's input, or its height and width, as 128,256. null: the model's own,
+    or the images' if they are smaller and the model starts from scratch."""
     channels: Count | None = None
     """1 or 3. null: the pretrained model's, else 1 for grey data and 3 for colour."""
     mean: list[Share] | None = None
     """Subtracted from each channel, from 0 to 1. null: the pretrained model's, else the data's."""
     std: list[Positive] | None = None
     """Each channel is divided by it. null: the pretrained model's, else the data's."""
+    crop_pct: Positive | None = field(default=None, kw_only=True)
+    """The share of the resized image that evaluation keeps. null: the model's own."""
+    crop_mode: Literal["center", "squash", "border"] | None = field(default=None, kw_only=True)
+    """Evaluation crops, stretches or pads an image to the input's shape. null: the model's way."""
+    interpolation: Literal["bicubic", "bilinear", "nearest"] | None = field(
+        default=None, kw_only=True
+    )
+    """How images are resized. null: the model's way."""
 
     crop: Literal["auto", "resized", "padded", "none"] = "auto"
     """The training crop: a random part resized, a shift by up to an eighth, or the centre as in
@@ -94,7 +141,24 @@ class Settings(TaskSettings):
     label_smoothing: BelowOne = 0.0
     """The share of each training label that is spread over all classes."""
 
+    @property
+    def is_multi_label(self) -> bool:
+        return bool(self.label_separator or self.label_columns)
+
+    @classmethod
+    def of_foreign_weights(cls, file: Path) -> dict[str, Any]:
+        facts = read_hub_config(file).get("pretrained_cfg", {})
+        if "input_size" not in facts:
+            return {}
+        channels, *size = facts["input_size"]
+        known = {key: facts[key] for key in cls.INHERITED if key in facts}
+        if known.get("interpolation") not in ("bilinear", "nearest"):
+            known["interpolation"] = "bicubic"
+        return known | {"channels": channels, "image_size": size[0] if size[0] == size[1] else size}
+
     def check(self) -> None:
+        if isinstance(self.image_size, list) and len(self.image_size) != 2:
+            raise UsageError("task.image_size takes one number, or a height and a width.")
         if self.channels not in (None, 1, 3):
             raise UsageError(f"task.channels must be 1 or 3, not {self.channels}.")
         if self.folds == 1 or self.fold >= (self.folds or 1):
@@ -107,10 +171,52 @@ class Settings(TaskSettings):
             raise UsageError("task.val_fraction must be above 0: a run needs validation images.")
         if self.data is not None:
             self.data = _locate(self.data)
+        self._check_reading()
+        if self.val_data is not None:
+            self.val_data = os.path.abspath(os.path.expanduser(self.val_data))
+            if not os.path.exists(self.val_data):
+                raise missing_path("task.val_data", Path(self.val_data))
         if self.image_dir is not None:
             self.image_dir = os.path.abspath(os.path.expanduser(self.image_dir))
             if not os.path.isdir(self.image_dir):
                 raise missing_path("task.image_dir", Path(self.image_dir))
+
+    def _check_reading(self) -> None:
+        check_encoding("task.encoding", self.encoding)
+        for key, pattern in [("exclude", self.exclude), ("label_pattern", self.label_pattern)]:
+            try:
+                re.compile(pattern or "")
+            except re.error as error:
+                raise UsageError(f"task.{key} is no regular expression: {error}.") from None
+        for split in self.split_map.values():
+            check_choice("split in task.split_map:", split, ["train", "val", "test"])
+        for key in ("label_column", "label_separator", "label_pattern", "label_bins"):
+            if self.label_columns and getattr(self, key):
+                raise UsageError(f"give task.label_columns or task.{key}, not both.")
+        for_files: list[object] = [
+            self.val_data,
+            self.exclude,
+            self.label_pattern,
+            self.label_map,
+            self.label_bins,
+        ]
+        for_files += [self.is_multi_label, self.class_order != "auto"]
+        if self.data in NAMED_DATASETS and any(for_files):
+            raise UsageError(
+                f"{self.data} is taken as it is. The settings for labels, task.exclude and "
+                "task.val_data are for your own files."
+            )
+        if self.label_bins and self.label_separator:
+            raise UsageError("give task.label_bins or task.label_separator, not both.")
+
+
+def read_hub_config(weights: Path) -> dict[str, Any]:
+    """The config.json that timm's hub keeps beside a file of weights; or nothing."""
+    if weights.name not in HUB_FILES:
+        return {}
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(weights.with_name("config.json").read_bytes()))
+    return {}
 
 
 def _locate(data: str) -> str:

@@ -9,10 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tasks.base import Export, Recipe, Request, Task, pick_split, pick_split_to_score
+from tasks.base import Export, Recipe, Request, Rows, Task, pick_split, pick_split_to_score
+from tasks.classification import multi_label
 from tasks.classification.audit import audit_images
+from tasks.classification.class_weights import weigh_classes
 from tasks.classification.images import ImageDataset, Split, stack_images
 from tasks.classification.inputs import resolve_inputs
+from tasks.classification.loaded_weights import doubt_class_order, fit_head, fit_position_embedding
 from tasks.classification.models import (
     create_model,
     describe_model,
@@ -21,7 +24,7 @@ from tasks.classification.models import (
     suits_channels_last,
 )
 from tasks.classification.pictures import draw_confusion, draw_grid
-from tasks.classification.prediction import find_images, load_batches
+from tasks.classification.prediction import find_images, load_batches, name_likeliest
 from tasks.classification.settings import Settings
 from tasks.classification.splits import add_validation, load_splits, read_data
 from tasks.classification.transforms import BatchAugment, choose_crop, image_transform
@@ -42,6 +45,7 @@ class Classification(Task):
         self.trained_classes: list[str] | None = None
         self.inputs = resolve_inputs(settings, self.facts, lambda: self.splits["train"])
         self.layout = torch.contiguous_format
+        self.class_weights: Tensor | None = None
         self.setup(torch.device("cpu"))
 
     # ---- Data: read on demand, so that a trained model can do without ----
@@ -87,7 +91,7 @@ class Classification(Task):
     def epoch_indices(self, dataset: ImageDataset, generator: torch.Generator) -> Tensor:
         if not self.settings.balanced_sampling:
             return torch.randperm(len(dataset), generator=generator)
-        labels = torch.from_numpy(dataset.split.labels).long()
+        labels = torch.from_numpy(dataset.split.strata()).long()
         weights = 1 / labels.bincount().double()[labels]
         return torch.multinomial(weights, len(dataset), replacement=True, generator=generator)
 
@@ -104,6 +108,11 @@ class Classification(Task):
         model = create_model(
             self.settings, self.facts, self.inputs.size, len(self.classes), pretrained
         )
+        if self.settings.class_weights and not self.trained_classes:
+            weights = weigh_classes(self.settings, self.classes, self.splits["train"])
+            self.class_weights = torch.tensor(weights, device=self.device)
+        if pretrained and len(self.classes) == self.facts["num_classes"]:
+            doubt_class_order(self.classes, self.settings, self.settings.model)
         if self.settings.channels_last and suits_channels_last(model, self.device):
             self.layout = torch.channels_last
             model.to(memory_format=self.layout)  # type: ignore[call-overload]
@@ -115,6 +124,12 @@ class Classification(Task):
         """Of a pretrained model. timm keeps a head that happens to have the right size."""
         replaced = self.settings.pretrained and len(self.classes) != self.facts["num_classes"]
         return find_heads(model, len(self.classes)) if replaced else []
+
+    def adapt_weights(
+        self, model: nn.Module, weights: dict[str, Tensor], file: Path
+    ) -> dict[str, Tensor]:
+        weights = fit_position_embedding(model, weights, file)
+        return fit_head(model, weights, file, self.classes, self.settings)
 
     def recipe(self, model: nn.Module, optimizer: str) -> Recipe:
         if not self.settings.pretrained:
@@ -129,7 +144,7 @@ class Classification(Task):
         )
 
     def example_input(self) -> Tensor:
-        return torch.zeros(1, self.inputs.channels, self.inputs.size, self.inputs.size)
+        return torch.zeros(1, self.inputs.channels, *self.inputs.shape)
 
     # ---- Loss and metrics ----
 
@@ -147,13 +162,18 @@ class Classification(Task):
 
     def loss(self, model: nn.Module, batch: Batch, step: int) -> tuple[Tensor, dict[str, Tensor]]:
         images, targets = self.augment(self.normalize(batch[0]), batch[1])
-        smoothing = self.settings.label_smoothing
+        weights, smoothing = self.class_weights, self.settings.label_smoothing
         logits = model(images).float()
-        return F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing), {}
+        if self.settings.is_multi_label:
+            return multi_label.loss(logits, targets, weights, smoothing), {}
+        loss = F.cross_entropy(logits, targets, weights, reduction="sum", label_smoothing=smoothing)
+        return loss, {}
 
-    def evaluate(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+    def evaluate(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor | Rows]:
         images, labels = batch
         logits = model(self.normalize(images)).float()
+        if self.settings.is_multi_label:
+            return multi_label.evaluate(logits, labels)
         guesses, classes = logits.argmax(1), len(self.classes)
         sums = {
             "loss": F.cross_entropy(logits, labels, reduction="none").sum(),
@@ -170,6 +190,8 @@ class Classification(Task):
         return sums
 
     def summarize(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
+        if self.settings.is_multi_label:
+            return multi_label.summarize(totals)
         samples, seen, correct = int(totals["samples"]), totals["seen"], totals["correct"]
         metrics = {
             "loss": float(totals["loss"]) / samples,
@@ -181,11 +203,16 @@ class Classification(Task):
         return metrics
 
     def directions(self) -> dict[str, str]:
+        if self.settings.is_multi_label:
+            return dict(multi_label.DIRECTIONS)
         top5 = {"top5": "max"} if self.has_top5 else {}
         return {"top1": "max", "balanced_accuracy": "max", **top5, "loss": "min"}
 
     def details(self, totals: Mapping[str, Tensor]) -> dict[str, Any]:
         """A share of nothing is None."""
+        if self.settings.is_multi_label:
+            tags = multi_label.describe_tags(totals)
+            return {"classes": dict(zip(self.classes, tags, strict=True))}
         counts = (totals[key].tolist() for key in ("correct", "guessed", "seen"))
         per_class = {
             name: {
@@ -231,15 +258,13 @@ class Classification(Task):
                 yield batch
                 continue
             logits = model(self.normalize(torch.stack([*batch.values()]).to(self.device)))
-            best = logits.float().softmax(1).topk(min(request.top_k, len(self.classes)))
-            for index, chances, labels in zip(
-                batch, *(part.tolist() for part in best), strict=True
-            ):
-                top = [
-                    {"label": self.classes[label], "probability": round(chance, 6)}
-                    for label, chance in zip(labels, chances, strict=True)
-                ]
-                yield {"path": str(dataset.split.path(index)), **top[0], "top": top}
+            if self.settings.is_multi_label:
+                separator = self.settings.label_separator
+                rows = multi_label.predict(logits.float(), self.classes, separator)
+            else:
+                rows = name_likeliest(logits.float(), self.classes, request.top_k)
+            for index, row in zip(batch, rows, strict=True):
+                yield {"path": str(dataset.split.path(index)), **row}
 
     @property
     def preprocessing(self) -> dict[str, Any]:
@@ -255,6 +280,7 @@ class Classification(Task):
         facts = {
             "model": self.settings.model,
             "classes": self.classes,
+            "multi_label": self.settings.is_multi_label,
             "preprocessing": self.preprocessing,
         }
         return Export(model, lambda size: torch.randn(size, *self.example_input().shape[1:]), facts)

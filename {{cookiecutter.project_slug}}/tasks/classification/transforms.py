@@ -1,5 +1,6 @@
 """Augmentation: of each image in the loader, and of each batch on the device."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -33,17 +34,19 @@ def image_transform(
     crop, crop_share = choose_crop(settings, inputs, facts)
     interpolation = INTERPOLATIONS.get(facts["interpolation"], v2.InterpolationMode.BICUBIC)
     steps = _resize_and_crop_centre(inputs, crop_share, facts["crop_mode"], interpolation)
-    side = 2 * round(inputs.size / crop_share)  # twice, or it would differ from a full decode
+    height, width = inputs.shape
+    side = 2 * round(
+        max(height, width) / crop_share
+    )  # twice, or it would differ from a full decode
     if not training:
         return v2.Compose(steps), side
 
     if crop == "resized":
-        steps = [
-            RandomResizedCrop(inputs.size, (settings.min_crop_area, 1), interpolation=interpolation)
-        ]
-        side = round(inputs.size / math.sqrt(settings.min_crop_area * 3 / 4))
+        area, ratio = (settings.min_crop_area, 1), (3 / 4 * width / height, 4 / 3 * width / height)
+        steps = [RandomResizedCrop(inputs.shape, area, ratio, interpolation)]
+        side = round(max(height, width) / math.sqrt(settings.min_crop_area * 3 / 4))
     elif crop == "padded":
-        steps.append(v2.RandomCrop(inputs.size, inputs.size // 8, padding_mode="edge"))
+        steps.append(v2.RandomCrop(inputs.shape, [width // 8, height // 8], padding_mode="edge"))
     hflip = settings.hflip
     if hflip is None:
         hflip = 0.0 if settings.data == "mnist" else 0.5  # a mirrored digit is no digit
@@ -60,8 +63,8 @@ def choose_crop(settings: Settings, inputs: Inputs, facts: dict[str, Any]) -> tu
     """The training crop, and the share of the short side that the evaluation crop keeps."""
     crop = settings.crop
     if crop == "auto":
-        crop = "padded" if inputs.size <= LARGEST_SIZE_FOR_PADDING else "resized"
-    return crop, facts["crop_pct"] if crop == "resized" else 1.0
+        crop = "padded" if max(inputs.shape) <= LARGEST_SIZE_FOR_PADDING else "resized"
+    return crop, facts["crop_pct"] if crop == "resized" else settings.crop_pct or 1.0
 
 
 def _resize_and_crop_centre(
@@ -76,7 +79,8 @@ def _resize_and_crop_centre(
         mean=tuple(inputs.mean),
         normalize=False,
     ).transforms
-    if mode == "border":  # timm pads with a colour, which works on PIL images alone
+    # timm pads with a colour, and fits an oblong, on PIL images alone.
+    if mode == "border" or not isinstance(inputs.size, int):
         return [v2.ToPILImage(), *steps, to_tensor]
     return [v2.Resize(s.size, interpolation) if isinstance(s, Resize) else s for s in steps]
 
@@ -101,7 +105,7 @@ class RandomHorizontalFlip(v2.RandomHorizontalFlip):
 
 def _rand_augment(policy: str, inputs: Inputs, interpolation: str) -> Callable[[Any], Any]:
     options = {
-        "translate_const": int(inputs.size * 0.45),
+        "translate_const": int(min(inputs.shape) * 0.45),
         "img_mean": tuple(round(255 * value) for value in inputs.mean),
         "interpolation": str_to_pil_interp(interpolation),
     }
@@ -134,5 +138,12 @@ class BatchAugment:
         count = len(images)
         if count % 2:  # timm mixes pairs
             images, labels = torch.cat([images, images[:1]]), torch.cat([labels, labels[:1]])
-        images, targets = self.mixup(images, labels)
+        if labels.ndim == 1:
+            images, targets = self.mixup(images, labels)
+        else:  # with each image as a class of its own, timm gives the share of each in each
+            mixup = copy.copy(self.mixup)
+            mixup.num_classes = len(images)
+            images, shares = mixup(images, torch.arange(len(images), device=images.device))
+            with torch.autocast(images.device.type, enabled=False):
+                targets = shares @ labels
         return images[:count], targets[:count]

@@ -57,6 +57,8 @@ def find_alphabet(files: list[Path], settings: Settings) -> str:
 
 def _home(files: list[Path], settings: Settings, identity: str) -> Path:
     fields = [settings.text_field, settings.prompt_field, settings.completion_field]
+    if settings.encoding:
+        fields.append(settings.encoding)
     key = short_hash([CACHE_VERSION, files, fields, identity])
     return (
         Path(settings.data_dir).expanduser().absolute() / "tokens" / f"{files[0].name[:40]}-{key}"

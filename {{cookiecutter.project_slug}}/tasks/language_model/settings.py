@@ -8,6 +8,7 @@ from typing import Any
 from tasks.settings import TaskSettings
 from utils.errors import UsageError, missing_path
 from utils.settings import BelowOne, Count, Index
+from utils.textfiles import check_encoding
 
 
 @dataclass
@@ -35,14 +36,16 @@ class Settings(TaskSettings):
     """For the tokenizer `characters`: all of them, in the order of their ids. null: the data's."""
 
     data: str | None = None
-    """A text file, JSON Lines (.jsonl) or a folder of either, gzipped or not. In a folder, files
-    or folders called train, val and test are those splits. null: Python's own help texts."""
+    """A text file, JSON Lines (.jsonl) or a folder of either, compressed or not. In a folder,
+    files or folders called train, val and test are those splits. null: Python's help texts."""
     val_data: str | None = None
     """A file or folder to validate on. null: the data's val split, or else its end."""
     val_fraction: BelowOne = 0.1
     """Without validation data: the share at the end of the data that is held out."""
     max_val_tokens: Count = 1_000_000
     """The most that is held out, however large the data."""
+    encoding: str | None = field(default=None, kw_only=True)
+    """The files' encoding, such as cp1252 or shift_jis. null: UTF-8, UTF-16 or UTF-32."""
     text_field: str = "text"
     """The field of a JSON line that holds a document."""
     prompt_field: str = "prompt"
@@ -65,6 +68,7 @@ class Settings(TaskSettings):
             )
         if self.val_fraction == 0:
             raise UsageError("task.val_fraction must be above 0: a run needs validation text.")
+        check_encoding("task.encoding", self.encoding)
         self.data = self.data and _locate("task.data", self.data)
         self.val_data = self.val_data and _locate("task.val_data", self.val_data)
         if self.model != "gpt":

@@ -12,11 +12,11 @@ from tqdm import tqdm
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError
 from utils.listing import SPLIT_NAMES, walk_files
-from utils.textfiles import BLOCK_BYTES, parse_json_lines, read_blocks, stop
+from utils.textfiles import BLOCK_BYTES, COMPRESSED, parse_json_lines, read_blocks, stop
 
 log = logging.getLogger(__name__)
 
-JSON_LINES = re.compile(r"\.(jsonl|ndjson|json)(\.gz)?$", re.IGNORECASE)
+JSON_LINES = re.compile(rf"\.(jsonl|ndjson|json){COMPRESSED}$", re.IGNORECASE)
 # train/a.txt, train.txt, wiki.train.raw or train-00001-of-00004.jsonl, but not train-robbery.txt
 SPLIT_IN_NAME = re.compile(
     rf"(?:[^/]*[._-])??({'|'.join(SPLIT_NAMES)})(?:[./]|$|[_-]?\d)", re.IGNORECASE
@@ -116,7 +116,7 @@ def read_passages(
     fields: list[str] = []
     with tqdm(total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
         for file in files:
-            blocks = read_blocks(file, advance=bar.update)
+            blocks = read_blocks(file, settings.encoding, bar.update)
             try:
                 if JSON_LINES.search(file.name):
                     yield from _read_records(file, blocks, settings, fields, on_error)

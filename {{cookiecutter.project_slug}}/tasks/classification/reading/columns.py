@@ -1,0 +1,201 @@
+"""A table's columns, and the role of each: by a setting, by its name, or else by its values."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from tasks.classification.decoding import EXTENSIONS, suffix
+from tasks.classification.reading.listings import NoLabels
+from tasks.classification.settings import Settings
+from utils.errors import UsageError, unknown
+from utils.listing import normal_name, split_in_name
+
+log = logging.getLogger(__name__)
+
+# The names that each column goes by, without case, spaces and marks. An earlier pattern wins.
+COLUMNS = {
+    "path": [
+        "(image|img)?(file)?paths?|(image|img)?file(name)?s?",
+        "(image|img|photo)s?(name|id)?",
+        "id|name",
+    ],
+    "label": ["labels?", "class(name)?|category|target|species|breed|diagnosis"],
+    "split": ["split|set|subset|dataset|partition|usage"],
+    "group": ["group(id)?", "(patient|subject)(id)?"],
+}
+TRUTH = {
+    **dict.fromkeys(["1", "1.0", "true", "yes"], True),
+    **dict.fromkeys(["0", "0.0", "false", "no", ""], False),
+}
+MOST_NAMES_LISTED = 12
+
+
+@dataclass
+class Table:
+    """All cells are text."""
+
+    file: Path
+    names: list[str]
+    columns: list[list[str]]
+    lines: Sequence[int]
+    """Where each row stands in the file."""
+    has_header: bool = True
+    first_lists: dict[str, int] = field(default_factory=dict)
+    """The columns that hold more than texts and numbers, each with the first such row."""
+    class_names: dict[str, list[str]] = field(default_factory=dict)
+    """For the columns whose file states their classes."""
+
+    def __getitem__(self, name: str) -> list[str]:
+        return self.columns[self.names.index(name)]
+
+    def where(self, row: int) -> str:
+        return f"{self.file}, line {self.lines[row]}"
+
+
+@dataclass
+class Roles:
+    path: str | None = None
+    label: str | None = None
+    split: str | None = None
+    group: str | None = None
+    classes: list[str] = field(default_factory=list)
+    """In place of `label`, a column for each class or tag."""
+
+    def unused(self, table: Table) -> list[str]:
+        taken = {"", self.path, self.label, self.split, self.group, *self.classes}
+        return [name for name in table.names if name not in taken]
+
+
+def find_by_name(role: str, names: list[str], settings: Settings) -> list[str]:
+    given = getattr(settings, f"{role}_column")
+    for pattern in [re.escape(_plain(given))] if given else COLUMNS[role]:
+        if found := [name for name in names if name and re.fullmatch(pattern, _plain(name))]:
+            return found
+    return []
+
+
+def find_path_column(table: Table, settings: Settings, is_an_id: Callable[[str], bool]) -> str:
+    found = find_by_name("path", table.names, settings)
+    if not found and not settings.path_column:
+        for names_an_image in (lambda cell: suffix(cell) in EXTENSIONS, is_an_id):
+            found = found or [name for name in table.names if _mostly(names_an_image, table[name])]
+        found = found if table.has_header else found[:1]
+    return _only_one("path", found, table, settings)
+
+
+def choose_roles(table: Table, settings: Settings, path: str | None, is_main: bool) -> Roles:
+    """Only the main table, which is the training split's, must have all that the settings name."""
+    roles = Roles(path)
+    if not settings.label_columns and (
+        found := find_by_name("label", roles.unused(table), settings)
+    ):
+        roles.label = _only_one("label", found, table, settings)
+    for role in ("split", "group"):
+        found = find_by_name(role, roles.unused(table), settings)
+        if found or (is_main and getattr(settings, f"{role}_column") not in (None, "none")):
+            setattr(roles, role, _only_one(role, found, table, settings))
+
+    if settings.label_columns:
+        roles.classes = _find_tag_columns(table, roles.unused(table), settings.label_columns)
+    elif not roles.label:
+        _find_label_by_values(table, roles, settings)
+    return roles
+
+
+def log_roles(table: Table, roles: Roles) -> None:
+    said = [f"{name!r} for the {role}" for role in COLUMNS if (name := getattr(roles, role))]
+    if roles.classes:
+        said.append(f"one for each class: {_list(roles.classes)}")
+    elif not roles.label:
+        said.append("each image's folder for the label")
+    unused = f"; unused: {_list(roles.unused(table))}" if roles.unused(table) else ""
+    log.info("Columns of %s: %s%s", table.file.name, ", ".join(said), unused)
+
+
+def is_binary(cells: Sequence[str]) -> bool:
+    return all(cell.lower() in TRUTH for cell in set(cells))
+
+
+def _find_label_by_values(table: Table, roles: Roles, settings: Settings) -> None:
+    others = roles.unused(table)
+    if settings.label_column:
+        _only_one("label", [], table, settings)
+    if roles.path and table.names == [roles.path]:  # a list of paths, in class folders
+        return
+    with_names = [name for name in others if name in table.class_names]
+    binary = [name for name in others if is_binary(table[name]) and not split_in_name(name)]
+    # A column whose values recur may be the label, and the marks only some trait.
+    rivals = [name for name in others if not is_binary(table[name]) and _recurs(table[name])]
+    if len(others) == 1 or len(with_names) == 1:
+        roles.label = (with_names or others)[0]
+    elif not rivals and (one_hot := _find_one_hot(table, binary)):
+        roles.classes = one_hot
+    elif len(binary) > 1 and (table.has_header or binary == others):
+        raise NoLabels(
+            f"{table.file}: no column is the label, but {_list(binary)} hold 0 and 1. If those are "
+            f"tags, add --task.label_columns {'all' if binary == others else 'with their names'}. "
+            "Or name one in --task.label_column."
+        )
+    elif others and not table.has_header:
+        roles.label = others[0]
+    else:
+        _only_one("label", [], table, settings)
+
+
+def _find_one_hot(table: Table, binary: list[str]) -> list[str]:
+    """The columns of which each row has exactly one set. One more may stand beside them."""
+    if len(binary) < 2:
+        return []
+    marks = {name: np.array([TRUTH[cell.lower()] for cell in table[name]]) for name in binary}
+    total = np.sum(list(marks.values()), axis=0)
+    if (total == 1).all():
+        return binary
+    beside = [name for name in binary if (total - marks[name] == 1).all()]
+    return [name for name in binary if name not in beside] if len(beside) == 1 else []
+
+
+def _find_tag_columns(table: Table, free: list[str], given: list[str]) -> list[str]:
+    if given == ["all"] and free:
+        return free
+    by_plain_name = {_plain(name): name for name in free}
+    for name in given:
+        if name not in free and _plain(name) not in by_plain_name:
+            raise NoLabels(
+                str(unknown(f"column of {table.file} in task.label_columns:", name, free))
+            )
+    return [name if name in free else by_plain_name[_plain(name)] for name in given]
+
+
+def _only_one(role: str, found: list[str], table: Table, settings: Settings) -> str:
+    if len(found) == 1:
+        return found[0]
+    given = getattr(settings, f"{role}_column")
+    error = NoLabels if role == "label" and not found else UsageError
+    several = ", or several tags in --task.label_columns" if error is NoLabels else ""
+    raise error(
+        f"{table.file}: {'several columns could be' if found else 'no column is'} the "
+        f"{given or role}, among {found or table.names}. Name one in --task.{role}_column{several}."
+    )
+
+
+def _mostly(is_true: Callable[[str], bool], cells: list[str]) -> bool:
+    """Of a few cells, which must differ: the labels 0 and 1 are no ids, even beside a 0.jpg."""
+    few = cells[:: max(1, len(cells) // 20)]
+    return sum(map(is_true, set(few))) > len(few) / 2
+
+
+def _recurs(cells: list[str]) -> bool:
+    return 1 < len(set(cells)) <= len(cells) / 2
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", normal_name(name)).casefold()
+
+
+def _list(names: list[str]) -> str:
+    more = len(names) - MOST_NAMES_LISTED
+    return ", ".join(names[:MOST_NAMES_LISTED]) + (f" and {more} more" if more > 0 else "")

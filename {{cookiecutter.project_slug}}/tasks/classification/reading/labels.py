@@ -1,0 +1,140 @@
+"""From labels as they are written to numbered classes, or to a row of tags for each image."""
+
+import ast
+import bisect
+import contextlib
+import itertools
+import logging
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from tasks.classification.images import Split
+from tasks.classification.reading.listings import Listing
+from tasks.classification.settings import Settings
+from utils.errors import UsageError, unknown
+
+log = logging.getLogger(__name__)
+
+BETWEEN_COLUMNS = "\n"
+"""Joins the names of an image's `label_columns` into its label."""
+
+
+def number_classes(
+    listings: dict[str, Listing], settings: Settings, known: list[str] | None = None
+) -> tuple[list[str], dict[str, Split]]:
+    """Unless `known`, the classes are those of `train`."""
+    meanings = {
+        name: {label: _classes_in(label, listing, settings) for label in listing.count_labels()}
+        for name, listing in listings.items()
+    }
+    classes = known or _order_classes(listings["train"], meanings["train"].values(), settings)
+    numbers, splits = {name: number for number, name in enumerate(classes)}, {}
+    for name, listing in listings.items():
+        if strange := sorted(set().union(*meanings[name].values()) - numbers.keys()):
+            where = listing.source if name == "train" else f"{name} of {listing.source}"
+            others = f", nor of {', '.join(strange[1:9])}" if strange[1:] else ""
+            raise UsageError(
+                f"{unknown(f'class in {where}:', strange[0], classes)} No training image is of "
+                f"that class{others}. If it has another name there, use --task.label_map."
+            )
+        by_label = [[numbers[c] for c in meanings[name].get(label, [])] for label in listing.labels]
+        if settings.is_multi_label:
+            codes = np.zeros((len(by_label), len(classes)), np.uint8)
+            for row, tags in zip(codes, by_label, strict=True):
+                row[tags] = 1
+        else:
+            codes = np.array([found[0] if found else -1 for found in by_label])
+        labels = codes[listing.split.labels]
+        splits[name] = replace(listing.split, labels=labels, groups=_number_groups(listing))
+    return classes, splits
+
+
+def split_tags(label: str, separator: str) -> list[str]:
+    """A list, as JSON, Parquet and pandas write it, needs no separator."""
+    tags = label.strip("[]").split(None if separator == "space" else separator)
+    if label.startswith("["):
+        with contextlib.suppress(ValueError, SyntaxError):
+            tags = [str(tag) for tag in ast.literal_eval(label.replace("' '", "', '"))]
+    return [tag.strip() for tag in tags if tag.strip()]
+
+
+def natural_key(name: str) -> list[int | str]:
+    """timm's order: without regard to case, and with 2 before 10."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())]
+
+
+def _classes_in(label: str, listing: Listing, settings: Settings) -> list[str]:
+    if settings.label_columns:
+        if listing.label_column is None:
+            raise UsageError(f"task.label_columns is for tables, and {listing.source} is none.")
+        return label.split(BETWEEN_COLUMNS) if label else []
+    parts = split_tags(label, settings.label_separator) if settings.label_separator else [label]
+    return [_class_of(part, listing, settings) for part in parts]
+
+
+def _class_of(text: str, listing: Listing, settings: Settings) -> str:
+    if settings.label_pattern:
+        match = re.search(settings.label_pattern, text)
+        if not match or not match[0]:
+            raise UsageError(f"{listing.source}: task.label_pattern finds nothing in {text!r}.")
+        text = match[match.lastindex or 0].strip()
+    text = settings.label_map.get(text, text)
+    if not settings.label_bins:
+        return text
+    edges = sorted(set(settings.label_bins))
+    with contextlib.suppress(ValueError):
+        if not math.isnan(float(text)):
+            return _name_bins(edges)[bisect.bisect_right(edges, float(text))]
+    raise UsageError(f"{listing.source}: task.label_bins needs numbers, and {text!r} is none.")
+
+
+def _name_bins(edges: list[float]) -> list[str]:
+    between = [f"{low:.12g} to {high:.12g}" for low, high in itertools.pairwise(edges)]
+    return [f"below {edges[0]:.12g}", *between, f"from {edges[-1]:.12g}"]
+
+
+def _order_classes(train: Listing, meanings: Iterable[list[str]], settings: Settings) -> list[str]:
+    found = set().union(*meanings)
+    if settings.label_bins:
+        classes = [name for name in _name_bins(sorted(set(settings.label_bins))) if name in found]
+    elif train.classes:
+        stated = (name for label in train.classes for name in _classes_in(label, train, settings))
+        classes = list(dict.fromkeys(stated))
+    else:
+        classes = sorted(found)
+    if settings.class_order != "auto":
+        classes = sorted(
+            sorted(classes), key=natural_key if settings.class_order == "natural" else None
+        )
+
+    if len(found) < (1 if settings.is_multi_label else 2):
+        raise UsageError(
+            f"{train.source} needs at least two labels in training, but has {sorted(found)}."
+        )
+    if train.label_column:
+        _warn_of_spellings(train, classes)
+    return classes
+
+
+def _warn_of_spellings(train: Listing, classes: list[str]) -> None:
+    spellings: dict[str, str] = {}
+    for name in classes:
+        other = spellings.setdefault(re.sub(r"\.0+$", "", name.casefold()), name)
+        if other != name:
+            log.warning(
+                "%s: the labels %r and %r count as two classes. --task.label_map '{%s: %s}' joins "
+                "them.",
+                *(train.source, other, name, name, other),
+            )
+
+
+def _number_groups(listing: Listing) -> np.ndarray | None:
+    """An image without a group is one of its own."""
+    if listing.groups is None:
+        return None
+    names = [group or f"\n{place}" for place, group in enumerate(listing.groups)]
+    return np.unique(names, return_inverse=True)[1]

@@ -1,0 +1,157 @@
+"""Parquet files: their columns as text, and where the bytes of each image lie. Needs pyarrow."""
+
+import contextlib
+import functools
+import json
+import mmap
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tasks.classification.reading.columns import Table
+from utils.errors import UsageError
+
+ROWS_AT_ONCE = 64
+IN_ROW_GROUP = -1
+"""In place of an image's size, if it is compressed. Its offset is then its row."""
+
+
+def is_parquet(file: Path) -> bool:
+    return file.suffix.lower() == ".parquet"
+
+
+def image_columns(file: Path) -> list[str]:
+    """Those of plain bytes, or of `bytes` and `path` as the Hugging Face hub has them."""
+    with _open(file) as parquet:
+        leaves = [parquet.schema.column(place) for place in range(len(parquet.schema))]
+    raw = [
+        c.path for c in leaves if (c.physical_type, c.logical_type.type) == ("BYTE_ARRAY", "NONE")
+    ]
+    return [path.removesuffix(".bytes") for path in raw]
+
+
+def read_columns(file: Path) -> Table:
+    """All but the images. Where the hub has stored class names, they replace the numbers."""
+    images = {name.partition(".")[0] for name in image_columns(file)}
+    with _open(file) as parquet:
+        names = [name for name in parquet.schema_arrow.names if name not in images]
+        table = Table(file, names, [], range(1, parquet.metadata.num_rows + 1))
+        table.class_names = _read_class_names(parquet.schema_arrow.metadata or {})
+        for name in names:
+            values = parquet.read([name], use_threads=False).column(name).to_pylist()
+            table.columns.append([_as_text(v, table.class_names.get(name)) for v in values])
+            nested = (row for row, value in enumerate(values) if isinstance(value, list | dict))
+            if (row := next(nested, None)) is not None:
+                table.first_lists[name] = row
+    return table
+
+
+def locate_images(file: Path, column: str) -> np.ndarray:
+    """Each row's offset and size. An image that is stored as it is can be read without pyarrow."""
+    places: list[tuple[int, int]] = []
+    with (
+        _open(file) as parquet,
+        file.open("rb") as raw,
+        mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        for group in range(parquet.num_row_groups):
+            start, end = _byte_range(parquet.metadata.row_group(group), column)
+            for image in _images_in(parquet, group, column):
+                if image is None:
+                    raise UsageError(f"{file}, row {len(places) + 1}: {column!r} holds no bytes.")
+                offset = _find(image, content, start, end)
+                places.append((offset, len(image)) if offset >= 0 else (len(places), IN_ROW_GROUP))
+                start = max(start, offset + len(image)) if offset >= 0 else start
+    return np.array(places, np.int64).reshape(-1, 2)
+
+
+def largest_row_group(file: Path) -> int:
+    facts = _read_metadata(file)
+    groups = (facts.row_group(group) for group in range(facts.num_row_groups))
+    return max((group.total_byte_size for group in groups), default=0)
+
+
+def read_from_row_group(file: Path, column: str, row: int) -> bytes:
+    facts = _read_metadata(file)
+    for group in range(facts.num_row_groups):
+        if row < facts.row_group(group).num_rows:
+            break
+        row -= facts.row_group(group).num_rows
+    return _read_row_group(file, column, group)[row].as_py()
+
+
+def _find(image: bytes, content: mmap.mmap, start: int, end: int) -> int:
+    """It lies a few bytes after the one before, or after a page's header, unless it is packed."""
+    end = min(end, start + len(image) + (1 << 16))
+    while (start := content.find(image[:256], start, end)) >= 0:
+        if content[start : start + len(image)] == image:
+            break
+        start += 1
+    return start
+
+
+def _byte_range(group: Any, column: str) -> tuple[int, int]:
+    chunks = (group.column(place) for place in range(group.num_columns))
+    chunk = next(chunk for chunk in chunks if chunk.path_in_schema in (column, f"{column}.bytes"))
+    start = chunk.dictionary_page_offset or chunk.data_page_offset
+    return start, start + chunk.total_compressed_size
+
+
+def _images_in(parquet: Any, group: int, column: str) -> Iterator[bytes | None]:
+    for batch in parquet.iter_batches(ROWS_AT_ONCE, [group], [column], use_threads=False):
+        yield from _bytes_of(batch.column(0)).to_pylist()
+
+
+@functools.lru_cache(maxsize=1)  # a pass in order, such as an evaluation, reads each group once
+def _read_row_group(file: Path, column: str, group: int) -> Any:
+    with _open(file, _read_metadata(file)) as parquet:
+        return _bytes_of(parquet.read_row_group(group, [column], use_threads=False).column(0))
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_metadata(file: Path) -> Any:
+    with _open(file) as parquet:
+        return parquet.metadata
+
+
+def _bytes_of(array: Any) -> Any:
+    return array.flatten()[array.type.get_field_index("bytes")] if array.type.num_fields else array
+
+
+def _read_class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
+    features = json.loads(metadata.get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    found = {}
+    for column, feature in features.items():
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if isinstance(names := feature.get("names"), list):
+            # ImageNet has two classes called crane.
+            found[column] = [
+                n if names.count(n) == 1 else f"{n} ({i})" for i, n in enumerate(names)
+            ]
+    return found
+
+
+def _as_text(value: Any, class_names: list[str] | None) -> str:
+    if isinstance(value, list):
+        return json.dumps([_as_text(item, class_names) for item in value], ensure_ascii=False)
+    if value is None or value != value:  # pandas writes NaN for nothing
+        return ""
+    if class_names and isinstance(value, int):
+        return class_names[value] if value >= 0 else ""  # the hub's unlabelled rows have -1
+    return sys.intern(str(value).strip())
+
+
+@contextlib.contextmanager
+def _open(file: Path, metadata: Any = None) -> Iterator[Any]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise UsageError(f"to read {file}, run `pip install pyarrow`.") from None
+    try:
+        with pyarrow.parquet.ParquetFile(file, metadata=metadata, pre_buffer=False) as parquet:
+            yield parquet
+    except (OSError, IndexError, pyarrow.ArrowException) as error:
+        raise UsageError(f"cannot read {file}: {error}") from error
