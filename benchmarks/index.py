@@ -1,4 +1,4 @@
-"""Measure the index of a large image folder and of its table: time, memory, and workers' growth.
+"""Measure the index of many images, in a folder, a table or shards: its time and memory.
 
 python benchmarks/index.py
 """
@@ -6,6 +6,7 @@ python benchmarks/index.py
 import argparse
 import re
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,8 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from generated import generate_project
+from shard_files import write_parquet, write_tar
 
 CLASSES = 1000
+IN_A_SHARD = 2000
 
 
 def write_data(folder: Path, files: int) -> None:
@@ -27,6 +30,15 @@ def write_data(folder: Path, files: int) -> None:
             for number in range(files // CLASSES):
                 (folder / label / f"{label}_{number:05d}.JPEG").touch()
                 print(f"{folder.name}/{label}/{label}_{number:05d}.JPEG,{label}", file=table)
+
+
+def write_shards(folder: Path, files: int) -> None:
+    samples = [(b"%100d" % number, number % CLASSES) for number in range(IN_A_SHARD)]
+    for write, kind in [(write_tar, "tar"), (write_parquet, "parquet")]:
+        first = Path(f"{folder}_{kind}", f"train-0.{kind}")
+        write(first, samples)
+        for number in range(1, files // IN_A_SHARD):
+            shutil.copyfile(first, first.with_stem(f"train-{number}"))
 
 
 def private_mb() -> float:
@@ -68,7 +80,9 @@ def main() -> None:
         project = generate_project(Path(scratch))
         for files in (130_000, 1_300_000):
             write_data(folder := Path(scratch, f"{files}_files"), files)
-            for data in (folder, f"{folder}.csv"):
+            write_shards(folder, files)
+            # The second start finds the shards' index.
+            for data in [folder, f"{folder}.csv", *[f"{folder}_tar"] * 2, *[f"{folder}_parquet"] * 2]:
                 command = [sys.executable, str(Path(__file__).resolve()), "--measure", str(data)]
                 subprocess.run(command, cwd=project, check=True)
 

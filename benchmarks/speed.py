@@ -26,6 +26,7 @@ WORKS = {
     "dispatch": speed_steps.dispatch,
     "jpegs": speed_images.jpegs,
     "photos": speed_images.photos,
+    "shards": speed_images.shards,
     "save": speed_overheads.save,
     "start": speed_overheads.start_up,
     "memory": speed_overheads.memory,
@@ -50,10 +51,11 @@ def read_arguments() -> argparse.Namespace:
         parser.error(f"mlp, resnet and dispatch need the peers: pip install {' '.join(PEERS)}")
     files = sorted(arguments.photos.rglob("*")) if arguments.photos else []
     arguments.jpegs = [file for file in files if file.suffix.lower() in (".jpg", ".jpeg")]
-    if {"jpegs", "photos"} & set(works) and len(arguments.jpegs) < speed_images.FEWEST_PHOTOS:
+    needs_photos = {"jpegs", "photos", "shards"} & set(works)
+    if needs_photos and len(arguments.jpegs) < speed_images.FEWEST_PHOTOS:
         found = f"; {arguments.photos} has {len(arguments.jpegs)}" if arguments.photos else ""
         parser.error(
-            f"jpegs and photos need --photos with {speed_images.FEWEST_PHOTOS} JPEGs or more{found}"
+            f"images need --photos with {speed_images.FEWEST_PHOTOS} JPEGs or more{found}"
         )
     return arguments
 

@@ -16,6 +16,7 @@ from PIL import Image
 from timm.data import ImageDataset, create_loader
 
 from generated import generate_project
+from shard_files import write_parquet, write_tar
 from timing import Bench, Clock, enter
 
 BATCH = 32
@@ -91,6 +92,24 @@ def jpegs(bench: Bench) -> None:
     for source, place in _layout(bench, 384):
         shutil.copyfile(source, place)
     _compare(bench, "ImageNet-sized JPEGs", 3, cached=True)
+
+
+def shards(bench: Bench) -> None:
+    writers: dict[str, Any] = {
+        "tar": write_tar,
+        "Parquet": write_parquet,
+        "Parquet with Snappy": partial(write_parquet, compression="snappy"),
+    }
+    for source, place in _layout(bench, 384):
+        shutil.copyfile(source, place)
+    project = generate_project(bench.folder)
+    contenders = {"a folder": partial(ours, project, bench.folder / "data", [])}
+    for name, write in writers.items():
+        for split in ("train", "val"):
+            files = sorted(bench.folder.glob(f"data/{split}/*/*"))
+            write(bench.folder / name / split, [(f.read_bytes(), int(f.parent.name)) for f in files])
+        contenders[name] = partial(ours, project, bench.folder / name, [])
+    bench.take_turns("The same JPEGs from shards", 3, contenders, BATCH)
 
 
 def photos(bench: Bench) -> None:
