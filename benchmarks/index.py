@@ -82,7 +82,12 @@ def main() -> None:
             write_data(folder := Path(scratch, f"{files}_files"), files)
             write_shards(folder, files)
             # The second start finds the shards' index.
-            for data in [folder, f"{folder}.csv", *[f"{folder}_tar"] * 2, *[f"{folder}_parquet"] * 2]:
+            for data in [
+                folder,
+                f"{folder}.csv",
+                *[f"{folder}_tar"] * 2,
+                *[f"{folder}_parquet"] * 2,
+            ]:
                 command = [sys.executable, str(Path(__file__).resolve()), "--measure", str(data)]
                 subprocess.run(command, cwd=project, check=True)
 

@@ -54,9 +54,7 @@ def read_arguments() -> argparse.Namespace:
     needs_photos = {"jpegs", "photos", "shards"} & set(works)
     if needs_photos and len(arguments.jpegs) < speed_images.FEWEST_PHOTOS:
         found = f"; {arguments.photos} has {len(arguments.jpegs)}" if arguments.photos else ""
-        parser.error(
-            f"images need --photos with {speed_images.FEWEST_PHOTOS} JPEGs or more{found}"
-        )
+        parser.error(f"images need --photos with {speed_images.FEWEST_PHOTOS} JPEGs or more{found}")
     return arguments
 
 

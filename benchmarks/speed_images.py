@@ -107,7 +107,9 @@ def shards(bench: Bench) -> None:
     for name, write in writers.items():
         for split in ("train", "val"):
             files = sorted(bench.folder.glob(f"data/{split}/*/*"))
-            write(bench.folder / name / split, [(f.read_bytes(), int(f.parent.name)) for f in files])
+            write(
+                bench.folder / name / split, [(f.read_bytes(), int(f.parent.name)) for f in files]
+            )
         contenders[name] = partial(ours, project, bench.folder / name, [])
     bench.take_turns("The same JPEGs from shards", 3, contenders, BATCH)
 
