@@ -9,15 +9,30 @@ import torch
 from support.faults import in_update, send
 from support.projects import EVERYTHING, assert_same_run, meta, rows, script, weights
 from support.texts import TINY_GPT
+from utils.totals import Totals
 
 NORMS = """
 def build_model(self):
     twice = nn.BatchNorm1d(16, momentum=0.3)
     return nn.Sequential(
         *(nn.Linear(8, 16), twice, nn.Tanh(), twice, nn.BatchNorm1d(16, momentum=None)),
-        *(nn.Unflatten(1, (4, 4)), nn.InstanceNorm1d(4, track_running_stats=True), nn.Flatten()),
         *(nn.Dropout(0.2), nn.Linear(16, 3)),
     )
+"""
+# As SAM does: the second pass leaves the statistics alone, and the momentum at 0.
+TWO_PASSES = """
+def loss(self, model, batch, step):
+    layer = getattr(model, "module", model)[1]
+    layer.momentum = 0.3
+    with torch.no_grad():
+        getattr(model, "module", model)(batch[0] * 2)
+    layer.momentum = 0
+    return F.cross_entropy(model(batch[0]), batch[1], reduction="sum"), {}
+"""
+INSTANCE_NORM = """
+def build_model(self):
+    norm = nn.InstanceNorm1d(2, momentum=0.9, track_running_stats=True)
+    return nn.Sequential(nn.Unflatten(1, (2, 4)), *[norm] * 6, nn.Flatten(), nn.Linear(8, 3))
 """
 JOINT = """
 def encode(self, model, batch):
@@ -46,8 +61,13 @@ FIVE = ["--batch_size", 20, "--micro_batch_size", 4]
 
 @pytest.mark.parametrize(
     ("methods", "ranks", "flags"),
-    [(NORMS, 3, []), (NORMS, 2, ["--parallel", "fsdp"]), (NORMS + JOINT, 5, [])],
-    ids=["uneven", "fsdp with a filler", "joint in one pass"],
+    [
+        (NORMS, 3, []),
+        (NORMS, 2, ["--parallel", "fsdp"]),
+        (NORMS + JOINT, 5, []),
+        (NORMS + TWO_PASSES, 2, []),
+    ],
+    ids=["uneven", "fsdp with a filler", "joint in one pass", "a momentum that changes"],
 )
 def test_batch_norms_statistics_are_those_of_one_process(own_task, tmp_path, methods, ranks, flags):
     task, common = own_task(methods), [*FIVE, "--optimizer.name", "sgd"]
@@ -55,7 +75,14 @@ def test_batch_norms_statistics_are_those_of_one_process(own_task, tmp_path, met
     task.train(tmp_path / "many", *common, *flags, ranks=ranks).expect()
     alone, many = weights(tmp_path / "alone"), weights(tmp_path / "many")
     torch.testing.assert_close(many, alone, rtol=0, atol=1e-5)
-    assert many["1.num_batches_tracked"] == 2 * 5 * 12
+    assert many["1.num_batches_tracked"] >= 2 * 5 * 12
+
+
+def test_the_statistics_of_other_layers_stay_sound(own_task, run):
+    """The last of six calls sees what is normalised already."""
+    own_task(INSTANCE_NORM).train(run, *FIVE, ranks=2).expect_clean()
+    assert weights(run)["1.running_mean"].tolist() == pytest.approx([0, 0], abs=1e-3)
+    assert weights(run)["1.running_var"].tolist() == pytest.approx([4 / 3, 4 / 3], abs=1e-2)
 
 
 def assert_same_bits(train, tmp_path, flags, counts):
@@ -132,6 +159,68 @@ def test_more_processes_do_not_shrink_the_micro_batch(custom_project, run):
     result.expect_mistake("too few for 2 devices")
 
 
-def test_a_buffer_that_a_forward_pass_changes_is_refused(own_task, run):
-    model = "def build_model(self): return nn.utils.spectral_norm(nn.Linear(8, 3))"
-    own_task(model).train(run, "--bitwise", ranks=2).expect_mistake("weight_u")
+def with_a_counter(after, persistent):
+    return f"""
+def build_model(self):
+    self.model = nn.Linear(8, 3)
+    self.model.register_buffer("passes", torch.zeros(()), persistent={persistent})
+    return self.model
+
+def loss(self, model, batch, step):
+    self.model.passes += step >= {after}
+    return F.cross_entropy(model(batch[0]), batch[1], reduction="sum"), {{}}
+"""
+
+
+CLIPPED_EMBEDDING = """
+def build_model(self):
+    self.model = nn.Linear(8, 3)
+    self.model.table = nn.Embedding(3, 8, max_norm=0.1)
+    return self.model
+
+def loss(self, model, batch, step):
+    logits = model(batch[0] + self.model.table(batch[1]))
+    return F.cross_entropy(logits, batch[1], reduction="sum"), {}
+"""
+TEACHER = """
+def setup(self, device):
+    self.teacher = nn.BatchNorm1d(8)
+
+def extra_state(self):
+    return {"teacher": self.teacher}
+
+def loss(self, model, batch, step):
+    return F.cross_entropy(model(self.teacher(batch[0])), batch[1], reduction="sum"), {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("methods", "name", "ranks"),
+    [
+        ("def build_model(self): return nn.utils.spectral_norm(nn.Linear(8, 3))", "weight_u", 2),
+        (INSTANCE_NORM, "model.1.running_mean", None),
+        (CLIPPED_EMBEDDING, "model.table.weight", None),
+        (TEACHER, "teacher.running_mean", None),
+        (with_a_counter(after=5, persistent=True), "model.passes", None),
+    ],
+    ids=["buffer", "other statistics", "parameter", "teacher", "late"],
+)
+def test_what_a_forward_pass_changes_is_refused(own_task, run, methods, name, ranks):
+    result = own_task(methods).train(run, "--bitwise", *FOUR, "--steps", 20, ranks=ranks)
+    result.expect_mistake("--bitwise", name)
+
+
+def test_a_buffer_that_may_be_a_cache_gets_one_warning(own_task, run):
+    task = own_task(with_a_counter(after=0, persistent=False))
+    output = task.train(run, "--bitwise", "--steps", 20).expect().output
+    assert output.count("changes model.passes") == 1
+
+
+def test_totals_have_their_keys_in_the_datas_order():
+    first, second, merged = Totals(in_order=True), Totals(in_order=True), Totals()
+    first.add_batch({"a": torch.tensor(1.0)}, position=0, samples=1, count=1)
+    second.add_batch({"b": torch.tensor(1.0)}, position=1, samples=1, count=1)
+    first.add_batch({"c": torch.tensor(1)}, position=2, samples=1, count=1)
+    merged.merge(first)
+    merged.merge(second)
+    assert list(merged.tensors()) == ["a", "count", "samples", "b", "c"]

@@ -4,6 +4,7 @@ A micro-batch gives the same numbers wherever it runs. What differs is the order
 added up, so here every sum takes them in the stream's order, as one process does.
 """
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -12,16 +13,20 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from config import Config
-from utils.batch_norm import find_statistics
+from utils.batch_norm import find_batch_norms, find_norms
 from utils.data import BatchPlan, plan_batches
 from utils.distributed import gather_objects, reduce_tensor
 from utils.errors import UsageError
 from utils.loading import Passes, Step
 from utils.metrics import Number, WeightedAvgStats
+
+log = logging.getLogger(__name__)
+
+STEPS_BETWEEN_CHECKS = 16
 
 
 def fix_settings(cfg: Config) -> None:
@@ -63,7 +68,8 @@ class OrderedGradients:
         self.passes, self.plan, self.model = passes, plan, state["model"]
         optimized = {p for group in state["optimizer"].param_groups for p in group["params"]}
         self.parameters = [p for p in self.model.parameters() if p.requires_grad or p in optimized]
-        self.is_first_step = True
+        self.state, self.steps = state, 0
+        self.warned: set[str] = set()
         if plan.world_size > 1:
             _take_weights_of_first_rank(self.model)
 
@@ -84,7 +90,8 @@ class OrderedGradients:
         self, model: nn.Module, step: Step, counts: list[float], total_count: float
     ) -> Iterator[Any]:
         _check_counts(counts)
-        buffers = _copy_buffers(self.model) if self.is_first_step else None
+        is_checked = self.steps < 2 or self.steps % STEPS_BETWEEN_CHECKS == 0
+        before = _sum_up_tensors(self.state) if is_checked else None
         self.has_gradient = [False] * len(self.parameters)
         for parameter, view in zip(self.parameters, self.views, strict=True):
             if parameter.grad is view:  # after zero_grad(set_to_none=False)
@@ -101,9 +108,23 @@ class OrderedGradients:
         anywhere = reduce_tensor(torch.tensor(self.has_gradient), "or").tolist()
         for parameter, view, has_one in zip(self.parameters, self.views, anywhere, strict=True):
             parameter.grad = view.to(parameter.dtype) if has_one else None
-        if buffers is not None:
-            _check_unchanged(self.model, buffers)
-        self.is_first_step = False
+        if before is not None:
+            self._check_unchanged(before)
+        self.steps += 1
+
+    def _check_unchanged(self, before: Mapping[str, str]) -> None:
+        """What the passes change depends on which of them a rank has run."""
+        own = [name for name, now in _sum_up_tensors(self.state).items() if now != before.get(name)]
+        for name in dict.fromkeys(name for names in gather_objects(own) for name in names):
+            part, _, key = name.partition(".")
+            if key in self.state[part].state_dict():
+                raise UsageError(
+                    f"--bitwise does not work with {name}, which a forward pass changes. Change it "
+                    "in the task's after_update(), or keep its layer in eval mode."
+                )
+            if self.steps and name not in self.warned:  # the first step may fill a cache
+                log.warning("A forward pass changes %s. The bits hold only if it is a cache.", name)
+                self.warned.add(name)
 
     def _take_gradients(self) -> None:
         """Move them from the parameters into `flat`."""
@@ -150,24 +171,22 @@ def _check_counts(counts: list[float]) -> None:
         raise UsageError("--bitwise needs the task's count() as a whole number or a float32.")
 
 
-def _copy_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Those that are saved, but for the statistics, which `OrderedBatchNorm` sees to."""
-    layers = {layer for layer, _ in find_statistics(model)}
-    saved = model.state_dict()
-    return {
-        name: buffer.clone()
-        for name, buffer in model.named_buffers()
-        if name in saved and model.get_submodule(name.rpartition(".")[0]) not in layers
-    }
-
-
-def _check_unchanged(model: nn.Module, buffers: Mapping[str, Tensor]) -> None:
-    own = [name for name, old in buffers.items() if not torch.equal(model.get_buffer(name), old)]
-    if changed := [name for names in gather_objects(own) for name in names]:
-        raise UsageError(
-            f"--bitwise does not work with {changed[0]}, which a forward pass changes. Change it "
-            "in the task's after_update()."
-        )
+def _sum_up_tensors(state: Mapping[str, Any]) -> dict[str, str]:
+    """The model's but for BatchNorm's statistics, and the statistics of a teacher or the like."""
+    sums = {}
+    for part, module in state.items():
+        if not isinstance(module, nn.Module):
+            continue
+        if part == "model":
+            replayed = {buffer for norm in find_batch_norms(module) for buffer in norm.buffers()}
+            watched = {*module.parameters(), *module.buffers()} - replayed
+        else:
+            watched = {buffer for norm in find_norms(module) for buffer in norm.buffers()}
+        for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
+            if tensor in watched:
+                total = tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float64))
+                sums[f"{part}.{name}"] = repr(total.item())  # as text, NaN equals itself
+    return sums
 
 
 class OrderedAvgStats(WeightedAvgStats):

@@ -9,7 +9,7 @@ from config import Config
 from contract.reference import Reference
 from resuming import is_new_branch
 from tasks.base import JointTask, Task
-from utils.batch_norm import OrderedBatchNorm, find_statistics
+from utils.batch_norm import keep_statistics_in_step
 from utils.branching import copy_checkpoints
 from utils.checkpoint import Stateful
 from utils.culprits import Culprits
@@ -86,13 +86,8 @@ def keep_stream_order(
     cfg: Config, passes: Passes, state: dict[str, Any], plan: BatchPlan
 ) -> Passes:
     """Give BatchNorm, and with --bitwise the gradient, the micro-batches as one process would."""
-    model = state["model"]
-    if (
-        cfg.batch_norm == "reduce"
-        and (plan.world_size > 1 or cfg.bitwise)
-        and find_statistics(model)
-    ):
-        passes = OrderedBatchNorm(passes, model, plan)
+    if cfg.batch_norm == "reduce" and (plan.world_size > 1 or cfg.bitwise):
+        passes = keep_statistics_in_step(passes, state["model"], plan)
     if cfg.bitwise:
         from bitwise import OrderedGradients
 

@@ -15,8 +15,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from utils.data import BatchPlan
+from utils.distributed import distribute_bn
 from utils.errors import UsageError
 from utils.loading import Passes, Step
+
+STATISTICS = ("running_mean", "running_var")
 
 
 class OrderedBatchNorm:
@@ -24,34 +27,37 @@ class OrderedBatchNorm:
 
     def __init__(self, passes: Passes, model: nn.Module, plan: BatchPlan) -> None:
         self.passes, self.plan = passes, plan
-        self.owners = find_statistics(model)
-        self.sizes = [getattr(layer, name).numel() for layer, name in self.owners]
+        self.layers = find_batch_norms(model)
+        self.sizes = tuple(layer.running_mean.numel() * len(STATISTICS) for layer in self.layers)
+        self.momenta = [Momentum() for _ in self.layers]
+        for layer, momentum in zip(self.layers, self.momenta, strict=True):
+            layer.register_forward_pre_hook(momentum)
 
     def __call__(
         self, model: nn.Module, step: Step, counts: list[float], total_count: float
     ) -> Iterator[Any]:
-        statistics = [getattr(layer, name) for layer, name in self.owners]
-        device = statistics[0].device
-        # Other layers, such as InstanceNorm, do not count their updates.
-        counters = [
-            layer.num_batches_tracked if isinstance(layer, _BatchNorm) else None
-            for layer, _ in self.owners
-        ]
-        start = _flatten(statistics)
-        calls_at_start = _read(counters, device, default=0)
-
-        own = start.new_zeros(self.plan.accumulation_steps, len(start) + len(counters))
+        start, calls_at_start = self._read()
+        widths = [len(start), len(self.layers), len(self.layers)]
+        own = start.new_zeros(self.plan.accumulation_steps, sum(widths))
+        self._reset_momenta()
         for turn, item in enumerate(self.passes(model, step, counts, total_count)):
             yield item
-            calls = _read(counters, device, default=1) - calls_at_start
-            own[turn] = torch.cat([_flatten(statistics) - start, calls])
-            _write(statistics, counters, start, calls_at_start)
+            values, counters = self._read()
+            calls = counters - calls_at_start
+            own[turn] = torch.cat([values - start, calls, self._share_kept(calls)])
+            self._write(start, calls_at_start)
+            self._reset_momenta()
 
         start, changes = self._gather(start, own)
-        shifts, calls = changes.split([len(start), len(counters)], dim=1)
-        weights = self._weights(calls.long(), calls_at_start)
-        shift = (shifts * weights[:, _spread(tuple(self.sizes), device)]).sum(0)
-        _write(statistics, counters, start + shift, calls_at_start + calls.long().sum(0))
+        shifts, calls, kept = changes.split(widths, dim=1)
+        counters = calls_at_start + calls.long().sum(0)
+        # Each change is weighed by the share of it that the later micro-batches keep.
+        weights = torch.cat([kept[1:], torch.ones_like(kept[:1])]).flip(0).cumprod(0).flip(0)
+        in_plain_mean = (calls_at_start + calls) / counters.clamp(min=1)
+        is_plain_mean = _on_device(tuple(m.usual is None for m in self.momenta), start.device)
+        weights = torch.where(is_plain_mean, in_plain_mean, weights)
+        shift = (shifts * weights[:, _spread(self.sizes, start.device)]).sum(0)
+        self._write(start + shift, counters)
 
     def _gather(self, start: Tensor, changes: Tensor) -> tuple[Tensor, Tensor]:
         """One start for all ranks, and all their changes in the order of the micro-batches."""
@@ -64,23 +70,69 @@ class OrderedBatchNorm:
         # The starts differ only if the model has run outside these passes, as for a GAN's critic.
         return parts[0][: len(start)], by_turn.flatten(0, 1)[: self.plan.micro_batches]
 
-    def _weights(self, calls: Tensor, calls_at_start: Tensor) -> Tensor:
-        """How much of each micro-batch's change the later ones leave."""
-        momenta = tuple(getattr(layer, "momentum", 0.1) for layer, _ in self.owners)
-        momentum = _on_device(momenta, calls.device)
-        later_calls = calls.sum(0) - calls.cumsum(0)
-        in_plain_mean = (calls_at_start + calls) / (calls_at_start + calls.sum(0)).clamp(min=1)
-        return torch.where(momentum.isnan(), in_plain_mean, (1 - momentum) ** later_calls)
+    def _reset_momenta(self) -> None:
+        for layer, momentum in zip(self.layers, self.momenta, strict=True):
+            momentum.reset(layer.momentum)
+
+    def _share_kept(self, calls: Tensor) -> Tensor:
+        """How much of its old statistics each layer has kept through one micro-batch."""
+        facts = tuple((m.usual or 0.0, m.other_calls, m.kept_by_others) for m in self.momenta)
+        usual, other_calls, kept_by_others = _on_device(facts, calls.device).unbind(1)
+        return (1 - usual) ** (calls - other_calls).clamp(min=0) * kept_by_others
+
+    def _statistics(self) -> list[Tensor]:
+        return [getattr(layer, name) for layer in self.layers for name in STATISTICS]
+
+    def _read(self) -> tuple[Tensor, Tensor]:
+        """All statistics in one row, and each layer's count of its updates."""
+        values = torch.cat(self._statistics())
+        counters = torch.stack([layer.num_batches_tracked for layer in self.layers])
+        return values.to(torch.promote_types(values.dtype, torch.float32)), counters
+
+    def _write(self, values: Tensor, counters: Tensor) -> None:
+        statistics = self._statistics()
+        torch._foreach_copy_(statistics, values.split([len(each) for each in statistics]))
+        torch._foreach_copy_([each.num_batches_tracked for each in self.layers], counters.unbind())
 
 
-def find_statistics(model: nn.Module) -> list[tuple[Any, str]]:
-    """Each running mean and variance, as its layer and its name."""
-    return [
-        (layer, name)
-        for layer in model.modules()
-        for name, _ in layer.named_buffers(recurse=False)
-        if name in ("running_mean", "running_var")
-    ]
+class Momentum:
+    """A hook that notes a layer's calls with another momentum, as SAM's second pass has."""
+
+    def __init__(self) -> None:
+        self.reset(None)
+
+    def reset(self, usual: float | None) -> None:
+        self.usual = usual
+        self.other_calls = 0
+        self.kept_by_others = 1.0
+
+    def __call__(self, layer: _BatchNorm, inputs: Any) -> None:
+        if layer.training and layer.track_running_stats and layer.momentum != self.usual:
+            self.other_calls += 1
+            self.kept_by_others *= 1 - (layer.momentum or 0)
+
+
+def keep_statistics_in_step(passes: Passes, model: nn.Module, plan: BatchPlan) -> Passes:
+    """Other layers, such as InstanceNorm, do not count their updates. Theirs are averaged."""
+    batch_norms = find_batch_norms(model)
+    ordered = OrderedBatchNorm(passes, model, plan) if batch_norms else passes
+    others = nn.ModuleList(layer for layer in find_norms(model) if layer not in batch_norms)
+
+    def passes_then_average(*arguments: Any) -> Iterator[Any]:
+        yield from ordered(*arguments)
+        distribute_bn(others, "reduce")
+
+    return passes_then_average if others else ordered
+
+
+def find_norms(model: nn.Module) -> list[Any]:
+    """The layers that have running statistics."""
+    return [layer for layer in model.modules() if getattr(layer, "running_var", None) is not None]
+
+
+def find_batch_norms(model: nn.Module) -> list[Any]:
+    norms = [layer for layer in find_norms(model) if isinstance(layer, _BatchNorm)]
+    return [layer for layer in norms if getattr(layer, "num_batches_tracked", None) is not None]
 
 
 @contextlib.contextmanager
@@ -97,36 +149,15 @@ def explain_small_batches() -> Iterator[None]:
         ) from error
 
 
-def _flatten(statistics: list[Tensor]) -> Tensor:
-    flat = torch.cat([tensor.flatten() for tensor in statistics])
-    return flat.to(torch.promote_types(flat.dtype, torch.float32))
-
-
-def _read(counters: list[Tensor | None], device: torch.device, default: int) -> Tensor:
-    stand_in = torch.full((), default, device=device)
-    return torch.stack([stand_in if counter is None else counter for counter in counters])
-
-
-def _write(
-    statistics: list[Tensor], counters: list[Tensor | None], values: Tensor, calls: Tensor
-) -> None:
-    parts = values.split([tensor.numel() for tensor in statistics])
-    torch._foreach_copy_(statistics, list(map(Tensor.view_as, parts, statistics)))
-    pairs = [(c, n) for c, n in zip(counters, calls.unbind(), strict=True) if c is not None]
-    if pairs:
-        torch._foreach_copy_([counter for counter, _ in pairs], [number for _, number in pairs])
-
-
 # These two are cached, because a copy to the GPU would wait for it.
 
 
-@functools.lru_cache(maxsize=1)
-def _on_device(momenta: tuple[float | None, ...], device: torch.device) -> Tensor:
-    """NaN stands for None, with which BatchNorm keeps a plain mean."""
-    return torch.tensor([torch.nan if each is None else each for each in momenta], device=device)
+@functools.lru_cache(maxsize=4)
+def _on_device(values: tuple[Any, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, device=device)
 
 
 @functools.lru_cache(maxsize=1)
 def _spread(sizes: tuple[int, ...], device: torch.device) -> Tensor:
-    """For each number among the statistics, the place of its tensor."""
+    """For each number among the statistics, the place of its layer."""
     return torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)).to(device)

@@ -43,6 +43,7 @@ class Totals:
         self.sums: dict[str, Tensor] = {}
         self.kept: dict[tuple[int, str], Tensor] = {}  # by position and key
         self.rows: dict[str, dict[int, Tensor]] = defaultdict(dict)  # by key, then by position
+        self.first_seen: dict[str, tuple[int, int]] = {}  # the batch, and the place in it
         self.skipped = 0
 
     def add_batch(
@@ -52,12 +53,12 @@ class Totals:
             "count": torch.tensor(count, dtype=torch.float64),
             "samples": torch.tensor(samples),
         }
-        for key, value in {**values, **counts}.items():
+        for place, (key, value) in enumerate({**values, **counts}.items()):
+            self.first_seen.setdefault(key, (position, place))
             if isinstance(value, Rows):
                 self.rows[key][position] = value.checked(key, samples)
             elif self.in_order and torch.as_tensor(value).is_floating_point():
                 self.kept[position, key] = torch.as_tensor(value).to("cpu", copy=True)
-                self.sums.setdefault(key, torch.tensor(0))  # which keeps the keys' order
             else:
                 self._add(key, torch.as_tensor(value))
 
@@ -70,14 +71,18 @@ class Totals:
             self._add(key, value)
         for key, batches in other.rows.items():
             self.rows[key] |= batches
+        for key, seen in other.first_seen.items():
+            self.first_seen[key] = min(seen, self.first_seen.get(key, seen))
         self.kept |= other.kept
         self.skipped += other.skipped
 
     def tensors(self) -> dict[str, Tensor]:
         for position, key in sorted(self.kept):
             self._add(key, self.kept.pop((position, key)))
-        tensors = dict(self.sums)
-        for key, batches in self.rows.items():
+        keys = sorted(self.first_seen, key=lambda key: self.first_seen[key])
+        tensors = {key: self.sums[key] for key in keys if key in self.sums}
+        for key in filter(self.rows.get, keys):
+            batches = self.rows[key]
             shapes = {tuple(rows.shape[1:]) for rows in batches.values()}
             if len(shapes) > 1:
                 raise UsageError(
