@@ -191,14 +191,95 @@ def rows(labels, prefix=""):
             | paths("val/{id}.png", VAL)
             | {"all.csv": rows(TRAIN | VAL)},
         ),
+        (
+            "seg_train/seg_train",
+            "seg_test",
+            paths("seg_train/seg_train/{label}/{id}.png", TRAIN)
+            | paths("seg_test/seg_test/{label}/{id}.png", VAL),
+        ),
     ],
-    ids=["table", "folder", "list", "folder within the table"],
+    ids=["table", "folder", "list", "folder within the table", "unpacked twice"],
 )
 def test_an_official_split_beside_the_data(read_data, tmp_path, data, unused, files):
     cured = read_data(put(tmp_path, files) / data).follow_the_advice(
         f"{unused} looks like an official"
     )
     assert (cured.labels("train"), cured.labels("val")) == (TRAIN, VAL)
+
+
+TEST = {f"x{n}": "ab"[n % 2] for n in range(4)}
+
+
+def assert_official_splits(data):
+    assert [data.labels(split) for split in ("train", "val", "test")] == [TRAIN, VAL, TEST]
+    assert not data.warnings
+
+
+def test_a_test_list_beside_the_validation_list(read_data, tmp_path):
+    files = paths("images/{label}/{id}.png", TRAIN | VAL | TEST)
+    for name, labels in {"val1": VAL, "test1": TEST, "test2": VAL}.items():
+        files[f"labels/{name}.txt"] = [f"{label}/{key}.png" for key, label in labels.items()]
+    data = read_data(put(tmp_path, files) / "images")
+    assert len(data.warnings) == 2 and "val1.txt looks like" in data.warnings[0]
+    with_val = data.again(*data.warnings[0].split()[-2:])
+    assert_official_splits(with_val.follow_the_advice("test1.txt looks like an official"))
+
+
+def test_a_bare_list_beside_a_table_whose_label_is_named(read_data, tmp_path):
+    table = ["id,finding,age", *(f"{key},{label},50" for key, label in (TRAIN | VAL).items())]
+    files = paths("images/{id}.png", TRAIN | VAL) | {"t.csv": table, "test_list.txt": list(VAL)}
+    data = read_data(put(tmp_path, files) / "t.csv", "--task.label_column", "finding")
+    assert data.follow_the_advice("test_list.txt looks like").labels("val") == VAL
+
+
+def test_a_split_in_a_table_of_its_own(read_data, tmp_path):
+    parts = [f"{key}.png,{n}" for n, split in enumerate([TRAIN, VAL, TEST]) for key in split]
+    files = {"t.csv": rows(TRAIN | VAL | TEST), "partition.csv": ["image_id,partition", *parts]}
+    data = read_data(put(tmp_path, files | paths("i/{id}.png", TRAIN | VAL | TEST)) / "t.csv")
+    (warning,) = data.warnings
+    assert "partition.csv looks, by its name, like an official split" in warning
+    flags = ["--task.split_map", "{0: train, 1: val, 2: test}"]
+    flags += [f"--task.{split}_data={tmp_path}/partition.csv" for split in ("val", "test")]
+    assert_official_splits(data.again(*flags))
+
+
+@pytest.mark.parametrize("name", ["train_test_split.txt", "test_list.mat"])
+def test_a_split_that_cannot_be_read(read_data, tmp_path, name):
+    put(tmp_path, paths("images/{label}/{id}.png", TRAIN) | {name: ["1 0", "2 1"]})
+    data = read_data(tmp_path / "images")
+    assert f"{name} looks, by its name, like an official split" in data.warnings[0]
+    assert not data.again("--task.split_column", "none").warnings
+
+
+def test_a_split_whose_images_lie_outside_the_image_dir(read_data, tmp_path):
+    files = paths("large/{id}.png", TRAIN) | paths("val_large/{id}.png", VAL)
+    put(tmp_path, files | {"p_train.csv": rows(TRAIN), "p_val.csv": rows(VAL)})
+    data = read_data(tmp_path / "p_train.csv", "--task.image_dir", tmp_path / "large")
+    assert data.follow_the_advice("p_val.csv looks like").labels("val") == VAL
+
+
+def test_folders_that_are_only_the_parts_of_a_download(read_data, tmp_path):
+    files = {f"images_part_{n // 6}/{key}.png": None for n, key in enumerate(TRAIN)}
+    table = ["id,dx,age", *(f"{key},{label},50" for key, label in TRAIN.items())]
+    data = read_data(put(tmp_path, files | {"metadata.csv": table}))
+    (warning,) = data.warnings
+    assert "metadata.csv is unused" in warning and "(dx, age)" in warning
+    cured = data.again("--task.label_column", "dx")
+    assert cured.labels() == TRAIN and not cured.warnings
+
+
+def test_a_column_setting_is_never_ignored_in_silence(read_data, tmp_path):
+    put(tmp_path, paths("{label}/{id}.png", TRAIN))
+    (warning,) = read_data(tmp_path, "--task.label_column", "y").warnings
+    assert warning.startswith("Ignoring task.label_column")
+
+
+@pytest.mark.parametrize("form", [str, lambda marks: " ".join(map(str, marks))])
+def test_labels_with_a_mark_for_each_tag(read_columns, form):
+    marks = [[n % 15 >> bit & 1 for bit in range(4)] for n in range(COUNT)]
+    data = read_columns("--task.label_separator", "space", label=lambda n: form(marks[n]))
+    assert data.classes == ["0", "1", "2", "3"]
+    assert data.labels() == {str(n): set(map(str, np.flatnonzero(marks[n]))) for n in range(COUNT)}
 
 
 def test_a_competitions_test_files_are_no_split(read_data, tmp_path):
@@ -238,6 +319,13 @@ def test_masks_among_the_images(read_data, tmp_path, image, its_mask):
     assert names == {image.format(*pair) for pair in pairs} and not data.again(flag).warnings
 
 
+def test_ids_that_lead_to_the_masks(read_data, tmp_path):
+    files = {f"notes/trimaps/{key}.png": mask(n) for n, key in enumerate(TRAIN)}
+    put(tmp_path, files | paths("images/{id}.jpg", TRAIN) | {"notes/t.csv": rows(TRAIN)})
+    cured = read_data(tmp_path / "notes/t.csv").follow_the_advice("look like masks")
+    assert cured.labels() == TRAIN and cured.splits["train"].root == tmp_path / "images"
+
+
 def test_a_class_of_drawings_is_no_set_of_masks(read_data, tmp_path):
     files = {f"sketch/{n}.png": mask(n) for n in range(9)} | {
         f"photo/{n}.png": None for n in range(9)
@@ -261,6 +349,7 @@ def test_the_report_is_kept_with_the_run(train, resume, run, tmp_path):
         1,
     ]
     checked = train(run, *flags, "--check").expect().output
+    assert "No problems found, but read the warnings" in checked
     train(run, *flags, "--logger_rank", 1, "--quiet", ranks=2).expect()
     report = (run / "data_report.txt").read_text()
     for said in [

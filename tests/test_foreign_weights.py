@@ -156,3 +156,13 @@ def test_a_released_run_reads_its_folder_as_it_began(train, run, tmp_path):
         "training leaves them out"
         in train(tmp_path / "new", *TINY, "--task.data", data, "--steps", 1).expect().output
     )
+
+
+def test_the_key_that_a_message_names_is_enough(tmp_path):
+    query, key, model = (torch.nn.Linear(2, 2) for _ in range(3))
+    both = torch.nn.ModuleDict({"module": torch.nn.ModuleDict({"query": query, "key": key})})
+    torch.save({"state_dict": both.state_dict()}, tmp_path / "w.pth")
+    with pytest.raises(UsageError, match=r"under query\. and key\."):
+        load_weights(model, tmp_path / "w.pth")
+    load_weights(model, tmp_path / "w.pth", "key")
+    assert torch.equal(model.weight, key.weight)

@@ -268,7 +268,7 @@ WITHOUT_EFFECT = (
 )
 
 # Data that has moved is the same data, if its fingerprint holds.
-PLACES_OF_THE_DATA = ("task.data", "task.val_data", "task.image_dir")
+PLACES_OF_THE_DATA = ("task.data", "task.val_data", "task.test_data", "task.image_dir")
 
 # These belong to one start, and are left out of the run folder's config.yaml.
 NOT_SAVED = (

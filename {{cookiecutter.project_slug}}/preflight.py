@@ -15,6 +15,7 @@ import threading
 import traceback
 import uuid
 from collections.abc import Callable, Iterator
+from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -59,6 +60,9 @@ def check_run(cfg: Config, train: Callable[[Config], int]) -> int:
                 number, lambda received, _: sys.exit(EXIT_STATUS[signal.Signals(received)])
             )
     init_logger(stdout_only=True, quiet=cfg.quiet)
+    warnings = MemoryHandler(capacity=0)  # with no target it never lets go
+    warnings.setLevel(logging.WARNING)
+    logging.getLogger("tasks").addHandler(warnings)
     problems: dict[str, None] = {}
     checks = [check_batches(cfg), check_data(cfg), check_contract(cfg), check_trial(cfg, train)]
     checks.append(check_checkpoint(cfg))
@@ -74,7 +78,8 @@ def check_run(cfg: Config, train: Callable[[Config], int]) -> int:
     if problems:
         listed = "".join(f"\n  - {problem}" for problem in problems)
         raise UsageError(f"{len(problems)} problem(s) would stop or corrupt the run:{listed}")
-    log.info("No problems found.")
+    doubts = ", but read the warnings about the data above" if warnings.buffer else ""
+    log.info("No problems found%s.", doubts)
     return 0
 
 

@@ -107,7 +107,7 @@ def _pick_tensors(content: Any, key: str | None, file: Path) -> Weights:
     if not isinstance(content, Mapping):
         raise UsageError(f"{file} holds a {type(content).__name__}, not a state dict.")
     everything = dict(_flatten(content))
-    place = f"{key.rstrip('.')}." if key else ""
+    place = _find_place(everything, key.rstrip("."), file) if key else ""
     while not key and (inner := [k for k in CONTAINERS if isinstance(content.get(k), Mapping)]):
         content, place = content[inner[0]], f"{place}{inner[0]}."
     if key:
@@ -129,6 +129,18 @@ def _pick_tensors(content: Any, key: str | None, file: Path) -> Weights:
             *(file, f", under {place[:-1]}" if place else "", average),
         )
     return trans_state_dict(tensors)
+
+
+def _find_place(names: Collection[str], key: str, file: Path) -> str:
+    """The key with what stands before it, as `state_dict.module.` may before `encoder`."""
+    if any(name.startswith(f"{key}.") for name in names):
+        return f"{key}."
+    places = sorted({name.partition(f".{key}.")[0] for name in names if f".{key}." in name})
+    if len(places) > 1:
+        raise UsageError(
+            f"{file} has both {places[0]}.{key} and {places[1]}.{key}. Name one in --init_key."
+        )
+    return f"{places[0]}.{key}." if places else f"{key}."
 
 
 def _flatten(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -41,9 +41,10 @@ def list_classes(folder: Path) -> Listing | None:
 def list_training_folder(folder: Path, known: list[str] | None) -> Listing | None:
     files = _files_by_class(folder)
     if not known and len(files) < 2:
+        below = "".join(f"If they are in {folder / name}, give that. " for name in files)
         raise UsageError(
             f"{folder} needs a folder of images for each of at least two classes, as in "
-            f"cat/1.jpg and dog/1.jpg, but has {len(files)}. {TABLE_HINT}"
+            f"cat/1.jpg and dog/1.jpg, but has {len(files)}. {below}{TABLE_HINT}"
         )
     return _as_listing(folder, files)
 

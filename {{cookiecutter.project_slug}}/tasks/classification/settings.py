@@ -45,6 +45,8 @@ class Settings(TaskSettings):
     val_data: str | None = field(default=None, kw_only=True)
     """A table, a list of images, shards or a folder to validate on. Training leaves its images
     out. null: the data's own validation split, or else a part of its training split."""
+    test_data: str | None = field(default=None, kw_only=True)
+    """The same for the test split. null: the data's own, if it has one."""
     layout: Literal["auto", "folders", "tables"] = field(default="auto", kw_only=True)
     """Where the labels come from, if the data's folder has both class folders and tables."""
     exclude: str | None = field(default=None, kw_only=True)
@@ -145,6 +147,17 @@ class Settings(TaskSettings):
     def is_multi_label(self) -> bool:
         return bool(self.label_separator or self.label_columns)
 
+    @property
+    def named_columns(self) -> list[str]:
+        """The settings that speak of a table's columns."""
+        keys = ["path_column", "label_column", "label_columns", "split_column", "group_column"]
+        return [f"task.{key}" for key in keys if getattr(self, key) not in (None, "none", [])]
+
+    @property
+    def named_splits(self) -> dict[str, Path]:
+        given = {"val": self.val_data, "test": self.test_data}
+        return {split: Path(path) for split, path in given.items() if path}
+
     @classmethod
     def of_foreign_weights(cls, file: Path) -> dict[str, Any]:
         facts = read_hub_config(file).get("pretrained_cfg", {})
@@ -172,10 +185,8 @@ class Settings(TaskSettings):
         if self.data is not None:
             self.data = _locate(self.data)
         self._check_reading()
-        if self.val_data is not None:
-            self.val_data = os.path.abspath(os.path.expanduser(self.val_data))
-            if not os.path.exists(self.val_data):
-                raise missing_path("task.val_data", Path(self.val_data))
+        self.val_data = self.val_data and _locate_split("task.val_data", self.val_data)
+        self.test_data = self.test_data and _locate_split("task.test_data", self.test_data)
         if self.image_dir is not None:
             self.image_dir = os.path.abspath(os.path.expanduser(self.image_dir))
             if not os.path.isdir(self.image_dir):
@@ -195,6 +206,7 @@ class Settings(TaskSettings):
                 raise UsageError(f"give task.label_columns or task.{key}, not both.")
         for_files: list[object] = [
             self.val_data,
+            self.test_data,
             self.exclude,
             self.label_pattern,
             self.label_map,
@@ -203,8 +215,8 @@ class Settings(TaskSettings):
         for_files += [self.is_multi_label, self.class_order != "auto"]
         if self.data in NAMED_DATASETS and any(for_files):
             raise UsageError(
-                f"{self.data} is taken as it is. The settings for labels, task.exclude and "
-                "task.val_data are for your own files."
+                f"{self.data} is taken as it is. The settings for labels, task.exclude, "
+                "task.val_data and task.test_data are for your own files."
             )
         if self.label_bins and self.label_separator:
             raise UsageError("give task.label_bins or task.label_separator, not both.")
@@ -217,6 +229,13 @@ def read_hub_config(weights: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError, TypeError):
         return dict(json.loads(weights.with_name("config.json").read_bytes()))
     return {}
+
+
+def _locate_split(key: str, given: str) -> str:
+    path = os.path.abspath(os.path.expanduser(given))
+    if not os.path.exists(path):
+        raise missing_path(key, Path(path))
+    return path
 
 
 def _locate(data: str) -> str:

@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from tasks.classification.cache import with_cache
-from tasks.classification.doubts.columns import doubt_columns
+from tasks.classification.doubts.columns import doubt_columns, doubt_settings
 from tasks.classification.doubts.labels import doubt_class_folders, doubt_labels
-from tasks.classification.doubts.masks import doubt_masks
+from tasks.classification.doubts.masks import doubt_masks, doubt_masks_as_images
 from tasks.classification.doubts.neighbours import doubt_neighbours
 from tasks.classification.holdout import hold_out, pick_fold
 from tasks.classification.images import Split
 from tasks.classification.named import DATASETS, read_named
 from tasks.classification.reading.labels import number_classes
-from tasks.classification.reading.layouts import list_data, list_validation
+from tasks.classification.reading.layouts import list_data, list_named_split
 from tasks.classification.reading.listings import (
     Listing,
     check_groups,
@@ -76,10 +76,12 @@ def _read_files(
     if known:
         return number_classes(listings, settings, known)
 
-    doubt_labels(listings["train"], settings)  # first, as it may explain an error below
+    doubt_settings(listings, settings)
+    doubt_labels(listings["train"], settings)  # now, as it may explain an error below
     classes, splits = number_classes(listings, settings)
     doubt_class_folders(listings["train"])
     doubt_masks(listings["train"])
+    doubt_masks_as_images(listings["train"])
     doubt_neighbours(path, listings, settings)
     held = cache(lambda: _choose_held_out(splits["train"], settings))
     doubt_columns(listings["train"], settings, held if _holds_out(splits, settings) else None)
@@ -88,14 +90,13 @@ def _read_files(
 
 def _list_files(path: Path, settings: Settings, known: list[str] | None) -> dict[str, Listing]:
     listings = list_data(path, settings, known)
-    if settings.val_data:
+    for name, source in settings.named_splits.items():
         labels = listings["train"].labels if "train" in listings else known or []
-        listings["val"] = list_validation(Path(settings.val_data), path, settings, labels)
+        listings[name] = list_named_split(source, name, path, settings, labels)
     if settings.exclude:
         listings = exclude(listings, settings.exclude)
-    for name in ("val", "test"):
-        if "train" in listings and name in listings:
-            listings = keep_out_of_training(listings, name)
+    if "train" in listings:
+        listings = keep_out_of_training(listings)
     listings = {name: listings[name] for name in ("train", "val", "test") if name in listings}
     check_groups(listings)
     return listings

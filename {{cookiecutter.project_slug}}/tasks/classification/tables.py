@@ -40,7 +40,9 @@ class ImageTable:
 
     def __init__(self, file: Path, settings: Settings, data_folder: Path | None = None) -> None:
         self.file, self.settings = file, settings
-        roots = [Path(settings.image_dir)] if settings.image_dir else [file.parent, data_folder]
+        roots = [file.parent, data_folder]
+        if settings.image_dir:  # another split's images may lie outside it
+            roots = [Path(settings.image_dir), file.parent if data_folder else None]
         self.finders = [Finder(file, root) for root in dict.fromkeys(roots) if root]
         self.table: Table = open_table(file, settings, self.is_an_id)
         self.path_column = find_path_column(self.table, settings, self.is_an_id)

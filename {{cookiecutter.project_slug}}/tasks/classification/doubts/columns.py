@@ -47,6 +47,14 @@ def doubt_columns(
             _doubt_group(train, name, cells, hold_out())
 
 
+def doubt_settings(listings: dict[str, Listing], settings: Settings) -> None:
+    if settings.named_columns and all(listing.lines is None for listing in listings.values()):
+        log.warning(
+            "Ignoring %s, as no table was read in %s. Name the table in --task.data.",
+            *(" and ".join(settings.named_columns), listings["train"].source),
+        )
+
+
 def _find_siblings(train: Listing, flags: list[str]) -> list[str]:
     """The flags that are set exactly where the label, itself a flag, is not."""
     if not is_binary(train.labels) or len(train.labels) != 2:

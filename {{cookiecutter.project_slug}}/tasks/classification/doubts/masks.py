@@ -1,12 +1,19 @@
-"""Warn if many of the images look like segmentation masks of the others."""
+"""Warn if many of the images look like segmentation masks of other images."""
 
+import contextlib
+import glob
 import logging
+import os
 import re
 import shlex
 from collections import Counter
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
+from tasks.classification.decoding import EXTENSIONS, suffix
+from tasks.classification.folders import subfolders
 from tasks.classification.images import Split
 from tasks.classification.reading.listings import Listing
 from utils.errors import UsageError
@@ -50,6 +57,37 @@ def doubt_masks(train: Listing) -> None:
                 shlex.quote(re.escape(word)),
             )
             return
+
+
+def doubt_masks_as_images(train: Listing) -> None:
+    """A table's bare ids may lead to the masks, if those lie nearer to it than the images."""
+    split = train.split
+    if train.lines is None or split.images.ndim > 1 or split.root is None:
+        return
+    few = split.select(np.arange(0, len(split), max(1, len(split) // IMAGES_COMPARED)))
+    with contextlib.suppress(UsageError):
+        if not all(_is_flat(few.read(place)) for place in range(len(few))):
+            return
+        for folder in [*subfolders(split.root), *subfolders(split.root.parent)]:
+            twins = _with_same_names(few, folder)
+            if twins and not any(_is_flat(twins.read(place)) for place in range(len(twins))):
+                log.warning(
+                    "%s: its rows lead to what look like masks, such as %s. For the images of the "
+                    "same names, add --task.image_dir %s",
+                    *(train.source, few.path(0), shlex.quote(str(folder))),
+                )
+                return
+
+
+def _with_same_names(split: Split, folder: Path) -> Split | None:
+    names = []
+    for name in split.names():
+        found = folder.glob(f"{glob.escape(Path(name).stem)}.*")
+        twin = next((file for file in found if suffix(file.name) in EXTENSIONS), None)
+        if twin is None:
+            return None
+        names.append(os.fsencode(twin.name))
+    return replace(split, images=np.array(names), root=folder)
 
 
 def _count_masks(split: Split, word: str) -> int:

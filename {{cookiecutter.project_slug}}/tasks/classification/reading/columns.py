@@ -23,7 +23,11 @@ COLUMNS = {
         "(image|img|photo)s?(name|id)?",
         "id|name",
     ],
-    "label": ["labels?", "class(name)?|category|target|species|breed|diagnosis"],
+    "label": [
+        "labels?",
+        "class(name)?|category|target|species|breed|diagnosis",
+        "(class|label|category)(id|index|idx)",
+    ],
     "split": ["split|set|subset|dataset|partition|usage"],
     "group": ["group(id)?", "(patient|subject)(id)?"],
 }
@@ -99,6 +103,8 @@ def choose_roles(table: Table, settings: Settings, path: str | None, is_main: bo
         if found or (is_main and getattr(settings, f"{role}_column") not in (None, "none")):
             setattr(roles, role, _only_one(role, found, table, settings))
 
+    if not is_main and not roles.label and not roles.unused(table):  # it picks from the main one
+        return roles
     if settings.label_columns:
         roles.classes = _find_tag_columns(table, roles.unused(table), settings.label_columns)
     elif not roles.label:
@@ -109,9 +115,9 @@ def choose_roles(table: Table, settings: Settings, path: str | None, is_main: bo
 def log_roles(table: Table, roles: Roles) -> None:
     said = [f"{name!r} for the {role}" for role in COLUMNS if (name := getattr(roles, role))]
     if roles.classes:
-        said.append(f"one for each class: {_list(roles.classes)}")
+        said.append(f"one for each class or tag: {_list(roles.classes)}")
     elif not roles.label:
-        said.append("each image's folder for the label")
+        said.append("none for the label")
     unused = f"; unused: {_list(roles.unused(table))}" if roles.unused(table) else ""
     log.info("Columns of %s: %s%s", table.file.name, ", ".join(said), unused)
 

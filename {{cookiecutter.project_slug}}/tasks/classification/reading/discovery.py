@@ -56,6 +56,8 @@ def open_only_table(files: list[Path], settings: Settings, root: Path) -> ImageT
     """The one that lists images. Of several, `train.csv` wins over `train_boxes.csv`."""
     tables = []
     for file in files:
+        if "submission" in file.name.lower():  # a competition's form, filled with placeholders
+            continue
         try:
             table = ImageTable(file, settings, root)
         except UsageError:

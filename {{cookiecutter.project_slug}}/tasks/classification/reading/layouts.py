@@ -36,35 +36,39 @@ def list_data(path: Path, settings: Settings, known: list[str] | None) -> Listin
     return listings
 
 
-def list_validation(path: Path, data: Path, settings: Settings, classes: list[str]) -> Listing:
-    """`path` is `task.val_data`. If it has several splits, val counts, or else test."""
+def list_named_split(
+    path: Path, split: str, data: Path, settings: Settings, classes: list[str]
+) -> Listing:
+    """`path` is `task.val_data` or `task.test_data`."""
     data_folder = data if data.is_dir() else data.parent
     if not path.is_dir():
         if is_shard(path):
-            return _best_of(list_shards([path], settings, "val"), path)
-        return _best_of(ImageTable(path, settings, data_folder).list_splits("val"), path)
+            return _best_of(list_shards([path], settings, split), split, path)
+        return _best_of(ImageTable(path, settings, data_folder).list_splits(split), split, path)
 
     if by_folders := _list_known_classes(path, classes):
         return by_folders
     if table := discovery.open_only_table(discovery.table_files(path), settings, data_folder):
-        return _best_of(table.list_splits("val"), path)
+        return _best_of(table.list_splits(split), split, path)
     if shards := discovery.shards_by_split(path):
-        files = shards.get("val") or shards.get("test") or shards.get(None) or shards["train"]
-        return _best_of(list_shards(files, settings, "val"), path)
-    if folder := discovery.folders_of_splits(path).get("val"):
-        return list_validation(folder, data, settings, classes)
+        files = next(
+            shards[name] for name in (split, "test", None, "val", "train") if name in shards
+        )
+        return _best_of(list_shards(files, settings, split), split, path)
+    if folder := discovery.folders_of_splits(path).get(split):
+        return list_named_split(folder, split, data, settings, classes)
     return list_classes(path) or _list_loose_images(path)
 
 
 def _list_folder(root: Path, settings: Settings, known: list[str] | None) -> Listings:
     folders = discovery.folders_of_splits(root)
     has_classes = discovery.has_class_folders(folders.get("train", root))
+    prefers_tables = settings.layout == "tables" or not has_classes or bool(settings.named_columns)
     files: dict[str | None, list[Path]] = {}
     if settings.layout != "folders":
         files = discovery.tables_by_split(root, look_deeper=not has_classes)
 
     # train/ with its class folders needs no table. But train_images/ and test_images/ do.
-    prefers_tables = settings.layout == "tables" or not has_classes
     table = None
     if prefers_tables or "train" not in folders:
         table = discovery.open_only_table(files.get("train", []), settings, root)
@@ -90,7 +94,7 @@ def _list_folder(root: Path, settings: Settings, known: list[str] | None) -> Lis
 
     classes = listings["train"].labels if "train" in listings else known or []
     for split in ("val", "test"):
-        if split in listings or (split == "val" and settings.val_data):
+        if split in listings or split in settings.named_splits:
             continue
         found = _list_other(split, root, folders.get(split), files, settings, classes)
         if found:
@@ -111,8 +115,9 @@ def _list_other(
         return by_folders
     try:
         if table := discovery.open_only_table(files.get(split, []), settings, root):
-            listing = _best_of(table.list_splits(split), table.file)
-            if split == "test" and len(listing.labels) == 1:  # a placeholder, or its folder's name
+            listing = _best_of(table.list_splits(split), split, table.file)
+            is_bare = not listing.label_column and not set(listing.labels) & set(classes)
+            if split == "test" and (is_bare or len(listing.labels) == 1):  # one is a placeholder
                 raise NoLabels
             return listing
     except UsageError as error:
@@ -184,8 +189,9 @@ def _has_tables_to_score(
     return any(discovery.open_only_table(each, settings, root) for each in candidates)
 
 
-def _best_of(listings: Listings, source: Path) -> Listing:
-    for split in ("val", "test", "train"):
+def _best_of(listings: Listings, wanted: str, source: Path) -> Listing:
+    """Without validation rows, the test rows validate."""
+    for split in ("val", "test", "train") if wanted == "val" else ("test",):
         if split in listings:
             return listings[split]
-    raise NoLabels(f"{source} has no labelled images.")
+    raise NoLabels(f"{source} has no labelled images for {wanted}.")

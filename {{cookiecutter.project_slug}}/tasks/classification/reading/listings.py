@@ -68,25 +68,30 @@ def exclude(listings: dict[str, Listing], pattern: str) -> dict[str, Listing]:
     return {name: listing for name, listing in kept.items() if len(listing)}
 
 
-def keep_out_of_training(listings: dict[str, Listing], name: str) -> dict[str, Listing]:
-    """Take the images of the split `name` out of `train`.
+def keep_out_of_training(listings: dict[str, Listing]) -> dict[str, Listing]:
+    """Take the other splits' images out of `train`.
 
     A list or a folder that has nothing but training images picks them, with their labels.
     """
-    train, other = listings["train"], listings[name]
-    if not _may_overlap(train, other) or not (shared := train.is_among(other)).any():
-        return listings
-    if shared.all():
-        raise UsageError(
-            f"{other.source} has all images of {train.source}, so none is left to train on."
-        )
-    if other.label_column is None and shared.sum() == len(other):
-        other = replace(train.select(shared), source=other.source)
-    log.info(
-        "%s images of %s are in %s too, so training leaves them out.",
-        *(f"{shared.sum():,}", train.source, other.source),
-    )
-    return listings | {"train": train.select(~shared), name: other}
+    train, result = listings["train"], dict(listings)
+    taken = np.zeros(len(train), bool)
+    for name, other in listings.items():
+        if name == "train" or not _may_overlap(train, other):
+            continue
+        shared = train.is_among(other)
+        taken |= shared
+        if taken.all():
+            raise UsageError(
+                f"{other.source} has all images of {train.source}, so none is left to train on."
+            )
+        if other.label_column is None and shared.sum() == len(other):
+            result[name] = replace(train.select(shared), source=other.source)
+        if shared.any():
+            log.info(
+                "%s images of %s are in %s too, so training leaves them out.",
+                *(f"{shared.sum():,}", train.source, other.source),
+            )
+    return result | {"train": train.select(~taken)} if taken.any() else result
 
 
 def _may_overlap(first: Listing, second: Listing) -> bool:

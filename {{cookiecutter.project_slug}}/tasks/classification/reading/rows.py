@@ -1,5 +1,6 @@
 """From a table's rows to each split's listing, whether the images are files or lie in shards."""
 
+import json
 import logging
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tasks.classification.images import Split
-from tasks.classification.reading.columns import TRUTH, Roles, Table, log_roles
-from tasks.classification.reading.labels import BETWEEN_COLUMNS
+from tasks.classification.reading.columns import TRUTH, Roles, Table, is_binary, log_roles
+from tasks.classification.reading.labels import BETWEEN_COLUMNS, split_tags
 from tasks.classification.reading.listings import Listing, NoLabels
 from tasks.classification.settings import Settings
 from utils.errors import UsageError, unknown
@@ -36,6 +37,11 @@ class Rows:
         else:
             self.labels = self.cells(roles.label)
         self.groups = self.cells(roles.group)
+        self.stated_classes = list(map(_tidy, table.class_names.get(roles.label or "", [])))
+        if settings.label_columns:
+            self.stated_classes = roles.classes
+        elif settings.label_separator:
+            self._read_multi_hot(settings.label_separator)
 
     def cells(self, name: str | None) -> list[str]:
         """Spaces that look alike are alike, except in a file's name."""
@@ -85,13 +91,12 @@ class Rows:
 
         labels = sorted({self.labels[row] for row in rows})
         places = {label: place for place, label in enumerate(labels)}
-        stated = self.table.class_names.get(self.roles.label or "", [])
         return Listing(
             self.table.file,
             make_split(np.array([places[self.labels[row]] for row in rows])),
             labels,
             label_column=self.roles.label or ", ".join(self.roles.classes) or None,
-            classes=self.roles.classes if self.settings.label_columns else list(map(_tidy, stated)),
+            classes=self.stated_classes,
             lines=np.array(self.table.lines)[rows],
             groups=pick(self.groups) if self.roles.group else None,
             unused_columns={name: pick(self.table[name]) for name in self.roles.unused(self.table)},
@@ -111,6 +116,20 @@ class Rows:
                 if TRUTH[value]:
                     marked[row].append(name)
         return [BETWEEN_COLUMNS.join(names) for names in marked]
+
+    def _read_multi_hot(self, separator: str) -> None:
+        """If all labels are rows of 0 and 1 of one length, the tags are the places of the ones."""
+        rows = {label: split_tags(label.lower(), separator) for label in set(self.labels) if label}
+        lengths = set(map(len, rows.values()))
+        if len(lengths) != 1 or max(lengths) < 2 or not all(map(is_binary, rows.values())):
+            return
+        self.stated_classes = [str(place) for place in range(max(lengths))]
+        log.info("Its labels have a 0 or 1 for each of the tags 0 to %d.", max(lengths) - 1)
+        tags = {
+            label: json.dumps([place for place, mark in enumerate(row) if TRUTH[mark]])
+            for label, row in rows.items()
+        }
+        self.labels = [tags.get(label, "") for label in self.labels]
 
     def _splits(self, default: str) -> list[str]:
         if not self.roles.split:
