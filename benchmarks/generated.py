@@ -28,4 +28,10 @@ def train(project: Path, run: Path, *flags: object, processes: int = 1) -> list[
     """The rows of the run's metrics.jsonl."""
     if status := start(project, run, *flags, processes=processes).wait():
         sys.exit(status)
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return read_rows(run)
+
+
+def read_rows(run: Path) -> list[dict[str, Any]]:
+    """Those that are whole so far."""
+    file = run / "metrics.jsonl"
+    return list(map(json.loads, file.read_text().split("\n")[:-1])) if file.exists() else []

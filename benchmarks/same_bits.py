@@ -4,17 +4,22 @@ python benchmarks/same_bits.py default long cost sums
 """
 
 import argparse
+import signal
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 from PIL import Image
 
-from generated import generate_project, train
+from generated import generate_project, read_rows, start, train
+
+TURNS = 15
 
 
 def distance(first: Path, second: Path) -> float:
@@ -50,29 +55,61 @@ def long(folder: Path) -> None:
 
 
 def cost(folder: Path) -> None:
-    """Four micro-batches a step, and a thread a process. The two sides take turns."""
+    """Four micro-batches a step, and a thread a process."""
     for number in range(64):
         file = folder / f"images/{number % 2}/{number}.jpg"
         file.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.random.randint(0, 256, (128, 128, 3), np.uint8)).save(file)
     resnet: list[object] = ["--task.data", folder / "images", "--task.model", "resnet18"]
-    resnet += ["--task.image_size", 112, "--batch_size", 64, "--micro_batch_size", 16, "--steps", 6]
+    resnet += ["--task.image_size", 112, "--batch_size", 64, "--micro_batch_size", 16]
     gpt: list[object] = ["--task.context_length", 64, "--batch_size", 48, "--micro_batch_size", 12]
-    gpt += ["--steps", 16, "--task.max_val_tokens", 65, "--task.sample_length", 0]
+    gpt += ["--task.max_val_tokens", 65, "--task.sample_length", 0]
 
     for task, flags in [("classification", resnet), ("language_model", gpt)]:
         project = generate_project(folder / task, task=task)
-        flags += ["--device", "cpu", "--num_threads", 1, "--log_every", 1, "--eval_every", 99]
+        flags += ["--device", "cpu", "--num_threads", 1, "--log_every", 1]
+        flags += ["--steps", 1000, "--eval_every", 1000]
         for processes in (1, 2):
-            ratios, seconds, memory = [], {}, {}
-            for turn in range(3):
-                for mode in ["--deterministic", "--bitwise"][:: -1 if turn % 2 else 1]:
-                    run = project / f"runs/{processes}-{turn}{mode}"
-                    rows = train(project, run, *flags, mode, processes=processes)[1:]
-                    seconds[mode] = statistics.median(1 / r["train/samples_per_s"] for r in rows)
-                    memory[mode] = round(rows[-1]["train/memory_gb"], 3)
-                ratios.append(round(seconds["--bitwise"] / seconds["--deterministic"], 3))
-            print(f"{task} on {processes}: time ratios {sorted(ratios)}, peak GB {memory}")
+            print(f"{task} on {processes}: {_take_turns(project, flags, processes)}", flush=True)
+
+
+def _take_turns(project: Path, flags: list[object], processes: int) -> str:
+    """One run is frozen while the other steps, so that the machine's speed drifts alike."""
+    runs = {mode: project / f"runs/{processes}{mode}" for mode in ("--bitwise", "--deterministic")}
+    launchers, ratios = {}, []
+    try:
+        for mode, run in runs.items():
+            launchers[mode] = psutil.Process(
+                start(project, run, *flags, mode, processes=processes).pid
+            )
+            _time_a_step(launchers[mode], run)
+        for turn in range(TURNS):
+            order = list(runs)[:: -1 if turn % 2 else 1]
+            seconds = {mode: _time_a_step(launchers[mode], runs[mode]) for mode in order}
+            ratios.append(seconds["--bitwise"] / seconds["--deterministic"])
+    finally:
+        for launcher in launchers.values():
+            _signal_all(launcher, signal.SIGKILL)
+    low, median, high = statistics.quantiles(ratios)
+    memory = {mode: round(read_rows(run)[-1]["train/memory_gb"], 2) for mode, run in runs.items()}
+    return f"time ratio {median:.2f} (quartiles {low:.2f} and {high:.2f}), peak GB {memory}"
+
+
+def _time_a_step(launcher: psutil.Process, run: Path) -> float:
+    """For one sample. The step that was frozen does not count."""
+    wanted = len(read_rows(run)) + 2
+    _signal_all(launcher, signal.SIGCONT)
+    while len(read_rows(run)) < wanted:
+        if launcher.status() == psutil.STATUS_ZOMBIE:
+            sys.exit(f"{run} has ended early.")
+        time.sleep(0.05)
+    _signal_all(launcher, signal.SIGSTOP)
+    return 1 / float(read_rows(run)[wanted - 1]["train/samples_per_s"])
+
+
+def _signal_all(launcher: psutil.Process, number: int) -> None:
+    for process in [*launcher.children(recursive=True), launcher]:
+        process.send_signal(number)
 
 
 def sums(folder: Path) -> None:
