@@ -9,6 +9,7 @@ from PIL import Image
 
 from support.data_sets import noise, put
 from support.projects import TINY
+from utils.errors import UsageError
 
 COUNT = 240
 
@@ -266,6 +267,13 @@ def test_folders_that_are_only_the_parts_of_a_download(read_data, tmp_path):
     assert "metadata.csv is unused" in warning and "(dx, age)" in warning
     cured = data.again("--task.label_column", "dx")
     assert cured.labels() == TRAIN and not cured.warnings
+
+
+def test_a_field_that_the_first_line_lacks(read_data, tmp_path):
+    lines = [f'{{"file": "{key}.png", "label": "{label}"}}' for key, label in TRAIN.items()]
+    put(tmp_path, paths("{id}.png", TRAIN | VAL) | {"t.jsonl": ['{"file": "v0.png"}', *lines]})
+    with pytest.raises(UsageError, match="line 1: the label is empty"):
+        read_data(tmp_path / "t.jsonl")
 
 
 def test_a_column_setting_is_never_ignored_in_silence(read_data, tmp_path):

@@ -52,12 +52,14 @@ def open_table(file: Path, settings: Settings, is_an_id: Callable[[str], bool]) 
 
 
 def _read_json_lines(file: Path, lines: list[str]) -> Table:
-    """The first line's fields are the columns."""
+    """A field that a line lacks is empty there."""
     table, numbers = Table(file, [], [], []), list[int]()
     blocks = (f"{line}\n" for line in lines)
     for number, record in parse_json_lines(file, blocks, parse_int=str, parse_float=str):
-        if not numbers:
-            table.names, table.columns = list(record), [[] for _ in record]
+        for name in record:
+            if name not in table.names:
+                table.names.append(name)
+                table.columns.append([""] * len(numbers))
         for name, column in zip(table.names, table.columns, strict=True):
             value = record.get(name)
             if isinstance(value, list | dict | float):  # a float is NaN
