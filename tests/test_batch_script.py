@@ -67,10 +67,11 @@ def wait_for_starts(job, count):
     assert len(starts(job)) == count, job.output()
 
 
-def hurry(job_id):
+def hurry(job_id, *changes):
     """SLURM would let a requeued job wait for a while."""
     wait_for(lambda: slurm("squeue", "-hj", job_id, "-o%T") == "PENDING\n", "the requeue")
-    slurm("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+    # slurmd kills a job that starts in the very second in which its last credential was revoked.
+    slurm("scontrol", "update", f"JobId={job_id}", "StartTime=now+1", *changes)
 
 
 def test_the_last_index_of_an_array_requeues_itself_alone(project):
@@ -92,8 +93,7 @@ def test_a_job_goes_on_after_every_preemption_but_not_after_a_later_crash(projec
     for number, next_partition in enumerate(["grace", "main", "grace"], 1):
         wait_for_starts(job, 2 * number)
         preempt_all()
-        hurry(job.id)
-        slurm("scontrol", "update", f"JobId={job.id}", f"Partition={next_partition}")
+        hurry(job.id, f"Partition={next_partition}")
     wait_for_starts(job, 8)
     (project / "crash").touch()
     (project / "hold").unlink()
