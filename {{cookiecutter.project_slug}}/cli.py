@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -101,6 +101,7 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
 
     config.output_dir = str(run_dir) if run_dir else None
     config.given = {key for values in given_values for key in values}
+    config.task.follow_flags(names_for_task(config.given))
     if config.branch_from:
         config.branch_from = os.path.abspath(os.path.expanduser(config.branch_from))
     if saved:
@@ -137,6 +138,10 @@ def _read_run(
             if not any(entry.key in values for values in [edited_values, *given]):
                 raise UsageError(f"{error} Give another in --{entry.key}.") from None
     return saved_values, edited_values
+
+
+def names_for_task(keys: Iterable[str]) -> list[str]:
+    return [key.removeprefix("task.") for key in keys if key.startswith("task.")]
 
 
 def keep_for_task(defaults: list[Entry], task_name: str | None) -> list[Entry]:
@@ -219,13 +224,17 @@ def _check(config: Config) -> None:
             _inherit(config, Path(config.init_from))
 
 
+def _fixed_for_a_run(config: Config) -> list[str]:
+    return [*FIXED_FOR_A_RUN, *(f"task.{name}" for name in config.task.FIXED)]
+
+
 def _check_resume(config: Config, values: dict[str, Any]) -> None:
     if config.branch_from != config.saved["branch_from"]:
         raise UsageError(
             f"{config.output_dir} already holds a run. A branch needs an --output_dir of its own; "
             "to resume this one, leave --branch_from out."
         )
-    for key in FIXED_FOR_A_RUN:
+    for key in _fixed_for_a_run(config):
         if key in config.saved and values.get(key) != config.saved[key]:
             undo = f"Leave --{key} out" if key in config.given else "Undo that in its config.yaml"
             raise UsageError(
@@ -236,7 +245,7 @@ def _check_resume(config: Config, values: dict[str, Any]) -> None:
 
 
 def _check_branch(config: Config, values: dict[str, Any]) -> None:
-    for key in (*FIXED_FOR_A_RUN, "init_from"):
+    for key in (*_fixed_for_a_run(config), "init_from"):
         if key != "seed" and key in config.saved and values.get(key) != config.saved[key]:
             raise UsageError(
                 f"a branch goes on with its parent's {key}, which is {show(config.saved[key])}. "

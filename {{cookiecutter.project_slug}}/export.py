@@ -8,8 +8,9 @@ from run_cli import parse_run_command, run_parser
 
 if __name__ == "__main__":
     parser = run_parser(__doc__)
-    parser.add_argument("--format", required=True, choices=["safetensors", "pt2", "onnx", "hub"])
-    parser.add_argument("--output", required=True, help="a new file or, for hub, a new folder")
+    formats = ["safetensors", "pt2", "onnx", "hub", "adapter"]
+    parser.add_argument("--format", required=True, choices=formats)
+    parser.add_argument("--output", required=True, help="a new file; for hub and adapter, a folder")
     arguments, config = parse_run_command(parser)
 
 import logging
@@ -46,6 +47,8 @@ def write(kind: str, run: Trained, export: Export, path: Path) -> Callable[[Tens
     twin: nn.Module
     if kind == "hub":
         twin = run.task.save_for_hub(run.model, path)
+    elif kind == "adapter":
+        twin = run.task.save_adapter(run.model, path)
     else:
         twin = exporting.save_safetensors(run.model, run.task.build_model(), facts, path)
     return run.task.describe_export(twin.eval()).module

@@ -54,7 +54,8 @@ def check_loop(loop: Path, cfg: Config) -> None:
 
         task = find_task_class(cfg.task.name)
         for method, name in uncalled.items():
-            if getattr(task, method, None) is not getattr(Task, method, None):
+            is_overridden = getattr(task, method, None) is not getattr(Task, method, None)
+            if is_overridden and method not in cfg.task.unneeded_methods():
                 missing.append((f"{task.__name__}.{method}()", name))
     if missing:
         features, needed = zip(*missing, strict=True)

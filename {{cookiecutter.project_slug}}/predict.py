@@ -2,6 +2,7 @@
 
 python predict.py runs/run_1 photos/ one.jpg --output labels.csv
 python predict.py runs/run_1 'Once upon a time'
+python predict.py runs/run_1 'What is a tensor?' --chat
 """
 
 from run_cli import parse_run_command, positive, run_parser
@@ -13,6 +14,7 @@ if __name__ == "__main__":
     parser.add_argument("--top_k", type=positive, default=5, help="labels an image, in .jsonl")
     parser.add_argument("--length", type=positive, default=200, help="tokens to write at most")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
+    parser.add_argument("--chat", action="store_true", help="answer each input as a user's turn")
     arguments, config = parse_run_command(parser)
 
 import json
@@ -53,12 +55,12 @@ def without_failures(results: Iterable[Row | Exception]) -> Iterator[Row]:
     log.info("Made %d prediction(s)%s.", done, f", and skipped {failed}" if failed else "")
 
 
-def write(rows: Iterable[Row], file: TextIO, kind: str) -> None:
+def write(rows: Iterable[Row], file: TextIO, kind: str, separator: str = "") -> None:
     if kind == ".csv":  # a cell holds no list
         write_csv(({k: v for k, v in row.items() if not isinstance(v, list)} for row in rows), file)
     else:
         for row in rows:
-            print(json.dumps(row) if kind == ".jsonl" else "".join(row.values()), file=file)
+            print(json.dumps(row) if kind == ".jsonl" else separator.join(row.values()), file=file)
 
 
 def main(arguments: Namespace, cfg: Config) -> int:
@@ -74,12 +76,13 @@ def main(arguments: Namespace, cfg: Config) -> int:
         arguments.top_k,
         arguments.length,
         arguments.temperature,
+        chat=arguments.chat,
     )
     seed_device(run.world.device, cfg.seed, "predict")
     with torch.no_grad(), run.autocast():
         rows = without_failures(run.task.predict(run.model, request))
         if arguments.output is None:
-            write(rows, sys.stdout, run.task.console_format)
+            write(rows, sys.stdout, run.task.console_format, "\n" if arguments.chat else "")
         else:
             with (
                 new_output(Path(arguments.output)) as path,

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
-from cli import GROUPS, refuse
+from cli import GROUPS, names_for_task, refuse
 from config import FOR_AFTER_TRAINING, OF_THE_MACHINE, PLACES_OF_THE_DATA, Config
 from saved_settings import as_entries, with_older_values
 from tasks.settings import find_settings_class
@@ -86,11 +86,11 @@ def read_settings(
     if "task.data" in given:  # these pointed into the old data
         left_behind += PLACES_OF_THE_DATA
     saved = as_entries(settings, checkpoint.folder)
-    if "task.data" not in given:
-        saved = with_older_values(saved, task)
+    saved = with_older_values(saved, task, is_new_data="task.data" in given)
     own = schema.read(e for e in saved if e.key in schema.hints and e.key not in left_behind)
     config = schema.build(own | given)
     config.given = set(given)
+    config.task.follow_flags(names_for_task(given))
     return config
 
 

@@ -70,9 +70,18 @@ def as_entries(settings: Mapping[str, Any], source: Path) -> list[Entry]:
     return [Entry(key, [_as_word(value)], f"{source}: ") for key, value in flat.items()]
 
 
-def with_older_values(saved: list[Entry], task: type[TaskSettings]) -> list[Entry]:
-    """A run that was saved before a setting existed goes on as it began."""
-    older = [Entry(f"task.{key}", [_as_word(value)], "") for key, value in task.BEFORE_THEY_EXISTED]
+def with_older_values(
+    saved: list[Entry], task: type[TaskSettings], is_new_data: bool = False
+) -> list[Entry]:
+    """A run that was saved before a setting existed goes on as it began.
+
+    For new data, that holds only for the settings that are fixed for a run.
+    """
+    older = [
+        Entry(f"task.{key}", [_as_word(value)], "")
+        for key, value in task.BEFORE_THEY_EXISTED
+        if key in task.FIXED or not is_new_data
+    ]
     return older + saved if saved else []
 
 

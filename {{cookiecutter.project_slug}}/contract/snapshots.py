@@ -95,7 +95,8 @@ def _digest(value: Any) -> str | None:
         return f"{value.shape} {_digest(numbers.flatten().view(torch.uint8).numpy())}"
     if isinstance(value, np.ndarray):
         is_readable = value.size <= 8 * MOST_NUMBERS and not value.dtype.hasobject
-        is_file = isinstance(value, np.memmap) and value.size > 2**20
+        is_mapped = isinstance(value, np.memmap) or isinstance(value.base, np.memmap)
+        is_file = is_mapped and value.size > 2**20
         return (
             f"{value.shape} {zlib.crc32(value.tobytes())}" if is_readable and not is_file else None
         )

@@ -63,6 +63,7 @@ class Request:
     top_k: int
     length: int
     temperature: float
+    chat: bool = False
 
 
 @dataclass
@@ -272,6 +273,10 @@ class Task(ABC):
     def save_for_hub(self, model: nn.Module, folder: Path) -> nn.Module:
         """Write a folder that timm or transformers loads, and return the model loaded from it."""
         raise UsageError("--format hub is for timm's and transformers' models. Use pt2 or onnx.")
+
+    def save_adapter(self, model: nn.Module, folder: Path) -> nn.Module:
+        """Write a folder that peft loads, and return the model loaded from it."""
+        raise UsageError("--format adapter is for runs that trained with LoRA.")
 
 
 class JointTask(Task):

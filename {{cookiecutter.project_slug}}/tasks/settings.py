@@ -1,6 +1,7 @@
 """What the settings of every task share, and how a task's own are found. Imports no torch."""
 
 import importlib
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,6 +16,9 @@ class TaskSettings:
     INHERITED: ClassVar[tuple[str, ...]] = ()
     """What the weights depend on. Left open, these follow the weights in `--init_from`."""
 
+    FIXED: ClassVar[tuple[str, ...]] = ()
+    """Settings for which a resume refuses another value, as the result would be neither run."""
+
     TRAINING_ONLY: ClassVar[tuple[str, ...]] = ()
     """Settings that evaluate.py and the other scripts refuse, as they would do nothing there."""
 
@@ -28,6 +32,13 @@ class TaskSettings:
     def of_foreign_weights(cls, file: Path) -> dict[str, Any]:
         """The INHERITED settings that lie beside weights which this project did not make."""
         return {}
+
+    def follow_flags(self, given: Collection[str]) -> None:
+        """Runs first, with the names of the settings that the user gave, even at their default."""
+
+    def unneeded_methods(self) -> tuple[str, ...]:
+        """Methods of the task that, with these settings, do no more than those of `Task`."""
+        return ()
 
     def check(self) -> None:
         """Raise UsageError for what is wrong at a glance. It runs before torch is imported."""

@@ -19,13 +19,19 @@ from torch.optim import Optimizer
 
 from utils.background import BackgroundWriter
 from utils.checkpoint_files import FORMAT_VERSION as FORMAT_VERSION
-from utils.checkpoint_files import OpenCheckpoint, damaged, resolve_checkpoint
+from utils.checkpoint_files import (
+    PARTIAL_FORMAT_VERSION,
+    OpenCheckpoint,
+    damaged,
+    resolve_checkpoint,
+)
 from utils.checkpoint_files import list_checkpoints as list_checkpoints
 from utils.checkpoint_files import read_meta as read_meta
 from utils.checkpoint_files import step_folder as step_folder
 from utils.distributed import gather_objects, get_rank, run_on_rank
 from utils.errors import RunError, UsageError
 from utils.files import sync_folder, synced_file
+from utils.frozen_base import frozen_base
 from utils.optimizer_state import load_optimizer_state
 from utils.ownership import merge_into, prune
 from utils.ownership import symlink_force as symlink_force
@@ -81,6 +87,10 @@ def save_checkpoint(
     folder = step_folder(Path(directory), step)
 
     meta = {"format_version": FORMAT_VERSION, "step": step, "contents": list(state), **(meta or {})}
+    model = state["model"]
+    if isinstance(model, nn.Module) and (base := frozen_base(unwrap_model(model))):
+        meta["format_version"] = PARTIAL_FORMAT_VERSION
+        meta["base"] = {"name": base.name, "digest": base.digest}
 
     def write(states: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
         _write_folder(folder, states, meta)

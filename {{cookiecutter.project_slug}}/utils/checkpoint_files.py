@@ -16,6 +16,8 @@ from utils.errors import UsageError
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
+PARTIAL_FORMAT_VERSION = 2
+"""Of a checkpoint that lacks a frozen base, which a reader of format 1 would leave at random."""
 FILES = ("meta.json", "model.pt", "trainer.pt")
 LINKS = ("latest", "best")
 STEP_NAME = re.compile(r"step_\d{8,}")
@@ -98,7 +100,7 @@ def read_meta(folder: Path) -> dict[str, Any]:
     file = folder / "meta.json"
     meta = _read_patiently(file, lambda: json.loads(file.read_bytes()))
     try:
-        is_too_new = meta["format_version"] > FORMAT_VERSION
+        is_too_new = meta["format_version"] > PARTIAL_FORMAT_VERSION
         if not is_too_new:
             int(meta["step"])
     except (ValueError, LookupError, TypeError) as error:
@@ -106,7 +108,7 @@ def read_meta(folder: Path) -> dict[str, Any]:
     if is_too_new:
         raise UsageError(
             f"{folder} has checkpoint format {meta['format_version']}, but this code reads up to "
-            f"{FORMAT_VERSION}. Use the newer code that wrote it."
+            f"{PARTIAL_FORMAT_VERSION}. Use the newer code that wrote it."
         )
     return meta
 

@@ -1,11 +1,13 @@
 """A moving average of a model's weights."""
 
+import copy
 from typing import Any
 
 import torch
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
+from utils.frozen_base import frozen_base
 from utils.sharding import local_part
 
 
@@ -13,7 +15,11 @@ class MovingAverage(ModelEmaV3):
     """timm's, with its warm-up. It copies the model, so make it before `wrap_model`."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        super().__init__(model, decay, use_warmup=True)
+        super().__init__(nn.Identity(), decay, use_warmup=True)
+        base = frozen_base(model)
+        self.of_the_base = base.keys if base else frozenset()  # shared, and never moved
+        shared = {id(p): p for name, p in model.named_parameters() if name in self.of_the_base}
+        self.module = copy.deepcopy(model, shared).eval()
 
     @torch.no_grad()
     def update(
@@ -28,8 +34,7 @@ class MovingAverage(ModelEmaV3):
 
     def _move_towards(self, model: nn.Module, share: float | Tensor) -> None:
         """Unlike timm's, it takes shards, moves tied weights once, and keeps a mask's infinity."""
-        averages = list(map(local_part, self.module.parameters()))
-        values = list(map(local_part, model.parameters()))
+        averages, values = self._own_parameters(self.module), self._own_parameters(model)
         for (name, own), buffer in zip(self.module.named_buffers(), model.buffers(), strict=True):
             if name.endswith(("running_mean", "running_var")):
                 averages.append(own)
@@ -38,3 +43,7 @@ class MovingAverage(ModelEmaV3):
                 own.copy_(buffer)
         shares: Any = [share] * len(averages) if isinstance(share, Tensor) else share
         torch._foreach_lerp_(averages, values, shares)
+
+    def _own_parameters(self, model: nn.Module) -> list[Tensor]:
+        named = model.named_parameters()
+        return [local_part(value) for name, value in named if name not in self.of_the_base]

@@ -1,9 +1,11 @@
 """Errors that end a run with one message instead of a traceback."""
 
 import difflib
+import importlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 MOST_CHOICES_LISTED = 16
 
@@ -50,3 +52,11 @@ def missing_path(what: str, path: Path) -> UsageError:
             part = matches[0]
         nearest /= part
     return UsageError(f"{message} Did you mean {nearest}?" if nearest != path else message)
+
+
+def import_optional(module: str, purpose: str) -> Any:
+    """A library that only some settings or files need."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(f"{purpose}, run `pip install {module.partition('.')[0]}`.") from error

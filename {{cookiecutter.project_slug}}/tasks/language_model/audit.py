@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tasks.language_model.corpus import holds_tokens
 from tasks.language_model.settings import Settings
 from tasks.language_model.sources import find_files, read_passages
 from utils.errors import UsageError
@@ -12,7 +13,10 @@ SHORTEST_LEAK = 20  # characters; "Yes." may well be in both
 def audit_texts(settings: Settings) -> Iterator[Exception | str]:
     files = find_files(settings)
     held_out: dict[int, str] = {}
-    for split in sorted(files, key="train".__eq__):  # the large one last, so that it is not kept
+    held_out_first = sorted(files, key=lambda split: split == "train")  # which is too large to keep
+    for split in held_out_first:
+        if holds_tokens(files[split], settings):
+            continue
         errors: list[UsageError] = []
         leaks = []
         for passage in read_passages(files[split], settings, "Reading", errors.append):

@@ -1,36 +1,59 @@
 """Tokenise files once, in a stream, into a cache that is then mapped into memory."""
 
 import hashlib
-import itertools
-from collections.abc import Iterable, Iterator
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
+from tasks.language_model.encoding import CHARACTERS_AT_ONCE as CHARACTERS_AT_ONCE
+from tasks.language_model.encoding import Encoder, Piece
+from tasks.language_model.fields import choose_fields
+from tasks.language_model.passages import Notes, Reader, read_passages
+from tasks.language_model.pieces import Pieces
 from tasks.language_model.settings import Settings
-from tasks.language_model.sources import Passage, read_passages
+from tasks.language_model.token_files import TOKEN_FILE, TokenFiles
 from tasks.language_model.tokenizer import Tokenizer
 from utils.caching import MappedArray, build_once, short_hash, stamp_files
+from utils.errors import UsageError
 from utils.files import synced_file
 
-CACHE_VERSION = 1  # raise it when you change how text becomes tokens
-CHARACTERS_AT_ONCE = 1 << 20
+CACHE_VERSION = 2  # raise it when you change how text becomes tokens
 
 
 class Corpus:
-    """All tokens end to end; and for pairs, where each prompt and each completion ends."""
+    """All tokens end to end; and for pairs and chats, where each lies and what of it is trained."""
 
     def __init__(self, files: list[Path], settings: Settings, tokenizer: Tokenizer) -> None:
-        dtype = np.min_scalar_type(tokenizer.size - 1)
+        self.source, self.files = files[0], files
+        self.fields = choose_fields(files, settings)
+        self.kind = self.fields.kind
+        if settings.pairs_as_chats and self.kind == "pairs":
+            self.kind = "chats"
+        identity: list[object] = [tokenizer.identity]
+        if self.kind == "chats":  # a template that cannot serve is refused here, before any work
+            identity += [tokenizer.chat.identity, tokenizer.chat.end_of_turn]
+        rules = _rules(settings, self.fields, identity)
+        encoder = Encoder(tokenizer, settings.reading_rules)
 
         def build(folder: Path) -> str:
-            return _tokenise(read_passages(files, settings, "Tokenising"), tokenizer, dtype, folder)
+            reader = Reader(settings, self.fields)
+            may_grow = len(files) > 1 or os.path.isdir(settings.data or "")
+            home = _cache(settings) / "pieces" / rules
+            digest = _join(Pieces(files, reader, encoder, home, may_grow), encoder, folder)
+            with synced_file(folder / "notes.json") as file:
+                file.write(json.dumps(asdict(reader.notes)).encode())
+            return f"{digest}-{short_hash(asdict(reader.notes))[:6]}"
 
-        folder = build_once(_home(files, settings, tokenizer.identity), stamp_files(files), build)
-        self.source, self.digest = files[0], folder.name
-        self.files = files
-        self._tokens = MappedArray(folder / "tokens", dtype)
+        folder = build_once(_home(files, settings, rules), stamp_files(files), build)
+        self.digest = folder.name.partition("-")[0]
+        self.notes = Notes(**json.loads((folder / "notes.json").read_text()))
+        self._tokens = MappedArray(folder / "tokens", encoder.dtype)
         self._pairs = MappedArray(folder / "pairs", np.int64)
+        self._trained = MappedArray(folder / "trained", bool)
 
     @property
     def tokens(self) -> np.ndarray:
@@ -38,11 +61,32 @@ class Corpus:
 
     @property
     def pairs(self) -> np.ndarray:
-        """A row for each: the prompt's start, the completion's start, and its end."""
+        """A row for each pair or chat: its start, its first trained token, and its end."""
         return self._pairs.values.reshape(-1, 3)
+
+    @property
+    def trained(self) -> np.ndarray:
+        """For chats: whether each token counts toward the loss."""
+        return self._trained.values
+
+
+AnyCorpus = Corpus | TokenFiles
+
+
+def open_corpus(files: list[Path], settings: Settings, tokenizer: Tokenizer) -> AnyCorpus:
+    if holds_tokens(files, settings):
+        return TokenFiles(files, settings, tokenizer.size)
+    return Corpus(files, settings, tokenizer)
+
+
+def holds_tokens(files: list[Path], settings: Settings) -> bool:
+    return settings.reading_rules > 1 and bool(TOKEN_FILE.search(files[0].name))
 
 
 def find_alphabet(files: list[Path], settings: Settings) -> str:
+    if holds_tokens(files, settings):
+        raise UsageError(f"{files[0]} holds ids. Give the characters for them in --task.alphabet.")
+
     def build(folder: Path) -> str:
         seen: set[str] = set()
         for passage in read_passages(files, settings, "Collecting the characters of"):
@@ -51,62 +95,57 @@ def find_alphabet(files: list[Path], settings: Settings) -> str:
             file.write("".join(sorted(seen)).encode())
         return short_hash(sorted(seen))
 
-    folder = build_once(_home(files, settings, "alphabet"), stamp_files(files), build)
+    rules = _rules(settings, choose_fields(files, settings), "alphabet")
+    folder = build_once(_home(files, settings, rules), stamp_files(files), build)
     return (folder / "alphabet").read_bytes().decode()
 
 
-def _home(files: list[Path], settings: Settings, identity: str) -> Path:
-    fields = [settings.text_field, settings.prompt_field, settings.completion_field]
-    if settings.encoding:
-        fields.append(settings.encoding)
-    key = short_hash([CACHE_VERSION, files, fields, identity])
-    return (
-        Path(settings.data_dir).expanduser().absolute() / "tokens" / f"{files[0].name[:40]}-{key}"
-    )
+def _rules(settings: Settings, fields: object, identity: object) -> str:
+    """A hash of all that the tokens depend on, beside the files."""
+    return short_hash([CACHE_VERSION, settings.reading_rules, settings.encoding, fields, identity])
 
 
-def _tokenise(
-    passages: Iterable[Passage], tokenizer: Tokenizer, dtype: np.dtype, folder: Path
-) -> str:
+def _cache(settings: Settings) -> Path:
+    return Path(settings.data_dir).expanduser().absolute()
+
+
+def _home(files: list[Path], settings: Settings, rules: str) -> Path:
+    return _cache(settings) / "tokens" / f"{files[0].name[:40]}-{short_hash([files, rules])}"
+
+
+def _join(pieces: Iterable[Piece], encoder: Encoder, folder: Path) -> str:
+    """Write them end to end, and return their digest, which a resume compares."""
     digest, written = hashlib.sha256(), 0
-    with synced_file(folder / "tokens") as token_file, synced_file(folder / "pairs") as pair_file:
-
-        def write(*parts: Iterable[int]) -> int:
-            nonlocal written
-            for part in parts:
-                ids = np.asarray(part, dtype)
-                token_file.write(ids.data)
-                digest.update(ids.data)
-                written += len(ids)
-            return written
-
-        for passage, prompt, text in _encode(passages, tokenizer):
-            if passage.prompt is not None:
-                # The first token is never predicted, so an empty prompt gets one.
-                lead = tokenizer.start or ([] if len(prompt) else [tokenizer.end])
-                row = np.array(
-                    [written, write(lead, prompt), write(text, [tokenizer.end])], np.int64
-                )
-                pair_file.write(row.data)
+    last = np.empty(0, encoder.dtype)
+    with (
+        synced_file(folder / "tokens") as token_file,
+        synced_file(folder / "pairs") as pair_file,
+        synced_file(folder / "trained") as trained_file,
+    ):
+        for piece in pieces:
+            tokens, pairs = _with_separators(piece, last, encoder), piece.pairs + written
+            token_file.write(tokens.data)
+            pair_file.write(pairs.tobytes())
+            trained_file.write(piece.trained.data)
+            # Record by record, so that the digest does not depend on where the pieces were cut.
+            for (start, _, end), row in zip(piece.pairs.tolist(), pairs, strict=True):
+                digest.update(tokens[start:end].data)
                 digest.update(row.data)
-            elif passage.continues:
-                write(text)
-            else:
-                write([tokenizer.end] if written else [], tokenizer.start, text)
+                digest.update(piece.trained[start:end].data)
+            if not len(pairs):
+                digest.update(tokens.data)
+            written += len(tokens)
+            last = tokens[-2:] if len(tokens) else last
     return digest.hexdigest()[:12]
 
 
-def _encode(
-    passages: Iterable[Passage], tokenizer: Tokenizer
-) -> Iterator[tuple[Passage, np.ndarray, np.ndarray]]:
-    """Each with the ids of its prompt and its text. In batches, which fast tokenizers share out."""
-    batch: list[Passage] = []
-    characters = 0
-    for passage in itertools.chain(passages, [None]):
-        if passage is not None:
-            batch.append(passage)
-            characters += len(passage.text) + len(passage.prompt or "") + 64  # each has overhead
-        if batch and (passage is None or characters >= CHARACTERS_AT_ONCE):
-            ids = tokenizer.encode([text for p in batch for text in (p.prompt or "", p.text)])
-            yield from zip(batch, ids[::2], ids[1::2], strict=True)
-            batch, characters = [], 0
+def _with_separators(piece: Piece, last: np.ndarray, encoder: Encoder) -> np.ndarray:
+    """With the end token between documents. `last` are the tokens just before the piece."""
+    end, tokens = encoder.tokenizer.end, np.concatenate([last, piece.tokens])
+    starts = piece.documents + len(last)
+    starts = starts[starts > 0]
+    if encoder.reading_rules > 1:  # a document may bring its own, also with a line break after it
+        is_end = np.append(tokens == end, False)
+        is_blank = np.isin(tokens[starts - 1], encoder.tokenizer.line_break)
+        starts = starts[~(is_end[starts] | is_end[starts - 1] | is_end[starts - 2] & is_blank)]
+    return np.insert(tokens, starts, end)[len(last) :]

@@ -1,4 +1,4 @@
-"""Serve a corpus as (inputs, targets): windows of running text, or prompts with completions."""
+"""Serve a corpus as (inputs, targets): windows of running text, pairs, or chats."""
 
 import logging
 import math
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from tasks.language_model.corpus import Corpus
+from tasks.language_model.corpus import AnyCorpus, Corpus
 from tasks.language_model.settings import Settings
 from utils.data import Shuffled
 from utils.errors import UsageError
@@ -26,7 +26,7 @@ Sample = tuple[Tensor, Tensor]
 class Windows(Dataset[Sample]):
     """Side by side, so that each token but the first is a target once. The last may be short."""
 
-    corpus: Corpus
+    corpus: AnyCorpus
     span: range
     context: int
 
@@ -54,9 +54,13 @@ class SlidingWindows(Windows):
     def __getitem__(self, index: int) -> Sample:
         return self.window_at(range(len(self))[index])
 
+    @property
+    def windows_in_an_epoch(self) -> int:
+        return max(1, len(self) // self.context)
+
     def draw_epoch(self, generator: torch.Generator) -> Shuffled:
         """Windows side by side, shuffled. Each epoch cuts the text at other places."""
-        count = max(1, len(self) // self.context)
+        count = self.windows_in_an_epoch
         shift = torch.randint(len(self) - (count - 1) * self.context, (), generator=generator)
         return Shuffled(range(int(shift), len(self), self.context)[:count], generator)
 
@@ -67,7 +71,7 @@ class Pairs(Dataset[Sample]):
     its completion's end.
     """
 
-    corpus: Corpus
+    corpus: AnyCorpus
     span: range
     context: int
 
@@ -75,20 +79,45 @@ class Pairs(Dataset[Sample]):
         return len(self.span)
 
     def __getitem__(self, index: int) -> Sample:
-        start, middle, end = self.corpus.pairs[self.span[index]].tolist()
-        room = max(self.context + 1 - (end - middle), self.context // 4, 1)
-        start = max(start, middle - room)
-        end = min(end, start + self.context + 1)
-        tokens = torch.from_numpy(self.corpus.tokens[start:end].astype(np.int64))
-        targets = tokens.clone()
-        targets[: middle - start] = IGNORED
+        window = self.window_of(index)
+        tokens = torch.from_numpy(self.corpus.tokens[window.start : window.stop].astype(np.int64))
+        targets = tokens.masked_fill(~torch.from_numpy(self.is_trained(index, window)), IGNORED)
         return tokens[:-1], targets[1:]
 
+    @property
+    def room_for_a_prompt(self) -> int:
+        return max(self.context // 4, 1)
+
+    def window_of(self, index: int) -> range:
+        """The record's tokens that fit into the context."""
+        start, middle, end = self.corpus.pairs[self.span[index]].tolist()
+        room = max(self.context + 1 - (end - middle), self.room_for_a_prompt)
+        start = max(start, middle - room)
+        return range(start, min(end, start + self.context + 1))
+
+    def is_trained(self, index: int, window: range) -> np.ndarray:
+        return np.arange(window.start, window.stop) >= self.corpus.pairs[self.span[index], 1]
+
     def describe(self) -> str:
-        return f"{len(self):,} pairs"
+        return f"{len(self):,} {self.corpus.kind}"
 
 
-def make_splits(corpora: dict[str, Corpus], settings: Settings) -> dict[str, Windows | Pairs]:
+class Chats(Pairs):
+    """A chat that is too long loses its end. It loses its start only if what comes before the
+    first answer takes more than three quarters of the context.
+    """
+
+    corpus: Corpus
+
+    @property
+    def room_for_a_prompt(self) -> int:
+        return max(3 * self.context // 4, 1)
+
+    def is_trained(self, index: int, window: range) -> np.ndarray:
+        return self.corpus.trained[window.start : window.stop].copy()
+
+
+def make_splits(corpora: dict[str, AnyCorpus], settings: Settings) -> dict[str, Windows | Pairs]:
     """Without a `val` corpus, the end of the training corpus is held out."""
     parts = {split: (c, range(len(c.pairs) or len(c.tokens))) for split, c in corpora.items()}
     if "val" not in parts:
@@ -100,29 +129,25 @@ def make_splits(corpora: dict[str, Corpus], settings: Settings) -> dict[str, Win
     return splits
 
 
-def whole(corpus: Corpus, settings: Settings) -> Windows | Pairs:
+def whole(corpus: AnyCorpus, settings: Settings) -> Windows | Pairs:
     span = range(len(corpus.pairs) or len(corpus.tokens))
     return _dataset("val", corpus, span, settings.context_length)
 
 
-def _first_to_hold(corpus: Corpus, settings: Settings) -> int:
+def _first_to_hold(corpus: AnyCorpus, settings: Settings) -> int:
     token = len(corpus.tokens) - settings.max_val_tokens
     if not len(corpus.pairs):
         return token
     return min(int(corpus.pairs[:, 0].searchsorted(token)), len(corpus.pairs) - 1)
 
 
-def _dataset(split: str, corpus: Corpus, span: range, context: int) -> Windows | Pairs:
+def _dataset(split: str, corpus: AnyCorpus, span: range, context: int) -> Windows | Pairs:
     if len(corpus.pairs):
         if not span:
-            raise UsageError(f"{corpus.source} has too few pairs to hold some out for validation.")
-        start, _, end = corpus.pairs[span.start : span.stop].T
-        if cut := np.count_nonzero(end - start > context + 1):
-            log.warning(
-                "%d of %d %s pairs are cut to fit task.context_length %d. The longest needs %d.",
-                *(cut, len(span), split, context, (end - start).max() - 1),
-            )
-        return Pairs(corpus, span, context)
+            raise UsageError(f"{corpus.source} has too few {corpus.kind} to hold some out.")
+        records = (Chats if corpus.kind == "chats" else Pairs)(corpus, span, context)
+        _report_cuts(split, records)
+        return records
     if len(span) <= (context if split == "train" else 1):
         raise UsageError(
             f"{corpus.source} gives {len(span)} {split} token(s), shorter than one window of "
@@ -130,3 +155,18 @@ def _dataset(split: str, corpus: Corpus, span: range, context: int) -> Windows |
             "context."
         )
     return (SlidingWindows if split == "train" else Windows)(corpus, span, context)
+
+
+def _report_cuts(split: str, records: Pairs) -> None:
+    start, _, end = records.corpus.pairs[records.span.start : records.span.stop].T
+    needed, kind = end - start - 1, records.corpus.kind
+    excess = np.maximum(needed - records.context, 0)
+    if not excess.any():
+        log.info("No %s record is cut. The longest needs %d tokens.", split, needed.max())
+        return
+    log.warning(
+        "%d of %d %s %s are cut to fit task.context_length %d, and lose %d of all %d tokens. "
+        "The longest needs %d.",
+        *(np.count_nonzero(excess), len(records), split, kind, records.context),
+        *(excess.sum(), (end - start).sum(), needed.max()),
+    )

@@ -1,5 +1,6 @@
 """Let a model write."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -8,11 +9,12 @@ from torch import Tensor
 
 @torch.no_grad()
 def generate(
-    model: Any, prompt: Tensor, length: int, context: int, end: int, temperature: float
+    model: Any, prompt: Tensor, length: int, context: int, end: int | list[int], temperature: float
 ) -> list[int]:
-    """Up to `length` ids that follow a (1, time) prompt, until `end`. Temperature 0 is greedy."""
+    """Up to `length` ids after a (1, time) prompt, until an `end`. Temperature 0 is greedy."""
+    ends = [end] if isinstance(end, int) else end
     if hasattr(model, "generate"):
-        written = _with_transformers(model, prompt, length, end, temperature)
+        written = _with_transformers(model, prompt, length, ends, temperature)
     else:
         tokens = prompt
         for _ in range(length):  # past `end` too: under FSDP2 all ranks must make equal passes
@@ -21,11 +23,11 @@ def generate(
             noise = -torch.empty_like(logits).exponential_().log()
             tokens = torch.cat([tokens, (logits + temperature * noise).argmax(1, True)], dim=1)
         written = tokens[0, prompt.shape[1] :].tolist()
-    return written[: written.index(end)] if end in written else written
+    return list(itertools.takewhile(lambda token: token not in ends, written))
 
 
 def _with_transformers(
-    model: Any, prompt: Tensor, length: int, end: int, temperature: float
+    model: Any, prompt: Tensor, length: int, ends: list[int], temperature: float
 ) -> list[int]:
     """Its own loop keeps keys and values, which a large model needs to be quick."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
@@ -36,8 +38,8 @@ def _with_transformers(
         prompt,
         attention_mask=torch.ones_like(prompt),
         max_new_tokens=length,
-        eos_token_id=end,
-        pad_token_id=end,
+        eos_token_id=ends,
+        pad_token_id=ends[0],
         remove_invalid_values=True,  # a run that has diverged says so itself
         do_sample=temperature > 0,
         **({"temperature": temperature} if temperature else {}),

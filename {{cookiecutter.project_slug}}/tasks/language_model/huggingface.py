@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tasks.language_model.lora import add_adapters
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError, unknown
 from utils.modules import load_hf
@@ -16,7 +17,7 @@ from utils.shared_disks import private_folder, publish
 
 
 def load_tokenizer(name: str, data_dir: str | None = None) -> Any:
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # loader workers never tokenise
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # workers that tokenise switch it off
     auto = _transformers().AutoTokenizer
 
     class WithVocabulary:
@@ -82,8 +83,8 @@ def load_configuration(settings: Settings) -> Any:
         if not hasattr(configuration, key):
             raise unknown("key in task.model_args", key, configuration.to_dict())
         setattr(configuration, key, value)
-    limit = getattr(configuration.get_text_config(), "max_position_embeddings", None)
-    if limit and 0 < limit < settings.context_length:
+    limit = position_limit(configuration)
+    if limit and limit < settings.context_length:
         raise UsageError(f"{name} takes a task.context_length of at most {limit}.")
     return configuration
 
@@ -103,10 +104,13 @@ def load_model(
             f"the tokenizer has {vocabulary} tokens, but {settings.model} only {text.vocab_size}."
         )
     # Published weights often have 16 bits, in which small updates round to nothing.
-    if with_weights:
-        model = load_hf(auto, settings.model, config=configuration, dtype=torch.float32)
+    if with_weights or settings.lora_rank:  # no checkpoint holds LoRA's base
+        dtype = torch.bfloat16 if settings.base_dtype == "bf16" else torch.float32
+        model = load_hf(auto, settings.model, config=configuration, dtype=dtype)
     else:
         model = auto.from_config(configuration, dtype=torch.float32)
+    if settings.lora_rank:
+        add_adapters(model, settings)
     if settings.activation_checkpointing:
         # Newer versions of transformers have the first name, and older ones the second.
         enable = getattr(model, "activation_checkpointing_enable", None)
@@ -115,6 +119,19 @@ def load_model(
         except ValueError as error:
             raise UsageError(f"no task.activation_checkpointing: {error}") from error
     return model
+
+
+def load_generation_config(name: str) -> Any:
+    """None if the model has none."""
+    try:
+        return load_hf(_transformers().GenerationConfig, name)
+    except UsageError:
+        return None
+
+
+def position_limit(configuration: Any) -> int | None:
+    limit = getattr(configuration.get_text_config(), "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None
 
 
 def save_to_folder(model: Any, tokenizer: Any, folder: Path) -> nn.Module:

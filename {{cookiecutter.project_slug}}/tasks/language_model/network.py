@@ -25,15 +25,21 @@ class GPT(nn.Module):
         self.norm = nn.RMSNorm(width)
         nn.init.normal_(self.embedding.weight, std=0.5 / width**0.5)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """From (batch, time) ids to the (batch, time, vocabulary) logits of each next token."""
+    def forward(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+        """From (batch, time) ids to the (batch, time, vocabulary) logits of each next token.
+
+        A row may hold several records, if `positions` start at 0 again with each.
+        """
         x = self.embedding(tokens)
         cos, sin = rotations(tokens.shape[1], self.head_width, tokens.device)
+        mask = None
+        if positions is not None:
+            cos, sin, mask = cos[positions[:, None]], sin[positions[:, None]], own_record(positions)
         for block in self.blocks:
             if self.activation_checkpointing and torch.is_grad_enabled():
-                x = checkpoint(block, x, cos, sin, use_reentrant=False)
+                x = checkpoint(block, x, cos, sin, mask, use_reentrant=False)
             else:
-                x = block(x, cos, sin)
+                x = block(x, cos, sin, mask)
         return F.linear(self.norm(x), self.embedding.weight)  # the output shares the embedding
 
 
@@ -49,8 +55,8 @@ class Block(nn.Module):
         nn.init.zeros_(self.attention.output.weight)
         nn.init.zeros_(self.contract.weight)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), cos, sin))
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None = None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), cos, sin, mask))
         return x + self.dropout(self.contract(self.expand(self.mlp_norm(x)).relu().square()))
 
 
@@ -62,13 +68,19 @@ class Attention(nn.Module):
         self.query_norm, self.key_norm = nn.RMSNorm(width // heads), nn.RMSNorm(width // heads)
         self.output = nn.Linear(width, width, bias=False)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None = None) -> Tensor:
         # Each is (batch, head, time, head width).
         query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         query = rotate(self.query_norm(query.to(x.dtype)), cos, sin).to(value.dtype)
         key = rotate(self.key_norm(key.to(x.dtype)), cos, sin).to(value.dtype)
-        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        mixed = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
         return self.output(mixed.transpose(1, 2).flatten(2))
+
+
+def own_record(positions: Tensor) -> Tensor:
+    """Which tokens each may see: those of its own record, up to itself."""
+    record = (positions == 0).cumsum(dim=1)
+    return (record[:, None, :, None] == record[:, None, None, :]).tril()
 
 
 def rotations(length: int, head_width: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -1,22 +1,40 @@
 """The settings of language modelling. Imports no torch."""
 
 import os
-from dataclasses import dataclass, field
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, NamedTuple
 
 from tasks.settings import TaskSettings
-from utils.errors import UsageError, missing_path
-from utils.settings import BelowOne, Count, Index
+from utils.errors import UsageError, check_choice, missing_path
+from utils.settings import BelowOne, Bounds, Count, Index, Positive
 from utils.textfiles import check_encoding
+
+FIELD_SETTINGS = {
+    "pairs": ("prompt_field", "completion_field"),
+    "text": ("text_field",),
+    "chats": ("messages_field",),
+}
+"""For each kind of record, the settings that name its fields."""
+SETTINGS_OF_A_CORPUS = (
+    *("val_data", "encoding", "records"),
+    *("text_field", "prompt_field", "completion_field", "messages_field"),
+)
 
 
 @dataclass
 class Settings(TaskSettings):
     """Language modelling"""
 
-    INHERITED = ("tokenizer", "alphabet")
-    TRAINING_ONLY = ("activation_checkpointing", "sample_prompt", "sample_length")
+    INHERITED = (
+        *("tokenizer", "alphabet", "chat_template"),
+        *("lora_rank", "lora_alpha", "lora_targets", "base_dtype"),
+    )
+    FIXED = ("reading_rules", "lora_rank", "lora_alpha", "lora_targets", "base_dtype")
+    TRAINING_ONLY = ("activation_checkpointing", "sample_prompt", "sample_length", "lora_dropout")
+    BEFORE_THEY_EXISTED = (("reading_rules", 1), ("packing", False))
 
     model: str = "gpt"
     """gpt, the compact model in network.py; or a Hugging Face causal model, by name or folder."""
@@ -29,15 +47,34 @@ class Settings(TaskSettings):
     """The tokens that the model sees at once."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, to save memory."""
+    packing: bool = field(default=True, kw_only=True)
+    """Let a micro-batch's pairs or chats share rows, in place of padding. None sees another."""
     tokenizer: str | None = None
     """bytes, characters, or a Hugging Face tokenizer by name or folder. null: bytes for gpt, else
     the model's own."""
     alphabet: str | None = None
     """For the tokenizer `characters`: all of them, in the order of their ids. null: the data's."""
+    chat_template: str | None = field(default=None, kw_only=True)
+    """A .jinja file, or `plain` for "User: ..." and "Assistant: ...". null: the tokenizer's."""
+
+    lora_rank: Count | None = field(default=None, kw_only=True)
+    """Freeze the model, and train LoRA adapters of this rank, such as 16. null: train it all."""
+    lora_alpha: Positive | None = field(default=None, kw_only=True)
+    """An adapter's output is scaled by alpha / rank. null: twice the rank."""
+    lora_dropout: BelowOne = field(default=0.0, kw_only=True)
+    """Dropout on the adapters' inputs."""
+    lora_targets: list[str] | None = field(default=None, kw_only=True)
+    """The layers that get an adapter, such as q_proj,v_proj. null: all linear ones but the head."""
+    base_dtype: Literal["fp32", "bf16"] | None = field(default=None, kw_only=True)
+    """How LoRA keeps the frozen weights. bf16 takes half the memory. null: fp32."""
 
     data: str | None = None
-    """A text file, JSON Lines (.jsonl) or a folder of either, compressed or not. In a folder,
-    files or folders called train, val and test are those splits. null: Python's help texts."""
+    """A file or folder: plain text, JSON Lines, JSON, CSV or Parquet, or tokens in .bin or .npy.
+    In a folder, files or folders called train, val and test are those splits. null: Python's help
+    texts."""
+    mixture: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    """In place of task.data, several corpora with their weights: '{wiki/: 3, code.jsonl: 1}'. A
+    corpus may have its own name, val_data and fields: '{code/: {weight: 1, text_field: body}}'."""
     val_data: str | None = None
     """A file or folder to validate on. null: the data's val split, or else its end."""
     val_fraction: BelowOne = 0.1
@@ -46,12 +83,23 @@ class Settings(TaskSettings):
     """The most that is held out, however large the data."""
     encoding: str | None = field(default=None, kw_only=True)
     """The files' encoding, such as cp1252 or shift_jis. null: UTF-8, UTF-16 or UTF-32."""
+    records: Literal["auto", "text", "pairs", "chats"] = field(default="auto", kw_only=True)
+    """What a record holds. auto: by the fields that you name, or else by the first record's."""
     text_field: str = "text"
-    """The field of a JSON line that holds a document."""
+    """The field of a record that holds a document."""
     prompt_field: str = "prompt"
-    """The field of a JSON line that holds a prompt, which does not count toward the loss."""
+    """The field that holds a prompt, which does not count toward the loss. Several, as in
+    instruction,input, are joined by a blank line."""
     completion_field: str = "completion"
     """The field that holds what follows the prompt."""
+    messages_field: str = field(default="messages", kw_only=True)
+    """The field that holds a chat's turns. ShareGPT's `conversations` is found too."""
+    pairs_as_chats: bool = field(default=False, kw_only=True)
+    """Make each pair a user's turn and an assistant's turn, in the chat template."""
+    bin_dtype: Literal["uint16", "uint32"] | None = field(default=None, kw_only=True)
+    """The type of the ids in a .bin file. null: uint16, unless the tokenizer needs more."""
+    reading_rules: Annotated[int, Bounds(1, 2, "1 or 2")] = field(default=2, kw_only=True)
+    """The version of the rules that turn files into tokens. A run keeps the one it began with."""
     data_dir: str = "data"
     """Where the tokenised data is kept."""
 
@@ -59,6 +107,19 @@ class Settings(TaskSettings):
     """What the text generated after each evaluation starts from. null: the validation data."""
     sample_length: Index = 120
     """Its length in tokens. 0: none."""
+
+    def follow_flags(self, given: Collection[str]) -> None:
+        kinds = [kind for kind, names in FIELD_SETTINGS.items() if set(names) & set(given)]
+        if len(kinds) == 1 and "records" not in given and self.reading_rules > 1:
+            self.records = kinds[0]  # type: ignore[assignment]
+        # Either one replaces the other, as --steps does --epochs.
+        if self.mixture and "mixture" in given and "data" not in given:
+            self.data = None
+        if self.data and "data" in given and "mixture" not in given:
+            self.mixture = {}
+
+    def unneeded_methods(self) -> tuple[str, ...]:
+        return () if self.mixture else ("validation_splits",)
 
     def check(self) -> None:
         if self.model == "gpt" and self.pretrained:
@@ -71,12 +132,78 @@ class Settings(TaskSettings):
         check_encoding("task.encoding", self.encoding)
         self.data = self.data and _locate("task.data", self.data)
         self.val_data = self.val_data and _locate("task.val_data", self.val_data)
+        if self.mixture:
+            self._check_mixture()
         if self.model != "gpt":
             self.model = _locate_if_local("task.model", self.model)
             if os.path.exists(f"{self.model}/checkpoints"):
                 raise UsageError(f"{self.model} is a run. Give it as --init_from, with its model.")
         if self.tokenizer and self.tokenizer not in ("bytes", "characters"):
             self.tokenizer = _locate_if_local("task.tokenizer", self.tokenizer)
+
+    def check_lora(self) -> None:
+        """Apart from `check`, because the rank may come later, with the weights of --init_from."""
+        if self.lora_rank is None:
+            for name in ("lora_alpha", "lora_dropout", "lora_targets", "base_dtype"):
+                if getattr(self, name):
+                    raise UsageError(f"task.{name} is for LoRA, which needs --task.lora_rank.")
+        elif self.model == "gpt" or self.pretrained is False:
+            raise UsageError(
+                "LoRA adapts published weights, so name a pretrained Hugging Face model in "
+                "--task.model."
+            )
+
+    def _check_mixture(self) -> None:
+        if self.data or self.val_data:
+            raise UsageError(
+                "task.mixture stands in place of task.data and task.val_data, so set those to "
+                "null. A corpus takes its own: '{wiki/: {weight: 3, val_data: held_out.txt}}'."
+            )
+        located = {}
+        for path, entry in self.mixture.items():
+            if isinstance(entry, dict) and entry.get("val_data"):
+                entry = entry | {"val_data": _locate("task.mixture", str(entry["val_data"]))}
+            located[_locate("task.mixture", str(path))] = entry
+        if len(located) < len(self.mixture):
+            raise UsageError("task.mixture names one corpus twice.")
+        self.mixture = located
+        corpora_of_mixture(self)
+
+
+class Ingredient(NamedTuple):
+    """One corpus of a mixture."""
+
+    weight: float
+    settings: Settings
+
+
+def corpora_of_mixture(settings: Settings) -> dict[str, Ingredient]:
+    """By name, and in the order of the names, so that the map's own order means nothing."""
+    corpora = {}
+    for path, entry in settings.mixture.items():
+        options = dict(entry) if isinstance(entry, dict) else {"weight": entry}
+        weight = options.pop("weight", None)
+        if type(weight) not in (int, float) or not 0 < weight < float("inf"):
+            raise UsageError(f"in task.mixture, {path} needs a weight above 0, not {weight!r}.")
+        name = re.sub(r"\W", "_", str(options.pop("name", Path(path).name.partition(".")[0])))
+        if name in corpora:
+            raise UsageError(
+                f"task.mixture has two corpora called {name}. Give one another name, as in "
+                f"'{{{path}: {{weight: {weight}, name: other}}}}'."
+            )
+        for key in options:
+            check_choice(f"key for {path} in task.mixture", key, SETTINGS_OF_A_CORPUS)
+        options = {key: str(value) for key, value in options.items() if value is not None}
+        own = replace(settings, data=path, mixture={}, **options)
+        own.follow_flags(options)
+        check_choice("records in task.mixture", own.records, ["auto", *FIELD_SETTINGS])
+        check_encoding("encoding in task.mixture", own.encoding)
+        corpora[name] = Ingredient(weight, own)
+    return dict(sorted(corpora.items()))
+
+
+def settings_of_each_corpus(settings: Settings) -> list[Settings]:
+    return [corpus.settings for corpus in corpora_of_mixture(settings).values()] or [settings]
 
 
 def _locate(key: str, text: str) -> str:

@@ -1,8 +1,9 @@
 """Predict the next token: with a compact GPT from scratch, or any Hugging Face causal model."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,30 +13,39 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from tasks.base import Export, Recipe, Request, Task, pick_split, pick_split_to_score
+from tasks.language_model import hub, lora
 from tasks.language_model.audit import audit_texts
-from tasks.language_model.corpus import Corpus, find_alphabet
+from tasks.language_model.chats import read_template
+from tasks.language_model.corpus import AnyCorpus, find_alphabet
+from tasks.language_model.data import Split, locate, mix_corpora, open_corpora, parts_of
 from tasks.language_model.datasets import (
     IGNORED,
+    Chats,
     Pairs,
     Sample,
     SlidingWindows,
-    Windows,
     make_splits,
     whole,
 )
+from tasks.language_model.encoding import Encoder
 from tasks.language_model.generation import generate
 from tasks.language_model.huggingface import (
     LogitsOnly,
     load_configuration,
     load_model,
-    save_to_folder,
+    position_limit,
 )
+from tasks.language_model.mixture import Mixture
 from tasks.language_model.network import GPT
-from tasks.language_model.settings import Settings
-from tasks.language_model.sources import find_files, read_passages
+from tasks.language_model.packing import WIDEST_ROW, keeps_records_apart, pack
+from tasks.language_model.report import report_corpus, report_fields, report_padding
+from tasks.language_model.settings import Settings, corpora_of_mixture, settings_of_each_corpus
+from tasks.language_model.sources import find_files
 from tasks.language_model.tokenizer import Bytes, Characters, HuggingFace, Tokenizer
 from utils.data import Shuffled
 from utils.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 
 class LanguageModel(Task):
@@ -43,23 +53,34 @@ class LanguageModel(Task):
     settings: Settings
 
     def __init__(self, settings: Settings) -> None:
+        settings.check_lora()
+        if settings.chat_template:  # the run keeps its text, as the file may change
+            settings.chat_template = read_template(settings.chat_template)
         self.settings, self.device = settings, torch.device("cpu")
         self.is_gpt, self.is_reopened = settings.model == "gpt", False
         self.configuration: Any = None if self.is_gpt else load_configuration(settings)
         self.tokenizer_name = settings.tokenizer or ("bytes" if self.is_gpt else settings.model)
         self.tokenizer = self.choose_tokenizer()
         self.sample_prompt = self.encode_prompt(settings.sample_prompt or "")
+        self.records: list[Pairs] = []
+        """The training data's pairs and chats, once it has been read."""
+        self.widest_row: int | None = None
+        """None without packing."""
 
     def choose_tokenizer(self) -> Tokenizer:
         settings, name = self.settings, self.tokenizer_name
         if name not in ("bytes", "characters"):
-            return HuggingFace(name, settings.data_dir)
+            return HuggingFace(name, settings.data_dir, settings.chat_template)
         if self.is_pretrained:
             raise UsageError(f"{settings.model} was trained with its own tokenizer, not {name}.")
         if name == "bytes":
             return Bytes()
         if settings.alphabet is None:  # the run keeps it, as its weights mean nothing without
-            alphabets = [find_alphabet(files, settings) for files in find_files(settings).values()]
+            alphabets = [
+                find_alphabet(files, own)
+                for own in settings_of_each_corpus(settings)
+                for files in find_files(own).values()
+            ]
             settings.alphabet = "".join(sorted(set("".join(alphabets))))
         return Characters(settings.alphabet)
 
@@ -68,21 +89,36 @@ class LanguageModel(Task):
         return not self.is_gpt and self.settings.pretrained is not False
 
     @cached_property
-    def corpora(self) -> dict[str, Corpus]:
-        files = find_files(self.settings)
-        return {split: Corpus(files[split], self.settings, self.tokenizer) for split in files}
+    def corpora(self) -> dict[str, AnyCorpus]:
+        return open_corpora(self.settings, self.tokenizer)
 
     @cached_property
-    def splits(self) -> dict[str, Windows | Pairs]:
-        return make_splits(self.corpora, self.settings)
+    def splits(self) -> Mapping[str, Split]:
+        splits: Mapping[str, Split]
+        if self.settings.mixture:
+            splits = mix_corpora(self.settings, self.tokenizer, report=not self.is_reopened)
+        else:
+            splits = own = make_splits(self.corpora, self.settings)
+            if not self.is_reopened:
+                report_corpus(self.corpora, own, self.settings, self.tokenizer)
+        self.records = [part for part in parts_of(splits["train"]) if isinstance(part, Pairs)]
+        return splits
 
     def setup(self, device: torch.device) -> None:
         self.device = device
 
     def build_model(self) -> nn.Module:
-        if not self.is_gpt:
+        if self.is_gpt:
+            model = self.build_gpt()
+        else:
             with_weights = self.is_pretrained and not (self.is_reopened or self.is_restoring)
-            return load_model(self.settings, self.configuration, self.tokenizer.size, with_weights)
+            model = load_model(self.settings, self.configuration, self.tokenizer.size, with_weights)
+        if self.records and not self.is_reopened:
+            self.widest_row = self.choose_widest_row(model)
+            report_padding(self.records, self.widest_row)
+        return model
+
+    def build_gpt(self) -> nn.Module:
         try:
             model = GPT(self.tokenizer.size, **self.settings.model_args)
         except (TypeError, ValueError, ZeroDivisionError) as error:
@@ -92,7 +128,26 @@ class LanguageModel(Task):
         model.activation_checkpointing = self.settings.activation_checkpointing
         return model
 
+    def choose_widest_row(self, model: Any) -> int | None:
+        if not self.settings.packing:
+            return None
+        embedding = model.embedding if self.is_gpt else model.get_input_embeddings()
+        if not keeps_records_apart(model, embedding, partial(self.logits, model)):
+            log.warning("This model cannot keep records in one row apart, so they are padded.")
+            return None
+        widest = max(WIDEST_ROW, self.settings.context_length)
+        return widest if self.is_gpt else min(widest, position_limit(self.configuration) or widest)
+
+    def adapt_weights(
+        self, model: nn.Module, weights: dict[str, Tensor], file: Path
+    ) -> dict[str, Tensor]:
+        if self.settings.lora_rank:
+            lora.check_adapters_fit(model, weights, file)
+        return weights
+
     def recipe(self, model: nn.Module, optimizer: str) -> Recipe:
+        if self.settings.lora_rank:
+            return Recipe(lr={"adamw": 2e-4, "sgd": 1e-2}[optimizer], untrained_parts=[])
         if self.is_pretrained:
             return Recipe(lr={"adamw": 5e-5, "sgd": 1e-3}[optimizer], untrained_parts=[])
         lr = 6e-4
@@ -100,33 +155,30 @@ class LanguageModel(Task):
             lr = round(3e-3 * math.sqrt(128 / model.embedding.embedding_dim), 5)
         return Recipe(lr={"adamw": lr, "sgd": 0.1}[optimizer], muon_factor=2)
 
-    def build_dataset(self, split: str) -> Windows | Pairs:
+    def build_dataset(self, split: str) -> Split:
         return pick_split(self.splits, split)
+
+    def validation_splits(self) -> list[str]:
+        return ["val", *(f"val_{name}" for name in corpora_of_mixture(self.settings))]
 
     @classmethod
     def audit(cls, settings: Any) -> Iterator[Exception | str]:
-        return audit_texts(settings)
+        for own in settings_of_each_corpus(settings):
+            yield from audit_texts(own)
+        task = cls(settings)
+        task.build_dataset("train")  # which gives the data report
+        if task.records:
+            task.build_model()  # which adds the share of real tokens
 
-    def fingerprint(self, dataset: Windows | Pairs) -> str:
-        return f"{dataset.describe()} in a context of {dataset.context}, {dataset.corpus.digest}"
+    def fingerprint(self, dataset: Split) -> str:
+        digests = ", ".join(part.corpus.digest for part in parts_of(dataset))
+        return f"{dataset.describe()} in a context of {parts_of(dataset)[0].context}, {digests}"
 
-    def locate_samples(self, dataset: Windows | Pairs, indices: list[int]) -> list[str]:
-        if isinstance(dataset, Pairs):
-            origins = [self.origins_of_pairs[dataset.span[index]] for index in indices]
-            return [f"{file}, line {line}" for file, line in origins]
-        starts = [self.tokenizer.decode(dataset[index][0][:40].tolist()) for index in indices]
-        return [f"the text that begins with {start!r}" for start in starts]
+    def locate_samples(self, dataset: Split, indices: list[int]) -> list[str]:
+        return locate(dataset, indices, self.settings, self.tokenizer)
 
-    @cached_property
-    def origins_of_pairs(self) -> list[Any]:
-        """The cache of tokens does not know them, so the training files are read again."""
-        files = self.corpora["train"].files
-        return [passage.origin for passage in read_passages(files, self.settings, "Looking into")]
-
-    def epoch_indices(
-        self, dataset: Windows | Pairs, generator: torch.Generator
-    ) -> Tensor | Shuffled:
-        if isinstance(dataset, SlidingWindows):
+    def epoch_indices(self, dataset: Split, generator: torch.Generator) -> Tensor | Shuffled:
+        if isinstance(dataset, SlidingWindows | Mixture):
             return dataset.draw_epoch(generator)
         return torch.randperm(len(dataset), generator=generator)
 
@@ -145,9 +197,18 @@ class LanguageModel(Task):
         length = self.settings.context_length
         return torch.zeros(1, length, dtype=torch.long) if self.is_gpt else None
 
+    def logits(self, model: nn.Module, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
+        if self.is_gpt:
+            return model(inputs) if positions is None else model(inputs, positions)
+        options = {} if positions is None else {"position_ids": positions}
+        return model(inputs, use_cache=False, **options).logits
+
     def loss(self, model: nn.Module, batch: Sample, step: int) -> tuple[Tensor, dict[str, Tensor]]:
         inputs, targets = batch
-        logits = model(inputs) if self.is_gpt else model(inputs, use_cache=False).logits
+        positions = None
+        if self.widest_row:
+            inputs, targets, positions = pack(inputs, targets, self.widest_row)
+        logits = self.logits(model, inputs, positions)
         losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
         return losses.sum(), {}
 
@@ -165,45 +226,74 @@ class LanguageModel(Task):
     def directions(self) -> dict[str, str]:
         return {"loss": "min", "perplexity": "min"}
 
-    def encode_prompt(self, text: str) -> list[int]:
-        return [*self.tokenizer.start, *self.tokenizer.encode([text])[0].tolist()]
+    def state_dict(self) -> dict[str, Any]:
+        return {"widest_row": self.widest_row} if self.widest_row else {}
 
-    def complete(self, model: nn.Module, prompt: list[int], length: int, temperature: float) -> str:
+    def encode_prompt(self, text: str) -> list[int]:
+        ids = self.tokenizer.encode([text])[0]
+        return Encoder(self.tokenizer, self.settings.reading_rules).with_start(ids).tolist()
+
+    def complete(
+        self,
+        model: nn.Module,
+        prompt: list[int],
+        length: int,
+        temperature: float,
+        is_chat: bool = False,
+    ) -> str:
         """What the model writes after the prompt."""
         end, context = self.tokenizer.end, self.settings.context_length
         tokens = torch.tensor([prompt or [end]], device=self.device)
-        written = generate(model, tokens, length, context, end, temperature)
+        ends = self.tokenizer.ends if is_chat else [end]
+        written = generate(model, tokens, length, context, ends, temperature)
+        if is_chat:
+            return self.tokenizer.decode(written).strip()
         # Decoded together, as some tokenizers drop a space at the start.
         prompt = [token for token in prompt if token != end]
         return self.tokenizer.decode(prompt + written)[len(self.tokenizer.decode(prompt)) :]
 
     def preview(self, model: nn.Module) -> dict[str, str]:
-        if not self.settings.sample_length:
+        settings = self.settings
+        if not settings.sample_length:
             return {}
-        prompt = self.sample_prompt
-        if self.settings.sample_prompt is None:
-            inputs, targets = self.splits["val"][0]
-            is_pair = isinstance(self.splits["val"], Pairs)
-            prompt = inputs[: int((targets == IGNORED).sum()) + 1 if is_pair else 16].tolist()
+        val = parts_of(self.splits["val"])[0]
+        is_chat = isinstance(val, Chats)
+        if settings.sample_prompt is None:
+            inputs, targets = val[0]
+            first_trained = int((targets != IGNORED).nonzero()[0])
+            prompt = inputs[: first_trained + 1 if isinstance(val, Pairs) else 16].tolist()
+        elif is_chat:
+            prompt = self.tokenizer.chat.encode_question(settings.sample_prompt)
+        else:
+            prompt = self.sample_prompt
         start = self.tokenizer.decode([token for token in prompt if token != self.tokenizer.end])
-        return {"sample": start + self.complete(model, prompt, self.settings.sample_length, 0.8)}
+        return {
+            "sample": start + self.complete(model, prompt, settings.sample_length, 0.8, is_chat)
+        }
 
     # ---- After training ----
 
     def reopen(self, state: dict[str, Any]) -> None:
         self.is_reopened = True
+        self.widest_row = state.get("widest_row") if self.settings.packing else None
 
-    def build_other_dataset(self) -> Windows | Pairs:
-        return whole(pick_split_to_score(self.corpora), self.settings)
+    def build_other_dataset(self) -> Split:
+        corpus = pick_split_to_score(self.corpora)
+        report_fields("scored", corpus)
+        return whole(corpus, self.settings)
 
     def predict(self, model: nn.Module, request: Request) -> Iterator[dict[str, Any] | Exception]:
+        encode = self.tokenizer.chat.encode_question if request.chat else self.encode_prompt
         for text in request.inputs:
             try:
-                prompt = self.encode_prompt(text)
+                text.encode()  # a shell can pass bytes that are no text
+                prompt = encode(text)
             except (UsageError, UnicodeError) as error:
                 yield UsageError(f"the prompt {text!r:.40}: {error}")
             else:
-                completion = self.complete(model, prompt, request.length, request.temperature)
+                completion = self.complete(
+                    model, prompt, request.length, request.temperature, request.chat
+                )
                 yield {"prompt": text, "completion": completion}
 
     def describe_export(self, model: nn.Module) -> Export:
@@ -226,4 +316,12 @@ class LanguageModel(Task):
                 "--format hub needs a model and a tokenizer that transformers knows, not "
                 f"{self.settings.model} on {self.tokenizer_name}. Use pt2 or onnx."
             )
-        return save_to_folder(model, self.tokenizer.inner, folder)
+        if self.settings.lora_rank:
+            model = hub.as_peft_model(model, self.settings, self.configuration).merge_and_unload()
+        return hub.save_model(model, self.tokenizer, self.settings, folder)
+
+    def save_adapter(self, model: nn.Module, folder: Path) -> nn.Module:
+        if not self.settings.lora_rank or not isinstance(self.tokenizer, HuggingFace):
+            return super().save_adapter(model, folder)
+        adapted = hub.as_peft_model(model, self.settings, self.configuration)
+        return hub.save_adapter(adapted, self.tokenizer, folder)

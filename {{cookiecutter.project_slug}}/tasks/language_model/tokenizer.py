@@ -1,11 +1,15 @@
 """Text to token ids and back: bytes, characters, or a Hugging Face tokenizer."""
 
+import contextlib
+import itertools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
+from tasks.language_model.chats import ChatTemplate
 from tasks.language_model.huggingface import load_tokenizer
 from utils.caching import short_hash
 from utils.errors import UsageError
@@ -20,6 +24,9 @@ class Tokenizer(ABC):
     """What a document or a prompt begins with."""
     identity: str
     """Differs when the ids would."""
+    line_break: tuple[int, ...] = ()
+    """Its id, where it may follow an end token that a text brings along."""
+    has_chat_template = False
 
     @abstractmethod
     def encode(self, texts: list[str]) -> list[np.ndarray]:
@@ -27,6 +34,31 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
+
+    def encode_pairs(
+        self, prompts: list[str], completions: list[str]
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each prompt's ids, and those that continue it with its completion."""
+        return list(zip(self.encode(prompts), self.encode(completions), strict=True))
+
+    def show(self, ids: Sequence[int]) -> str:
+        """Like `decode`, but with the special tokens."""
+        ends = [place for place, token in enumerate(ids) if token == self.end]
+        stretches = itertools.pairwise([-1, *ends, len(ids)])
+        return "<end>".join(self.decode(ids[before + 1 : after]) for before, after in stretches)
+
+    @property
+    def chat(self) -> ChatTemplate:
+        raise UsageError(
+            "chats need a chat template, and the tokenizers bytes and characters have none. Name a "
+            "chat model in --task.model, such as HuggingFaceTB/SmolLM2-135M-Instruct; or, to "
+            "train from scratch, name it in --task.tokenizer."
+        )
+
+    @property
+    def ends(self) -> list[int]:
+        """The ids at which the model stops writing."""
+        return [self.end]
 
 
 class Bytes(Tokenizer):
@@ -66,13 +98,19 @@ def _code_points(text: str) -> np.ndarray:
 
 
 class HuggingFace(Tokenizer):
-    def __init__(self, name: str, data_dir: str | None = None) -> None:
+    def __init__(
+        self, name: str, data_dir: str | None = None, chat_template: str | None = None
+    ) -> None:
         self.inner = inner = load_tokenizer(name, data_dir)
+        self.owner_of_template = "task.chat_template" if chat_template else name
+        inner.chat_template = chat_template or inner.chat_template
+        self.has_chat_template = bool(inner.chat_template)
         self.end = inner.sep_token_id if inner.eos_token_id is None else inner.eos_token_id
         if self.end is None:
             raise UsageError(f"the tokenizer {name} has no token for the end of a text.")
         if inner("a")["input_ids"][:1] == [inner.bos_token_id]:
             self.start = (inner.bos_token_id,)
+        self.line_break = tuple(self.encode(["\n"])[0][-1:].tolist())
         vocabulary = inner.get_vocab()
         self.size = max(vocabulary.values()) + 1
         backend = getattr(inner, "backend_tokenizer", None)
@@ -87,3 +125,40 @@ class HuggingFace(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode(ids, skip_special_tokens=True)
+
+    def show(self, ids: Sequence[int]) -> str:
+        return self.inner.decode(ids, clean_up_tokenization_spaces=False)
+
+    def encode_pairs(
+        self, prompts: list[str], completions: list[str]
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """A prompt has the ids that it has alone, as that is how the model will be given it.
+
+        A completion alone would get a space before it from SentencePiece, so it is cut from both.
+        """
+        wholes = self.encode([a + b for a, b in zip(prompts, completions, strict=True)])
+        encoded = zip(self.encode(prompts), completions, wholes, strict=True)
+        return [self._split(prompt, completion, whole) for prompt, completion, whole in encoded]
+
+    def _split(
+        self, prompt: np.ndarray, completion: str, whole: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        length = min(len(prompt), len(whole))
+        shared = int(np.cumprod(prompt[:length] == whole[:length]).sum())
+        if shared < len(prompt):  # a token spans the join, so the completion needs other ids
+            for lead in ("", "\n"):
+                with_lead, lead_alone = self.encode([lead + completion, lead])
+                ids = with_lead[len(lead_alone) :]
+                if self.show([*prompt.tolist(), *ids.tolist()]) == self.show(whole.tolist()):
+                    return prompt, ids
+        return whole[:shared], whole[shared:]
+
+    @cached_property
+    def chat(self) -> ChatTemplate:
+        return ChatTemplate(self.inner, self.owner_of_template)
+
+    @property
+    def ends(self) -> list[int]:
+        with contextlib.suppress(UsageError):  # only chats need a template that works
+            return list(dict.fromkeys([self.end, self.chat.end_of_turn]))
+        return [self.end]

@@ -1,0 +1,72 @@
+"""From the settings to the splits: of one corpus, or of a mixture."""
+
+import functools
+import logging
+
+from tasks.language_model.corpus import AnyCorpus, open_corpus
+from tasks.language_model.datasets import Pairs, Windows, make_splits
+from tasks.language_model.mixture import HeldOutMixture, Mixture, samples_in_a_pass
+from tasks.language_model.passages import read_passages
+from tasks.language_model.report import report_corpus
+from tasks.language_model.settings import Settings, corpora_of_mixture
+from tasks.language_model.sources import find_files
+from tasks.language_model.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+Split = Windows | Pairs | Mixture
+
+
+def open_corpora(settings: Settings, tokenizer: Tokenizer) -> dict[str, AnyCorpus]:
+    files = find_files(settings)
+    return {split: open_corpus(files[split], settings, tokenizer) for split in files}
+
+
+def mix_corpora(settings: Settings, tokenizer: Tokenizer, report: bool) -> dict[str, Split]:
+    """`train` and `val` go by the weights. `val_NAME` is all that one corpus holds out."""
+    weights, by_corpus = {}, {}
+    for name, (weight, own_settings) in corpora_of_mixture(settings).items():
+        log.info("Corpus %s, of weight %g:", name, weight)
+        corpora = open_corpora(own_settings, tokenizer)
+        weights[name], by_corpus[name] = weight, make_splits(corpora, own_settings)
+        if report:
+            report_corpus(corpora, by_corpus[name], own_settings, tokenizer)
+
+    def parts(split: str) -> dict[str, Windows | Pairs]:
+        return {name: own[split] for name, own in by_corpus.items()}
+
+    train = Mixture(parts("train"), weights)
+    for name, count in train.samples_in_an_epoch().items():
+        passes = count / samples_in_a_pass(train.parts[name])
+        log.info("An epoch has %s samples of %s: %.3g pass(es).", f"{count:,}", name, passes)
+    splits: dict[str, Split] = {"train": train, "val": HeldOutMixture(parts("val"), weights)}
+    splits |= {f"val_{name}": part for name, part in parts("val").items()}
+    if all("test" in own for own in by_corpus.values()):
+        splits["test"] = HeldOutMixture(parts("test"), weights)
+    return splits
+
+
+def parts_of(split: Split) -> list[Windows | Pairs]:
+    return list(split.parts.values()) if isinstance(split, Mixture) else [split]
+
+
+def locate(split: Split, indices: list[int], settings: Settings, tokenizer: Tokenizer) -> list[str]:
+    """Where these training samples come from. The cache does not know, so files are read again."""
+    corpora = corpora_of_mixture(settings)
+
+    @functools.cache
+    def origins(name: str) -> list[str]:
+        own = corpora[name].settings if name else settings
+        passages = read_passages(find_files(own)["train"], own, "Looking into")
+        return [passage.origin for passage in passages]
+
+    found = []
+    for index in indices:
+        name, own_index = split.locate(index) if isinstance(split, Mixture) else ("", index)
+        part = split.parts[name] if isinstance(split, Mixture) else split
+        if isinstance(part, Pairs):
+            found.append(origins(name)[part.span[own_index]])
+        else:
+            start = tokenizer.decode(part[own_index][0][:40].tolist())
+            found.append(f"the text that begins with {start!r}")
+    return found

@@ -1,0 +1,152 @@
+"""Choose the fields that a corpus is read from, and take their text out of each record."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tasks.language_model.records import holds_records, read_records
+from tasks.language_model.settings import FIELD_SETTINGS, Settings
+from utils.errors import UsageError
+
+ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **{"human": "user", "gpt": "assistant"},  # ShareGPT's
+}
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Fields:
+    kind: str
+    """`text`, `pairs` or `chats`."""
+    text: tuple[str, ...] = ()
+    """Those of a document or a completion. Plain text has none."""
+    prompt: tuple[str, ...] = ()
+    messages: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [self.messages] if self.messages else [*self.prompt, *self.text]
+
+
+def choose_fields(files: list[Path], settings: Settings) -> Fields:
+    """The settings decide, as far as they speak. The first record of all files does the rest."""
+    asked = _kinds_asked_for(settings)
+    if not holds_records(files[0], settings):
+        if asked and settings.records != "text":
+            flags = " and ".join(f"--task.{name}" for name in FIELD_SETTINGS[asked[0]])
+            raise UsageError(
+                f"{files[0]} is plain text, and has no fields for {flags}. Records are read from "
+                "files that end in .jsonl, .json, .csv, .tsv or .parquet."
+            )
+        return Fields("text")
+    record = _first_record(files, settings)
+    candidates = [_fields_of(kind, record, settings) for kind in asked or FIELD_SETTINGS]
+    for fields in candidates:
+        if all(name in record for name in fields.names):
+            return fields
+    return candidates[0] if asked else _fields_of("text", record, settings)  # its reading will fail
+
+
+def _kinds_asked_for(settings: Settings) -> list[str]:
+    if settings.reading_rules == 1:
+        return []
+    if settings.records != "auto":
+        return [settings.records]
+    renamed = [
+        kind
+        for kind, names in FIELD_SETTINGS.items()
+        if any(getattr(settings, name) != getattr(Settings, name) for name in names)
+    ]
+    if len(renamed) > 1:
+        raise UsageError(
+            f"the settings name fields both for {renamed[0]} and for {renamed[1]}. Choose one "
+            "with --task.records."
+        )
+    return renamed
+
+
+def _first_record(files: list[Path], settings: Settings) -> Record:
+    """Errors wait for the real reading, which can report all of them."""
+    for file in files:
+        with contextlib.suppress(UsageError):
+            for _, record in read_records(file, settings.encoding, lambda error: None):
+                return record
+    return {}
+
+
+def _fields_of(kind: str, record: Record, settings: Settings) -> Fields:
+    def split(names: str) -> tuple[str, ...]:
+        if names in record or settings.reading_rules == 1:
+            return (names,)
+        return tuple(name.strip() for name in names.split(","))
+
+    if kind == "text":
+        return Fields(kind, split(settings.text_field))
+    if kind == "pairs":
+        return Fields(kind, split(settings.completion_field), split(settings.prompt_field))
+    name = settings.messages_field
+    is_sharegpt = name == "messages" and name not in record and "conversations" in record
+    return Fields(kind, messages="conversations" if is_sharegpt else name)
+
+
+def text_of(record: Record, names: tuple[str, ...], origin: str) -> str:
+    """Several fields are joined by a blank line. Some of those may be empty or null."""
+    values = [_value_of(record, name, origin) for name in names]
+    if len(names) > 1:
+        values = ["" if value is None else value for value in values]
+    texts = [_checked(value, name, origin) for name, value in zip(names, values, strict=True)]
+    return "\n\n".join(text for text in texts if text)
+
+
+def messages_of(record: Record, name: str, origin: str) -> list[Record]:
+    """Each with a `role` and a `content`, as chat templates take them."""
+    turns = _value_of(record, name, origin)
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise UsageError(
+            f"{origin}: {name!r} must be a list of turns, each with a role and a content, not "
+            f"{turns!r:.60}."
+        )
+    return [_message_of(turn, f"{origin}, turn {number}") for number, turn in enumerate(turns, 1)]
+
+
+def _message_of(turn: Record, origin: str) -> Record:
+    # Parquet gives each turn the keys of all, with null for those that it lacks.
+    message = {key: value for key, value in turn.items() if value is not None}
+    role = message.pop("role", None) or message.pop("from", None)
+    if not isinstance(role, str) or role not in ROLES:
+        raise UsageError(f"{origin}: the role {role!r} is none of {', '.join(ROLES)}.")
+    content = message.get("content", message.get("value"))
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        content = "".join(part["text"] for part in content)
+    return message | {"role": ROLES[role], "content": _checked(content, "content", origin)}
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def _value_of(record: Record, name: str, origin: str) -> Any:
+    if name not in record:
+        raise UsageError(
+            f"{origin}: no field {name!r} among {list(record)}. Name yours in --task.text_field, "
+            "in --task.prompt_field and --task.completion_field, or in --task.messages_field."
+        )
+    return record[name]
+
+
+def _checked(text: object, name: str, origin: str) -> str:
+    if not isinstance(text, str):
+        advice = f" For a chat, use --task.messages_field {name}." if isinstance(text, list) else ""
+        advice = "" if name == "content" else advice
+        raise UsageError(f"{origin}: {name!r} must be text, not {text!r:.60}.{advice}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        raise UsageError(f"{origin}: {half} is only half of a character.") from error
+    return text

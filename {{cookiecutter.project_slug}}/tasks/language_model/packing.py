@@ -1,0 +1,125 @@
+"""Let short records share rows, so that a micro-batch has hardly any padding.
+
+It happens inside the micro-batch, so a sample is still one record, and the loss is the same.
+Positions start again with each record, which is how the model knows to keep them apart.
+"""
+
+import contextlib
+import heapq
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tasks.language_model.datasets import IGNORED
+from utils.modules import eval_mode
+
+ENOUGH_REAL_TOKENS = 0.95  # wider rows would waste more on attention than they save
+WIDEST_ROW = 2048  # unless the context is longer
+
+
+class Packed(NamedTuple):
+    inputs: Tensor
+    targets: Tensor
+    positions: Tensor | None
+    """None if each record has its own row."""
+
+
+def plan_rows(lengths: list[int], widest: int) -> list[list[int]]:
+    """The records of each row: in as many rows as leave enough real tokens."""
+    best = [[index] for index in range(len(lengths))]
+    # No row is shorter than the longest record, so more rows than these cannot be full enough.
+    most_rows = int(sum(lengths) / max(lengths) / ENOUGH_REAL_TOKENS)
+    for count in range(min(most_rows + 1, len(lengths)), 0, -1):
+        if real_share(best, lengths) >= ENOUGH_REAL_TOKENS:
+            break
+        rows = _spread(lengths, count)
+        if _width(rows, lengths) > widest:
+            break
+        if real_share(rows, lengths) > real_share(best, lengths):
+            best = rows
+    return best
+
+
+def real_share(rows: list[list[int]], lengths: list[int]) -> float:
+    return sum(lengths) / (len(rows) * _width(rows, lengths))
+
+
+def _width(rows: list[list[int]], lengths: list[int]) -> int:
+    return max(sum(lengths[index] for index in row) for row in rows)
+
+
+def _spread(lengths: list[int], count: int) -> list[list[int]]:
+    """The longest record first, and each into the row that is shortest so far."""
+    rows: list[list[int]] = [[] for _ in range(count)]
+    shortest = [(0, number) for number in range(count)]
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        width, number = heapq.heappop(shortest)
+        rows[number].append(index)
+        heapq.heappush(shortest, (width + lengths[index], number))
+    return rows
+
+
+def pack(inputs: Tensor, targets: Tensor, widest: int) -> Packed:
+    """From a padded batch. A record ends with its last target."""
+    time = inputs.shape[1]
+    steps = torch.arange(1, time + 1, device=targets.device)
+    lengths = ((targets != IGNORED) * steps).amax(dim=1).clamp(min=1).tolist()
+    rows = plan_rows(lengths, widest)
+    if len(rows) == len(lengths):
+        return Packed(inputs, targets, None)
+
+    # For each place in the new rows: where its token comes from, and its position.
+    shape = (len(rows), _width(rows, lengths))
+    sources, positions = torch.full(shape, -1), torch.zeros(shape, dtype=torch.long)
+    for number, row in enumerate(rows):
+        own_positions = torch.cat([torch.arange(lengths[index]) for index in row])
+        records = torch.tensor(row).repeat_interleave(torch.tensor([lengths[i] for i in row]))
+        sources[number, : len(records)] = records * time + own_positions
+        positions[number, : len(records)] = own_positions
+    sources, positions = sources.to(inputs.device), positions.to(inputs.device)
+    return Packed(
+        inputs.take(sources), targets.take(sources).masked_fill(sources < 0, IGNORED), positions
+    )
+
+
+def keeps_records_apart(
+    model: nn.Module, embedding: nn.Embedding, forward: Callable[[Tensor, Tensor], Tensor]
+) -> bool:
+    """Try one record twice in a row: the second must give the same, and not see the first.
+
+    Recurrent and convolutional layers pass over the boundary, and so do some attention masks.
+    """
+    embedded = []
+
+    def watch(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    positions = torch.tensor([[0, 1, 0, 1]] * 2)
+    tokens = (positions + 5) % len(embedding.weight)
+    hook = embedding.register_forward_hook(watch)
+    with hook, eval_mode(model), _without_zeros(model), torch.enable_grad():
+        try:
+            first, second = forward(tokens, positions).float().chunk(2, dim=1)
+            (gradient,) = torch.autograd.grad(second.square().sum(), embedded[0])
+        except Exception:  # such as a model that takes no positions
+            return False
+    rounding = 0.05 if embedding.weight.element_size() < 4 else 1e-4
+    is_the_same = (first - second).norm() <= rounding * first.norm()
+    return bool(is_the_same and not gradient[:, :2].any())
+
+
+@contextlib.contextmanager
+def _without_zeros(model: nn.Module) -> Iterator[None]:
+    """A layer that starts at zero would hide what passes through it later."""
+    zeros = [p.data for p in model.parameters() if p.requires_grad and not p.any()]
+    generator = torch.Generator().manual_seed(0)
+    for weight in zeros:
+        weight.normal_(std=0.02, generator=generator)
+    try:
+        yield
+    finally:
+        for weight in zeros:
+            weight.zero_()

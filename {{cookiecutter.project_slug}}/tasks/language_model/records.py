@@ -1,0 +1,106 @@
+"""Read the records of JSON Lines, a JSON array, CSV or Parquet, as a stream."""
+
+import csv
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tasks.language_model.settings import Settings
+from utils.errors import UsageError, import_optional
+from utils.textfiles import COMPRESSED, LONGEST_LINE, parse_json_lines, read_blocks, split_lines
+
+JSON_LINES = re.compile(rf"\.(jsonl|ndjson|json){COMPRESSED}$", re.IGNORECASE)
+JSON = re.compile(rf"\.json{COMPRESSED}$", re.IGNORECASE)
+CSV = re.compile(rf"\.(csv|tsv){COMPRESSED}$", re.IGNORECASE)
+PARQUET = re.compile(r"\.parquet$", re.IGNORECASE)
+ROWS_AT_ONCE = 256
+
+Records = Iterator[tuple[str, dict[str, Any]]]
+"""Each with its origin, such as `a.jsonl, line 3`."""
+OnError = Callable[[UsageError], None]
+Advance = Callable[[int], object]
+
+
+def holds_records(file: Path, settings: Settings) -> bool:
+    is_csv = CSV.search(file.name) and settings.reading_rules > 1  # else it is plain text
+    return bool(is_csv or JSON_LINES.search(file.name) or PARQUET.search(file.name))
+
+
+def read_records(
+    file: Path, encoding: str | None, on_error: OnError, advance: Advance | None = None
+) -> Records:
+    """A bad record goes to `on_error`. `advance` gets the number of the file's bytes that pass."""
+    if PARQUET.search(file.name):
+        return _read_parquet(file, advance)
+    blocks = read_blocks(file, encoding, advance)
+    if table := CSV.search(file.name):
+        return _read_csv(file, blocks, "\t" if table[1].lower() == "tsv" else ",", on_error)
+    first = next(blocks)
+    blocks = itertools.chain([first], blocks)
+    if JSON.search(file.name) and first.lstrip().startswith("["):
+        return _read_json_array(file, blocks, on_error)
+    lines = parse_json_lines(file, blocks, on_error)
+    return ((f"{file}, line {line}", record) for line, record in lines)
+
+
+def _read_json_array(file: Path, blocks: Iterable[str], on_error: OnError) -> Records:
+    """The parser is fed a line at a time, as it counts no lines itself."""
+    ijson = import_optional("ijson", f"to read {file}")
+    finished = ijson.sendable_list()
+    parser = ijson.items_coro(finished, "item", use_float=True)
+    line, number = 1, 0
+    try:
+        for part in (part for block in blocks for part in re.findall(r".+\n?|\n", block)):
+            parser.send(part.encode())
+            for record in finished:
+                number += 1
+                origin = f"{file}, line {line} (the end of record {number})"
+                if isinstance(record, dict):
+                    yield origin, record
+                else:
+                    on_error(UsageError(f"{origin}: each item of the array must be an object."))
+            finished.clear()
+            line += part.endswith("\n")
+        parser.close()
+    except (ijson.JSONError, UnicodeError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise UsageError(f"{file}, line {line}: not valid JSON ({reason}).") from error
+
+
+def _read_csv(file: Path, blocks: Iterable[str], delimiter: str, on_error: OnError) -> Records:
+    csv.field_size_limit(LONGEST_LINE)
+    lines = (f"{line}\n" for line in split_lines(file, blocks))
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    header: list[str] = []
+    line = 1  # where the next row begins
+    try:
+        for row in reader:
+            origin, line = f"{file}, line {line}", reader.line_num + 1
+            if not header:
+                header = row
+                if len(set(header)) < len(header):
+                    raise UsageError(f"{origin}: two columns have the same name, in {header}.")
+            elif len(row) == len(header):
+                yield origin, dict(zip(header, row, strict=True))
+            elif row:
+                on_error(UsageError(f"{origin}: {len(row)} cell(s) for the columns {header}."))
+    except csv.Error as error:
+        raise UsageError(f"{file}, line {line}: not valid CSV ({error}).") from error
+
+
+def _read_parquet(file: Path, advance: Advance | None) -> Records:
+    parquet = import_optional("pyarrow.parquet", f"to read {file}")
+    row = 0
+    try:
+        with parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
+            bytes_in_a_row = file.stat().st_size / max(1, table.metadata.num_rows)
+            for batch in table.iter_batches(ROWS_AT_ONCE, use_threads=False):
+                for record in batch.to_pylist():
+                    row += 1
+                    yield f"{file}, row {row}", record
+                if advance:
+                    advance(round(len(batch) * bytes_in_a_row))
+    except (OSError, ValueError, NotImplementedError) as error:
+        raise UsageError(f"cannot read {file} as Parquet, from row {row + 1}: {error}") from error

@@ -1,0 +1,64 @@
+"""Keep a frozen base, such as LoRA's, out of checkpoints, and notice when it is another one."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from utils.errors import UsageError
+
+DIGEST_KEY = "frozen_base_digest"
+
+
+@dataclass(frozen=True)
+class FrozenBase:
+    name: str
+    digest: str
+    keys: frozenset[str]
+
+
+def leave_base_out(model: nn.Module, name: str) -> None:
+    """From now on, the model's state dict has a digest in place of what is frozen at this moment.
+
+    `build_model` must then load those weights itself, also for a resume.
+    """
+    digest = hashlib.sha256()
+    for _, parameter in sorted(model.named_parameters()):
+        if not parameter.requires_grad:
+            digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    named = model.named_parameters(remove_duplicate=False)
+    keys = frozenset(key for key, parameter in named if not parameter.requires_grad)
+    vars(model)["frozen_base"] = FrozenBase(name, digest.hexdigest()[:16], keys)
+    model.register_state_dict_post_hook(_replace_base_by_digest)
+    model.register_load_state_dict_pre_hook(_check_digest)
+    model.register_load_state_dict_post_hook(_excuse_base)
+
+
+def frozen_base(model: nn.Module) -> FrozenBase | None:
+    return vars(model).get("frozen_base")
+
+
+def _replace_base_by_digest(model: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    base = model.frozen_base
+    for key, parameter in model.named_parameters(remove_duplicate=False):
+        if key in base.keys:
+            if parameter.requires_grad:
+                raise UsageError(f"{key} trains, but is of the frozen base, which is never saved.")
+            del state[prefix + key]
+    state[prefix + DIGEST_KEY] = torch.tensor(list(bytes.fromhex(base.digest)), dtype=torch.uint8)
+
+
+def _check_digest(model: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    base, saved = model.frozen_base, state.pop(prefix + DIGEST_KEY, None)
+    if saved is not None and (digest := bytes(saved.tolist()).hex()) != base.digest:
+        raise UsageError(
+            f"these weights were trained on another base: its digest was {digest}, and that of "
+            f"{base.name} is {base.digest}. Put the original model back, in the same precision, "
+            "or start a new run."
+        )
+
+
+def _excuse_base(model: Any, result: Any) -> None:
+    result.missing_keys[:] = [k for k in result.missing_keys if k not in model.frozen_base.keys]
