@@ -8,6 +8,8 @@ python benchmarks/language_model.py large_corpus --data tiny_shakespeare.txt
 
 import argparse
 import contextlib
+import json
+import os
 import re
 import statistics
 import sys
@@ -67,37 +69,55 @@ def fine_tuning(project: Path, data: Path, arguments: argparse.Namespace) -> Non
 
 
 def large_corpus(project: Path, data: Path, arguments: argparse.Namespace) -> None:
-    """Both corpora hold out equally much, so that the times differ by the start alone."""
-    large, text = project / "large.txt", data.read_bytes()
-    with large.open("wb") as file:
-        while file.tell() < 10**9:
-            file.write(text)
+    """All corpora hold out equally much, so that the times differ by the start alone."""
     flags = [*SHAPE, "--steps", 5, "--task.max_val_tokens", 2000]
     flags += ["--task.tokenizer", arguments.tokenizer]
-    seconds: dict[Path, list[float]] = {data: [], large: []}
-    for turn in range(4):
-        for corpus, times in seconds.items():
-            run = project / f"runs/{corpus.stem}_{turn}"
-            took, peak = watch(project, run, "--task.data", corpus, *flags)
-            times.append(took)
-            size = corpus.stat().st_size / 1e6
-            print(f"{size:.0f} MB, start {turn + 1}: {took:.1f} s, {peak:.2f} GB", flush=True)
-    small, big = (statistics.median(times[1:]) for times in seconds.values())
-    print(f"later starts, median: {small:.1f} s and {big:.1f} s")
+    for megabytes in (100, 1000):
+        corpus = project / f"{megabytes}.{arguments.format}"
+        write_corpus(corpus, data.read_text(), round(megabytes * 1e6 / data.stat().st_size))
+        for turn in ("first", "second"):
+            run = project / f"runs/{megabytes}_{turn}"
+            took, peak, cores = watch(project, run, "--task.data", corpus, *flags)
+            figures = f"{took:.1f} s, {peak:.2f} GB, {cores:.2f} cores busy"
+            print(f"{megabytes} MB, {turn} start: {figures}", flush=True)
 
 
-def watch(project: Path, run: Path, *flags: object) -> tuple[float, float]:
-    """Seconds, and the peak of private memory in GB: all that is resident but mapped files."""
-    began, peak = time.perf_counter(), 0
+def write_corpus(file: Path, text: str, copies: int) -> None:
+    records = [{"text": text[start : start + 4000]} for start in range(0, len(text), 4000)]
+    if file.suffix == ".parquet":
+        import pyarrow.parquet
+
+        table = pyarrow.Table.from_pylist(records)
+        with pyarrow.parquet.ParquetWriter(file, table.schema) as writer:
+            for _ in range(copies):
+                writer.write_table(table)
+    elif file.suffix == ".json":
+        file.write_text(json.dumps(records * copies, indent=1))
+    else:
+        file.write_text(text * copies)
+
+
+def watch(project: Path, run: Path, *flags: object) -> tuple[float, float, float]:
+    """Seconds, the peak of memory in GB, and the CPU time over the seconds."""
+    began, cpu_before, peak = time.perf_counter(), os.times(), 0
     process = start(project, run, *flags)
     while process.poll() is None:
         with contextlib.suppress(OSError):
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peak = max([peak, *map(int, re.findall(r"RssAnon:\s*(\d+)", status))])
-        time.sleep(0.02)
+            peak = max(peak, private_memory(process.pid))
+        time.sleep(0.1)
     if process.returncode:
         sys.exit(process.returncode)
-    return time.perf_counter() - began, peak * 1024 / 1e9
+    took, cpu = time.perf_counter() - began, os.times()
+    cpu_seconds = sum(cpu[2:4]) - sum(cpu_before[2:4])  # the children's
+    return took, peak / 1e9, cpu_seconds / took
+
+
+def private_memory(process: int) -> int:
+    """The bytes of a process and its workers, without mapped files, and with no page twice."""
+    summary = Path(f"/proc/{process}/smaps_rollup").read_text()
+    own = sum(1024 * int(size) for size in re.findall(r"Pss_(?:Anon|Shmem):\s*(\d+)", summary))
+    workers = Path(f"/proc/{process}/task/{process}/children").read_text().split()
+    return own + sum(private_memory(int(worker)) for worker in workers)
 
 
 def main() -> None:
@@ -107,6 +127,9 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="a text file of about 1 MB")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--tokenizer", default="bytes", help="for large_corpus")
+    parser.add_argument(
+        "--format", default="txt", choices=["txt", "json", "parquet"], help="likewise"
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         project = generate_project(Path(folder), task="language_model")

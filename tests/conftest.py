@@ -20,7 +20,7 @@ from support.processes import start_training  # noqa: E402
 from support.projects import generate, write_dataset  # noqa: E402
 from support.slurm import run_cluster  # noqa: E402
 from support.tasks import OwnTask  # noqa: E402
-from support.texts import prose, write_hf_model  # noqa: E402
+from support.texts import CHAT_TEMPLATE, make_text_task, prose, write_hf_model  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=["too_slow"]
@@ -116,6 +116,17 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="session")
 def hf_model(tmp_path_factory):
     return write_hf_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return write_hf_model(tmp_path_factory.mktemp("chat"), CHAT_TEMPLATE)
+
+
+@pytest.fixture
+def read_text(tmp_path):
+    """Makes a language-model task, in this process, of some data under some settings."""
+    return partial(make_text_task, tmp_path / ".cache")
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,9 @@ from utils.textfiles import read_blocks
 PLAIN_TEMPLATE = Path(__file__).with_name("plain_chat.jinja")
 PLACEHOLDER = "73055192468017"  # digits, which no filter of a template changes
 # Some templates write today's date, and a run must get the same tokens on any day.
-TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
+DATE = datetime.datetime(2025, 1, 1)
+FILL_IN_THE_DATE = "".join(f"|replace('%{c}', '{DATE.strftime(f'%{c}')}')" for c in "aAbBdmyYHIMSp")
+FIXED_CLOCK = "{% macro strftime_now(form) %}{{ form" + FILL_IN_THE_DATE + " }}{% endmacro %}"
 WAY_FORWARD = "Give another in --task.chat_template: a .jinja file, or `plain`."
 
 
@@ -103,7 +105,7 @@ class ChatTemplate:
         if prompt and text.startswith(prompt):
             start = len(prompt)
         elif text.startswith(before):
-            start = len(before)
+            start = len(before.rstrip(" "))  # a space belongs to the word after it
         else:
             raise self._refusal("a turn changes what is written before it")
 
@@ -111,7 +113,11 @@ class ChatTemplate:
             return start, self._find_end_of_call(text, start, after)
         if not text.endswith(after):
             raise self._refusal("a turn changes what is written after it")
-        return start, len(text) - len(after) + self._find_closing(after).end()
+        closing, eos = self._find_closing(after), self.tokenizer.eos_token or ""
+        end = len(text) - len(after) + closing.end()
+        if closing[1] != eos and text.startswith(eos, end):  # some close the answer, then the turn
+            end += len(eos)
+        return start, end
 
     def _find_end_of_call(self, text: str, start: int, after: str) -> int:
         """Only the template knows how it writes a call, so look for the turn's usual end."""
@@ -140,7 +146,7 @@ class ChatTemplate:
                 tools=tools,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
-                strftime_now=TEMPLATE_DATE.strftime,
+                chat_template=FIXED_CLOCK + self.tokenizer.get_chat_template(tools=tools),
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise UsageError(f"the chat template of {self.name} fails: {error}") from error

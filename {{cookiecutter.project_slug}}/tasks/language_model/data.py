@@ -5,10 +5,11 @@ import logging
 
 from tasks.language_model.corpus import AnyCorpus, open_corpus
 from tasks.language_model.datasets import Pairs, Windows, make_splits
+from tasks.language_model.fields import check_fields_have_a_file
 from tasks.language_model.mixture import HeldOutMixture, Mixture, samples_in_a_pass
 from tasks.language_model.passages import read_passages
 from tasks.language_model.report import report_corpus
-from tasks.language_model.settings import Settings, corpora_of_mixture
+from tasks.language_model.settings import FIELD_SETTINGS, Settings, corpora_of_mixture
 from tasks.language_model.sources import find_files
 from tasks.language_model.tokenizer import Tokenizer
 
@@ -29,6 +30,8 @@ def mix_corpora(settings: Settings, tokenizer: Tokenizer, report: bool) -> dict[
         log.info("Corpus %s, of weight %g:", name, weight)
         corpora = open_corpora(own_settings, tokenizer)
         weights[name], by_corpus[name] = weight, make_splits(corpora, own_settings)
+        if _field_settings(own_settings) != _field_settings(settings):
+            check_fields_have_a_file(corpora["train"].files, own_settings)
         if report:
             report_corpus(corpora, by_corpus[name], own_settings, tokenizer)
 
@@ -44,6 +47,10 @@ def mix_corpora(settings: Settings, tokenizer: Tokenizer, report: bool) -> dict[
     if all("test" in own for own in by_corpus.values()):
         splits["test"] = HeldOutMixture(parts("test"), weights)
     return splits
+
+
+def _field_settings(settings: Settings) -> list[str]:
+    return [getattr(settings, name) for names in FIELD_SETTINGS.values() for name in names]
 
 
 def parts_of(split: Split) -> list[Windows | Pairs]:

@@ -126,12 +126,16 @@ def make_splits(corpora: dict[str, AnyCorpus], settings: Settings) -> dict[str, 
         parts |= {"train": (corpus, span[:cut]), "val": (corpus, span[cut:])}
     splits = {name: _dataset(name, *part, settings.context_length) for name, part in parts.items()}
     log.info("Data: %s", "; ".join(f"{name} {data.describe()}" for name, data in splits.items()))
+    for name, data in splits.items():
+        _report_cuts(name, data)
     return splits
 
 
 def whole(corpus: AnyCorpus, settings: Settings) -> Windows | Pairs:
     span = range(len(corpus.pairs) or len(corpus.tokens))
-    return _dataset("val", corpus, span, settings.context_length)
+    data = _dataset("val", corpus, span, settings.context_length)
+    _report_cuts("scored", data)
+    return data
 
 
 def _first_to_hold(corpus: AnyCorpus, settings: Settings) -> int:
@@ -145,9 +149,7 @@ def _dataset(split: str, corpus: AnyCorpus, span: range, context: int) -> Window
     if len(corpus.pairs):
         if not span:
             raise UsageError(f"{corpus.source} has too few {corpus.kind} to hold some out.")
-        records = (Chats if corpus.kind == "chats" else Pairs)(corpus, span, context)
-        _report_cuts(split, records)
-        return records
+        return (Chats if corpus.kind == "chats" else Pairs)(corpus, span, context)
     if len(span) <= (context if split == "train" else 1):
         raise UsageError(
             f"{corpus.source} gives {len(span)} {split} token(s), shorter than one window of "
@@ -157,7 +159,9 @@ def _dataset(split: str, corpus: AnyCorpus, span: range, context: int) -> Window
     return (SlidingWindows if split == "train" else Windows)(corpus, span, context)
 
 
-def _report_cuts(split: str, records: Pairs) -> None:
+def _report_cuts(split: str, records: Windows | Pairs) -> None:
+    if isinstance(records, Windows):
+        return
     start, _, end = records.corpus.pairs[records.span.start : records.span.stop].T
     needed, kind = end - start - 1, records.corpus.kind
     excess = np.maximum(needed - records.context, 0)

@@ -33,21 +33,28 @@ class Fields:
 
 def choose_fields(files: list[Path], settings: Settings) -> Fields:
     """The settings decide, as far as they speak. The first record of all files does the rest."""
-    asked = _kinds_asked_for(settings)
     if not holds_records(files[0], settings):
-        if asked and settings.records != "text":
-            flags = " and ".join(f"--task.{name}" for name in FIELD_SETTINGS[asked[0]])
-            raise UsageError(
-                f"{files[0]} is plain text, and has no fields for {flags}. Records are read from "
-                "files that end in .jsonl, .json, .csv, .tsv or .parquet."
-            )
         return Fields("text")
+    asked = _kinds_asked_for(settings)
     record = _first_record(files, settings)
     candidates = [_fields_of(kind, record, settings) for kind in asked or FIELD_SETTINGS]
     for fields in candidates:
         if all(name in record for name in fields.names):
             return fields
     return candidates[0] if asked else _fields_of("text", record, settings)  # its reading will fail
+
+
+def check_fields_have_a_file(files: list[Path], settings: Settings) -> None:
+    """Plain text may stand beside records, but a field that is named must be read somewhere."""
+    if settings.reading_rules == 1 or any(holds_records(file, settings) for file in files):
+        return
+    for kind in _kinds_asked_for(settings):
+        if kind != "text" or settings.text_field != Settings.text_field:
+            flags = " and ".join(f"--task.{name}" for name in FIELD_SETTINGS[kind])
+            raise UsageError(
+                f"{files[0]} is plain text, and has no fields for {flags}. Records are read from "
+                "files that end in .jsonl, .json, .csv, .tsv or .parquet."
+            )
 
 
 def _kinds_asked_for(settings: Settings) -> list[str]:

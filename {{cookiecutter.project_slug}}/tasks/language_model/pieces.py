@@ -135,11 +135,15 @@ def _run(jobs: Iterator[Job], encoder: Encoder, size: int) -> Iterator[Piece]:
         generator=torch.Generator(),
     )
     with shield_children():
-        results = iter(loader)
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
-        yield result
+        results: Any = iter(loader)
+    try:
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+            yield result
+    finally:  # an error's traceback would keep the workers alive
+        if loader.num_workers:
+            results._shutdown_workers()
 
 
 @dataclass

@@ -55,8 +55,8 @@ def report_fields(split: str, corpus: AnyCorpus) -> None:
         used = f"{' + '.join(fields.prompt)} as the prompt, and {' + '.join(fields.text)}"
     unread = ", ".join(notes.unread) or "none"
     log.info(
-        "  %s record(s) of %s, from the field(s) %s. Unread: %s. Dropped: %s.",
-        *(f"{notes.records:,}", corpus.kind, used, unread, f"{notes.dropped:,}"),
+        "  %s record(s) of %s, %s dropped. Fields used: %s. Left unread: %s.",
+        *(f"{notes.records:,}", corpus.kind, f"{notes.dropped:,}", used, unread),
     )
     if notes.dropped:
         why = "are empty" if corpus.kind == "text" else "have no turn of the assistant to train on"

@@ -28,6 +28,8 @@ from tasks.language_model.datasets import (
     whole,
 )
 from tasks.language_model.encoding import Encoder
+from tasks.language_model.fields import check_fields_have_a_file
+from tasks.language_model.frozen_head import has_plain_frozen_head, loss_through_head
 from tasks.language_model.generation import generate
 from tasks.language_model.huggingface import (
     LogitsOnly,
@@ -66,11 +68,14 @@ class LanguageModel(Task):
         """The training data's pairs and chats, once it has been read."""
         self.widest_row: int | None = None
         """None without packing."""
+        self.has_frozen_head = False
 
     def choose_tokenizer(self) -> Tokenizer:
         settings, name = self.settings, self.tokenizer_name
         if name not in ("bytes", "characters"):
             return HuggingFace(name, settings.data_dir, settings.chat_template)
+        if settings.chat_template:
+            raise UsageError(f"task.chat_template needs a Hugging Face tokenizer, not {name}.")
         if self.is_pretrained:
             raise UsageError(f"{settings.model} was trained with its own tokenizer, not {name}.")
         if name == "bytes":
@@ -101,7 +106,9 @@ class LanguageModel(Task):
             splits = own = make_splits(self.corpora, self.settings)
             if not self.is_reopened:
                 report_corpus(self.corpora, own, self.settings, self.tokenizer)
-        self.records = [part for part in parts_of(splits["train"]) if isinstance(part, Pairs)]
+        parts = parts_of(splits["train"])
+        check_fields_have_a_file([part.corpus.source for part in parts], self.settings)
+        self.records = [part for part in parts if isinstance(part, Pairs)]
         return splits
 
     def setup(self, device: torch.device) -> None:
@@ -113,6 +120,7 @@ class LanguageModel(Task):
         else:
             with_weights = self.is_pretrained and not (self.is_reopened or self.is_restoring)
             model = load_model(self.settings, self.configuration, self.tokenizer.size, with_weights)
+        self.has_frozen_head = bool(self.settings.lora_rank) and has_plain_frozen_head(model)
         if self.records and not self.is_reopened:
             self.widest_row = self.choose_widest_row(model)
             report_padding(self.records, self.widest_row)
@@ -208,6 +216,8 @@ class LanguageModel(Task):
         positions = None
         if self.widest_row:
             inputs, targets, positions = pack(inputs, targets, self.widest_row)
+        if self.has_frozen_head:
+            return loss_through_head(model, inputs, targets, positions), {}
         logits = self.logits(model, inputs, positions)
         losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
         return losses.sum(), {}

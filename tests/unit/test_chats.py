@@ -1,0 +1,177 @@
+"""What of a chat is trained, under templates of every usual shape."""
+
+import logging
+
+import pytest
+
+from support.texts import CHAT_TEMPLATE, chat, label_by_hand, tokens, unequal_chats, write_lines
+from tasks.language_model.report import show_sample
+from utils.errors import UsageError
+
+TWO_ANSWERS = chat("hi", "one", "and", "two")
+LOOP = "{% for turn in messages %}BODY{% endfor %}"
+ASK = "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
+
+
+@pytest.fixture
+def read_chats(read_text, chat_model, tmp_path):
+    def read_chats(*records, **settings):
+        data = write_lines(tmp_path / "chats.jsonl", records * 10)
+        return read_text(data, **{"model": str(chat_model), "context_length": 128, **settings})
+
+    return read_chats
+
+
+def shown(task):
+    return show_sample(task.splits["train"][0], task.tokenizer)
+
+
+def test_each_answer_counts_with_its_end_and_nothing_else(read_chats):
+    records = [*unequal_chats(5), {"messages": chat("assistant\n", "", "a <turn>", "naïve 鳥")}]
+    task = read_chats(*records)
+    for record, (inputs, targets) in zip(records, task.splits["train"], strict=False):
+        ids, labels = label_by_hand(task.tokenizer.inner, record["messages"])
+        assert inputs.tolist() == ids[:-2] and targets.tolist() == labels[1:-1]
+
+
+TEMPLATES = {
+    "with marks": (
+        LOOP.replace(
+            "BODY",
+            "{% if turn.role == 'user' %}Q:{{ turn.content }}A:{% else %}"
+            "{% generation %}{{ turn.content }}</s>{% endgeneration %}{% endif %}",
+        ),
+        "Q:hiA:⟦one</s>⟧Q:andA:⟦two</s>⟧",
+    ),
+    "no header for the answer": (
+        LOOP.replace(
+            "BODY",
+            "{% if turn.role == 'user' %}[{{ turn.content }}]"
+            "{% else %} {{ turn.content | trim }} </s>{% endif %}",
+        ),
+        "[hi]⟦ one </s>⟧[and]⟦ two </s>⟧",
+    ),
+    "thoughts in the last turn only": (
+        LOOP.replace(
+            "BODY",
+            "<turn>{{ turn.role }}:{% if loop.last and turn.role == 'assistant' %}(hm){% endif %}"
+            "{{ turn.content }}<done>",
+        )
+        + ASK,
+        "<turn>user:hi<done><turn>assistant:⟦one<done>⟧"
+        "<turn>user:and<done><turn>assistant:⟦(hm)two<done>⟧",
+    ),
+    "today's date": (
+        "{{ strftime_now('%d %b %Y') }}" + LOOP.replace("BODY", "|{{ turn.content }}<done>"),
+        "01 Jan 2025|hi<done>|⟦one<done>⟧|and<done>|⟦two<done>⟧",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_turns_are_found_in_any_template(read_chats, name):
+    template, expected = TEMPLATES[name]
+    assert shown(read_chats({"messages": TWO_ANSWERS}, chat_template=template)) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "reason"),
+    [
+        (LOOP.replace("BODY", "{{ turn.content }}\n"), "no token of its own ends"),
+        ("{{ messages[-1].content }}<done>", "does not write each turn exactly once"),
+        (
+            "{{ messages[-1].content | length }}" + LOOP.replace("BODY", "{{ turn.content }}</s>"),
+            "changes what is written before it",
+        ),
+    ],
+    ids=["no end", "last turn only", "looks ahead"],
+)
+def test_a_template_without_clear_turns_is_refused(read_chats, template, reason):
+    with pytest.raises(UsageError, match=rf"told apart .* task\.chat_template, .*{reason}"):
+        shown(read_chats({"messages": TWO_ANSWERS}, chat_template=template))
+
+
+def test_without_a_template_there_is_a_way_forward(read_chats, hf_model, tmp_path):
+    record, base = {"messages": chat("hi", "one")}, {"model": str(hf_model), "context_length": 32}
+    with pytest.raises(UsageError, match=r"has none.*--task\.chat_template plain"):
+        shown(read_chats(record, **base))
+    with pytest.raises(UsageError, match=r"bytes and characters have none.*--task\.model"):
+        shown(read_chats(record, model="gpt"))
+    plain = shown(read_chats(record, chat_template="plain", **base))
+    assert plain == "<s>User:\nhi\n\nAssistant:\n⟦one</s>⟧"
+    (file := tmp_path / "mine.jinja").write_text(CHAT_TEMPLATE)
+    assert read_chats(record, chat_template=str(file)).settings.chat_template == CHAT_TEMPLATE
+
+
+def test_every_way_to_write_a_chat_gives_the_same_tokens(read_chats):
+    expected = tokens(read_chats({"messages": chat("hi", "one")}))
+    sharegpt = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "one"}]
+    assert tokens(read_chats({"conversations": sharegpt})) == expected
+    in_parts = chat([{"type": "text", "text": "hi"}], "one<done>", "unanswered")
+    assert tokens(read_chats({"talk": in_parts}, messages_field="talk")) == expected
+    pair = {"prompt": "hi", "completion": "one"}
+    assert tokens(read_chats(pair, pairs_as_chats=True)) == expected
+
+
+def test_a_turn_of_weight_zero_is_not_trained(read_chats):
+    messages = chat("hi", "one", "and", "two")
+    messages[1]["weight"] = 0
+    text = shown(read_chats({"messages": messages}))
+    assert text.count("⟦") == 1 and text.endswith("⟦two<done>⟧")
+
+
+def test_a_call_of_a_tool_is_trained_and_its_result_is_not(read_chats):
+    body = (
+        "<turn>{{ turn.role }}:{{ turn.content }}"
+        "{% for call in turn.tool_calls or [] %}{{ call.function.name }}(){% endfor %}<done>"
+    )
+    template = "{{ tools[0].name if tools }}" + LOOP.replace("BODY", body) + ASK
+    messages = [
+        {"role": "user", "content": "hi"},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "add"}}]},
+        {"role": "tool", "content": "3"},
+        {"role": "assistant", "content": "three"},
+    ]
+    task = read_chats({"messages": messages, "tools": [{"name": "add"}]}, chat_template=template)
+    assert shown(task) == (
+        "add<turn>user:hi<done><turn>assistant:⟦add()<done>⟧"
+        "<turn>tool:3<done><turn>assistant:⟦three<done>⟧"
+    )
+
+
+@pytest.mark.parametrize(
+    ("messages", "words"),
+    [
+        ("hello", "must be a list of turns"),
+        ([{"role": "robot", "content": "a"}], "turn 1: the role 'robot'"),
+        (chat("a", None), "turn 2: 'content' must be text"),
+        (chat([{"type": "image"}], "a"), "turn 1: 'content' must be text"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_chat_is_named_with_its_line(read_chats, messages, words):
+    with pytest.raises(UsageError, match=rf"chats\.jsonl, line 2.*{words}"):
+        shown(read_chats({"messages": TWO_ANSWERS}, {"messages": messages}))
+
+
+def test_a_chat_that_the_template_rejects_is_named_with_its_line(read_chats):
+    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
+    system = [{"role": "system", "content": "a"}, *TWO_ANSWERS]
+    records = {"messages": TWO_ANSWERS}, {"messages": system}
+    with pytest.raises(UsageError, match=r"chats\.jsonl, line 2: .* fails: no system"):
+        shown(read_chats(*records, chat_template=strict + CHAT_TEMPLATE))
+
+
+def test_what_is_dropped_or_cut_is_counted(read_chats, caplog):
+    caplog.set_level(logging.INFO)
+    long = chat("the cat " * 40, "a dog " * 40)
+    task = read_chats({"messages": long}, {"messages": chat("hi")}, context_length=32)
+    inputs, targets = task.splits["train"][0]
+    assert len(inputs) == 32 and (targets != -100).sum() == 9
+    length = len(label_by_hand(task.tokenizer.inner, long)[0]) - 1
+    assert (
+        f"9 of 9 train chats are cut to fit task.context_length 32, and lose {9 * (length - 33)}"
+        in caplog.text
+    )
+    assert "20 record(s) of chats, 10 dropped" in caplog.text
+    assert "chats.jsonl, line 2" in caplog.text
