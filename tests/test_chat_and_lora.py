@@ -81,7 +81,7 @@ def test_a_checkpoint_holds_only_what_trains(adapted):
     assert [key for key in weights(adapted) if "lora_" not in key] == ["frozen_base_digest"]
     assert trainer(adapted)["ema"].keys() == weights(adapted).keys()
     assert len(trainer(adapted)["optimizer"]["state"]) == len(weights(adapted)) - 1
-    assert meta(adapted)["format"] == 2
+    assert meta(adapted)["format_version"] == 2
 
 
 @pytest.mark.parametrize("mode", ["ddp", "fsdp"])

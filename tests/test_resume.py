@@ -140,7 +140,7 @@ def test_what_a_resume_refuses_and_what_it_takes(train, resume, images, run, tmp
 def test_a_newer_format_is_refused(train, resume, run):
     train(run, *TINY, "--steps", 4, "--save_every", 1, "--stop_at", 2).expect()
     (run / "checkpoints/latest/meta.json").write_text(json.dumps({"format_version": 3}))
-    resume(run).expect_mistake("format 2", "newer code")
+    resume(run).expect_mistake("format 3", "newer code")
 
 
 def test_a_version_1_run_resumes(train, run):

@@ -41,5 +41,5 @@ task:
 {%- elif is_text %}
   model: {{ cookiecutter.model | quoted }}
   context_length: 128
-  data: null  # text or JSON Lines, a file or a folder; null is Python's help texts
+  data: null  # a file or a folder of text, records or tokens; null is Python's help texts
 {%- endif %}
