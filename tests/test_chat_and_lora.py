@@ -107,11 +107,18 @@ def test_the_base_may_stay_in_bf16_and_a_resume_notices_another(
     assert {value.dtype for value in weights(run).values()} == {torch.float32, torch.uint8}
     assert rows(run)[-1]["val/loss"] == pytest.approx(rows(adapted)[-1]["val/loss"], abs=0.05)
 
+    base = base.rename(tmp_path / "moved")
+    flags += ["--task.model", base]
+    tune(run, *flags, "--steps", 7).expect()
     changed = load(base)
     changed.model.norm.weight.data[0] += 1
     changed.save_pretrained(base)
     tune(run, *flags, "--steps", 8).expect_mistake("trained on another base")
-    assert meta(run)["step"] == 6
+    assert meta(run)["step"] == 7
+
+
+def test_adapters_alone_cannot_start_a_whole_model(tune, adapted, run):
+    tune(run, "--init_from", adapted, "--task.lora_rank", "null").expect_mistake("--format hub")
 
 
 @pytest.mark.parametrize("form", ["adapter", "hub"])

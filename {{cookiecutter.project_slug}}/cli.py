@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from config import FIXED_FOR_A_RUN, NOT_SAVED, Config
 from loop_support import check_loop
 from saved_settings import as_entries, read_run_folder, with_older_values
-from tasks.settings import find_settings_class
+from tasks.settings import find_settings_class, task_keys
 from utils.entries import Entry, split_file, split_flags
 from utils.errors import UsageError, check_choice, missing_path
 from utils.launcher import find_launcher
@@ -225,7 +225,8 @@ def _check(config: Config) -> None:
 
 
 def _fixed_for_a_run(config: Config) -> list[str]:
-    return [*FIXED_FOR_A_RUN, *(f"task.{name}" for name in config.task.FIXED)]
+    of_the_task = [name for name in config.task.FIXED if name not in config.task.places()]
+    return [*FIXED_FOR_A_RUN, *task_keys(of_the_task)]
 
 
 def _check_resume(config: Config, values: dict[str, Any]) -> None:
@@ -254,18 +255,9 @@ def _check_branch(config: Config, values: dict[str, Any]) -> None:
 
 
 def _inherit(config: Config, weights: Path) -> None:
-    """Weights mean nothing without the normalisation, or the alphabet, that they were made with."""
     theirs = find_task_settings(weights)
-    model = getattr(config.task, "model", None)
     if not theirs:
         theirs = config.task.of_foreign_weights(find_weights(weights))
     elif theirs.get("name") != config.task.name:
         return
-    elif theirs.get("model") != model and "task.model" not in config.given:
-        raise UsageError(
-            f"{weights} was trained with --task.model {theirs.get('model')}. Add that, or "
-            f"--task.model {model} to load what fits into this project's default."
-        )
-    for name in config.task.INHERITED:
-        if getattr(config.task, name) is None and f"task.{name}" not in config.given:
-            setattr(config.task, name, theirs.get(name))
+    config.task.inherit(theirs, names_for_task(config.given), weights)

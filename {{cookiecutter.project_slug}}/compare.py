@@ -19,22 +19,15 @@ from utils.errors import UsageError, missing_path
 from utils.files import new_output
 from utils.spreadsheets import write_csv
 
-REPEATS = ("seed", "task.fold")
-# A run works these out from its training data, so they differ a little among folds.
-FOLLOW_THE_FOLD = ("task.mean", "task.std", "scheduler.warmup_steps")
 DATA, LAYERS = "data fingerprint", "layers fingerprint"
 
 
 def differing(runs: list[Run]) -> list[str]:
-    readable = [run.settings for run in runs if run.settings]
-    keys = dict.fromkeys(key for settings in readable for key in settings)
-    if all(map(has_folds, readable)):
-        keys = {key: None for key in keys if key not in FOLLOW_THE_FOLD}
-    return [key for key in keys if len({settings.get(key) for settings in readable}) > 1]
-
-
-def has_folds(settings: dict[str, str]) -> bool:
-    return settings.get("task.folds", "null") != "null"
+    readable = [run for run in runs if run.settings]
+    keys = dict.fromkeys(
+        key for run in readable for key in run.settings if key not in run.keys_that_follow_the_fold
+    )
+    return [key for key in keys if len({run.settings.get(key) for run in readable}) > 1]
 
 
 def find_groups(runs: list[Run], keys: list[str]) -> list[list[Run]]:
@@ -59,15 +52,14 @@ def are_repeats(first: Run, second: Run, keys: list[str]) -> bool:
 
 
 def shared_settings(run: Run, keys: list[str]) -> dict[str, str | None]:
-    own = FOLLOW_THE_FOLD if has_folds(run.settings) else ()
-    return {
-        key: None if key in own else run.settings.get(key) for key in keys if key not in REPEATS
-    }
+    shared = [key for key in keys if key not in run.repeat_keys]
+    own = run.keys_that_follow_the_fold
+    return {key: None if key in own else run.settings.get(key) for key in shared}
 
 
 def have_same_data(first: Run, second: Run) -> bool:
     """As far as their checkpoints tell."""
-    if first.settings.get("task.fold") == second.settings.get("task.fold"):
+    if first.fold == second.fold:
         return len({first.data, second.data} - {None}) <= 1
     return len({first.data_before_folds, second.data_before_folds} - {None}) <= 1
 
@@ -76,7 +68,7 @@ def without_copies(group: list[Run]) -> list[Run]:
     """One run for each seed and fold: the one that has come furthest. The others get a note."""
     twins = defaultdict(list)
     for run in group:
-        twins[tuple(run.settings.get(key) for key in REPEATS)].append(run)
+        twins[tuple(run.settings.get(key) for key in run.repeat_keys)].append(run)
     counted = []
     for runs in twins.values():
         kept = max(runs, key=lambda run: (run.is_finished, run.progress.get("step", 0)))
@@ -95,7 +87,7 @@ def warn_of_other_samples(group: list[Run]) -> None:
     """They stay in one group, because a task may draw its data or its split from the seed."""
     first_of_fold: dict[str | None, Run] = {}
     for run in (run for run in group if "samples" in run.outline):
-        first = first_of_fold.setdefault(run.settings.get("task.fold"), run)
+        first = first_of_fold.setdefault(run.fold, run)
         if run.outline["samples"] != first.outline["samples"]:
             run.notes.append(f"other samples than {first.name}")
             warn(f"{run.name} is averaged with {first.name}, but has had other samples.")

@@ -235,22 +235,14 @@ class Config:
     command: str | None = field(default=None, init=False, repr=False)
 
 
+# A task has lists like these for its own settings, in tasks/settings.py.
+
 # A resume refuses another value for these, as the result would be neither run. A branch may take
 # another seed.
-FIXED_FOR_A_RUN = (
-    *("seed", "overfit", "optimizer.name", "task.name", "task.model", "task.tokenizer"),
-    *("task.folds", "task.fold", "task.split_seed", "task.val_fraction"),
-)
+FIXED_FOR_A_RUN = ("seed", "overfit", "optimizer.name", "task.name")
 
 # evaluate.py, predict.py and export.py leave these behind with the machine that trained.
-OF_THE_MACHINE = (
-    "device",
-    "num_workers",
-    "num_threads",
-    "logger_rank",
-    "task.data_dir",
-    "task.cache_side",
-)
+OF_THE_MACHINE = ("device", "num_workers", "num_threads", "logger_rank")
 
 # All that those scripts take as flags, beside the task's settings and what their own code reads.
 FOR_AFTER_TRAINING = (
@@ -263,12 +255,9 @@ FOR_AFTER_TRAINING = (
 WITHOUT_EFFECT = (
     *("device", "parallel", "num_workers", "num_threads", "timeout_minutes", "logger_rank"),
     *("log_every", "save_every", "save_minutes", "keep_checkpoints", "keep_every"),
-    *("background_save", "stdout_only", "tracker.name", "tracker.project", "task.data_dir"),
-    *("branch_from", "nonfinite", "task.layout"),
+    *("background_save", "stdout_only", "tracker.name", "tracker.project"),
+    *("branch_from", "nonfinite"),
 )
-
-# Data that has moved is the same data, if its fingerprint holds.
-PLACES_OF_THE_DATA = ("task.data", "task.val_data", "task.test_data", "task.image_dir")
 
 # These belong to one start, and are left out of the run folder's config.yaml.
 NOT_SAVED = (

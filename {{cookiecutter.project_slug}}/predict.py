@@ -5,16 +5,14 @@ python predict.py runs/run_1 'Once upon a time'
 python predict.py runs/run_1 'What is a tensor?' --chat
 """
 
-from run_cli import parse_run_command, positive, run_parser
+from run_cli import parse_run_command, run_parser
+from tasks.requests import add_options, read_options
 
 if __name__ == "__main__":
     parser = run_parser(__doc__)
     parser.add_argument("inputs", nargs="+", metavar="INPUT")
     parser.add_argument("--output", help="a .csv or .jsonl file; default: the console")
-    parser.add_argument("--top_k", type=positive, default=5, help="labels an image, in .jsonl")
-    parser.add_argument("--length", type=positive, default=200, help="tokens to write at most")
-    parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
-    parser.add_argument("--chat", action="store_true", help="answer each input as a user's turn")
+    add_options(parser)
     arguments, config = parse_run_command(parser)
 
 import json
@@ -66,23 +64,15 @@ def write(rows: Iterable[Row], file: TextIO, kind: str, separator: str = "") -> 
 def main(arguments: Namespace, cfg: Config) -> int:
     if arguments.output:
         check_choice("kind of --output", Path(arguments.output).suffix.lower(), [".csv", ".jsonl"])
-    if not 0 <= arguments.temperature < float("inf"):
-        raise UsageError("--temperature must be a number from 0 up.")
+    options = read_options(arguments)
     run = open_run(arguments, cfg)
-    request = Request(
-        arguments.inputs,
-        run.world.device,
-        cfg.eval_batch_size or cfg.micro_batch_size,
-        arguments.top_k,
-        arguments.length,
-        arguments.temperature,
-        chat=arguments.chat,
-    )
+    batch_size = cfg.eval_batch_size or cfg.micro_batch_size
+    request = Request(arguments.inputs, run.world.device, batch_size, **options)
     seed_device(run.world.device, cfg.seed, "predict")
     with torch.no_grad(), run.autocast():
         rows = without_failures(run.task.predict(run.model, request))
         if arguments.output is None:
-            write(rows, sys.stdout, run.task.console_format, "\n" if arguments.chat else "")
+            write(rows, sys.stdout, run.task.console_format, request.separator)
         else:
             with (
                 new_output(Path(arguments.output)) as path,

@@ -5,12 +5,14 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from config import NOT_SAVED, PLACES_OF_THE_DATA, WITHOUT_EFFECT, Config
+from config import NOT_SAVED, WITHOUT_EFFECT, Config
+from tasks.settings import TaskSettings, find_settings_class, task_keys
 from utils.errors import UsageError
 from utils.history import read_starts
 from utils.ownership import is_run
@@ -36,6 +38,32 @@ class Run:
     @property
     def is_finished(self) -> bool:
         return self.state in ("done", "stopped early")
+
+    @cached_property
+    def task(self) -> type[TaskSettings]:
+        return _settings_class(self.settings.get("task.name"))
+
+    @property
+    def fold(self) -> str | None:
+        return self.settings.get(task_keys(self.task.FOLDS)[1])
+
+    @property
+    def repeat_keys(self) -> list[str]:
+        """The settings in which the repeats of one experiment differ."""
+        return ["seed", task_keys(self.task.FOLDS)[1]]
+
+    @property
+    def keys_that_follow_the_fold(self) -> list[str]:
+        if self.settings.get(task_keys(self.task.FOLDS)[0], "null") == "null":
+            return []
+        return ["scheduler.warmup_steps", *task_keys(self.task.FOLLOW_THE_FOLD)]
+
+
+def _settings_class(name: str | None) -> type[TaskSettings]:
+    try:
+        return find_settings_class(name)
+    except Exception:  # the run's task may be gone, or broken by an edit
+        return TaskSettings
 
 
 def find_runs(root: Path) -> Iterator[Path]:
@@ -94,13 +122,15 @@ def _settings_of_last_start(folder: Path) -> dict[str, str]:
 def _with_effect(settings: Mapping[str, Any]) -> dict[str, str]:
     """A setting that was added since the run has had its default."""
     defaults = flatten(asdict(Config()))
-    left_out = (*WITHOUT_EFFECT, *NOT_SAVED, "given", "saved", "command")
     values = defaults | flatten(settings)
+    left_out = [*WITHOUT_EFFECT, *NOT_SAVED, "given", "saved", "command"]
+    left_out += task_keys(_settings_class(values["task.name"]).WITHOUT_EFFECT)
     return {key: show(value) for key, value in values.items() if key not in left_out}
 
 
 def _changed_on_the_way(saved: SavedRun) -> dict[str, str]:
-    left_out = [*WITHOUT_EFFECT, *PLACES_OF_THE_DATA]
+    task = _settings_class(saved.settings["task"]["name"])
+    left_out = [*WITHOUT_EFFECT, *task_keys([*task.WITHOUT_EFFECT, *task.PLACES])]
     if not saved.settings["patience"] and saved.settings["scheduler"]["name"] != "plateau":
         left_out.append("best_metric")  # the best was chosen anew, and nothing else followed it
     values: dict[str, list[str]] = defaultdict(list)

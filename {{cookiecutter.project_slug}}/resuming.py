@@ -9,9 +9,10 @@ from typing import Any
 from torch import nn
 
 from cli import settings_to_save
-from config import PLACES_OF_THE_DATA, WITHOUT_EFFECT, Config
+from config import WITHOUT_EFFECT, Config
 from contract.reference import Reference
 from tasks.base import Task
+from tasks.settings import task_keys
 from utils.checkpoint_files import check_checksums, read_meta
 from utils.distributed import run_on_rank
 from utils.errors import UsageError
@@ -105,7 +106,7 @@ def note_changes(cfg: Config, checkpoint: Path, progress: Progress, reference: R
     settings = _changed_settings(cfg, meta)
     for key, (old, new) in settings.items():
         log.warning("Changed setting %s: %s -> %s", key, old, new)
-        if _has_effect(key):
+        if _has_effect(cfg, key):
             progress.history.note_change(progress.step, key, old, new)
 
     changes = reference.find_changes(meta.get("reference", {}))
@@ -114,7 +115,8 @@ def note_changes(cfg: Config, checkpoint: Path, progress: Progress, reference: R
         return
 
     what = f"since {checkpoint} was saved, {' and '.join(changes.values())}."
-    if of_the_task := [key for key in settings if key.startswith("task.") and _has_effect(key)]:
+    of_the_task = [key for key in settings if key.startswith("task.") and _has_effect(cfg, key)]
+    if of_the_task:
         log.warning("With the new %s, %s", ", ".join(of_the_task), " and ".join(changes.values()))
     elif changes.keys() == {"train"}:
         log.warning("The training data or its augmentation has changed: %s", what)
@@ -139,5 +141,5 @@ def _changed_settings(cfg: Config, meta: Mapping[str, Any]) -> dict[str, tuple[s
     }
 
 
-def _has_effect(key: str) -> bool:
-    return key not in (*WITHOUT_EFFECT, *PLACES_OF_THE_DATA)
+def _has_effect(cfg: Config, key: str) -> bool:
+    return key not in (*WITHOUT_EFFECT, *task_keys([*cfg.task.WITHOUT_EFFECT, *cfg.task.places()]))

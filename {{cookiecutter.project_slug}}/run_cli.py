@@ -9,9 +9,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 from cli import GROUPS, names_for_task, refuse
-from config import FOR_AFTER_TRAINING, OF_THE_MACHINE, PLACES_OF_THE_DATA, Config
+from config import FOR_AFTER_TRAINING, OF_THE_MACHINE, Config
 from saved_settings import as_entries, with_older_values
-from tasks.settings import find_settings_class
+from tasks.requests import positive as positive
+from tasks.settings import find_settings_class, task_keys
 from utils.checkpoint_files import OpenCheckpoint, damaged
 from utils.entries import split_flags
 from utils.errors import UsageError, unknown
@@ -30,12 +31,6 @@ def run_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("run", metavar="RUN", help="a run folder, for its best, or a checkpoint")
     parser.add_argument("--weights", choices=["model", "ema"], help="default: those evaluated")
     return parser
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError
-    return int(text)
 
 
 def parse_run_command(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Config]:
@@ -80,13 +75,14 @@ def read_settings(
         raise unknown("setting", key, [*allowed, *(set(options) - {"run", "held"})])
     given = schema.read(entries)
 
-    left_behind = list(OF_THE_MACHINE)
+    left_behind = [*OF_THE_MACHINE, *task_keys(task.OF_THE_MACHINE)]
     if settings.get("bitwise"):
         left_behind.remove("num_threads")
-    if "task.data" in given:  # these pointed into the old data
-        left_behind += PLACES_OF_THE_DATA
+    is_new_data = task.is_other_data(names_for_task(given))
+    if is_new_data:  # these pointed into the old data
+        left_behind += task_keys(task.PLACES)
     saved = as_entries(settings, checkpoint.folder)
-    saved = with_older_values(saved, task, is_new_data="task.data" in given)
+    saved = with_older_values(saved, task, is_new_data)
     own = schema.read(e for e in saved if e.key in schema.hints and e.key not in left_behind)
     config = schema.build(own | given)
     config.given = set(given)

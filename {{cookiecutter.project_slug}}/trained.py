@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from cli import as_words
-from config import PLACES_OF_THE_DATA, Config
+from cli import as_words, names_for_task
+from config import Config
 from contract.reference import Reference
 from run_cli import read_settings
 from tasks.base import Task, create_task
@@ -143,7 +143,7 @@ def _check_model(checkpoint: OpenCheckpoint, cfg: Config, reference: Reference) 
     if not change:
         return
     what = f"since {checkpoint.folder} was saved, {change}."
-    is_meant = any(key.startswith("task.") and key not in PLACES_OF_THE_DATA for key in cfg.given)
+    is_meant = any(name not in cfg.task.places() for name in names_for_task(cfg.given))
     if not (is_meant or cfg.accept_changes):
         raise UsageError(f"{what} Undo the change to the code, or go on with --accept_changes.")
     log.warning("The results are not those of the model that was trained: %s", what)

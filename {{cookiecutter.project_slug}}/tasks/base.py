@@ -65,6 +65,11 @@ class Request:
     temperature: float
     chat: bool = False
 
+    @property
+    def separator(self) -> str:
+        """What stands between a row's texts on the console."""
+        return "\n" if self.chat else ""
+
 
 @dataclass
 class Export:

@@ -1,7 +1,7 @@
 """What the settings of every task share, and how a task's own are found. Imports no torch."""
 
 import importlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,8 +16,27 @@ class TaskSettings:
     INHERITED: ClassVar[tuple[str, ...]] = ()
     """What the weights depend on. Left open, these follow the weights in `--init_from`."""
 
-    FIXED: ClassVar[tuple[str, ...]] = ()
-    """Settings for which a resume refuses another value, as the result would be neither run."""
+    FIXED: ClassVar[tuple[str, ...]] = (
+        *("model", "tokenizer"),
+        *("folds", "fold", "split_seed", "val_fraction"),
+    )
+    """Settings for which a resume refuses another value, as the result would be neither run.
+    Like the next three, it starts with the usual names, which count if a task has them."""
+
+    PLACES: ClassVar[tuple[str, ...]] = ("data", "val_data", "test_data")
+    """Where the data is. Data that has moved is the same data, if its fingerprint holds."""
+
+    OF_THE_MACHINE: ClassVar[tuple[str, ...]] = ("data_dir",)
+    """Settings that evaluate.py and the other scripts leave behind with the machine."""
+
+    WITHOUT_EFFECT: ClassVar[tuple[str, ...]] = ("data_dir",)
+    """Settings that change no result, so that compare.py averages over them."""
+
+    FOLDS: ClassVar[tuple[str, str]] = ("folds", "fold")
+    """For a cross-validation: the settings with the number of folds, and with this run's."""
+
+    FOLLOW_THE_FOLD: ClassVar[tuple[str, ...]] = ()
+    """Settings that a run works out from its training data, and that so differ among folds."""
 
     TRAINING_ONLY: ClassVar[tuple[str, ...]] = ()
     """Settings that evaluate.py and the other scripts refuse, as they would do nothing there."""
@@ -33,6 +52,27 @@ class TaskSettings:
         """The INHERITED settings that lie beside weights which this project did not make."""
         return {}
 
+    @classmethod
+    def is_other_data(cls, given: Collection[str]) -> bool:
+        """Whether a script that got these settings is to read other data than the run's."""
+        return "data" in given
+
+    def inherit(self, theirs: Mapping[str, Any], given: Collection[str], weights: Path) -> None:
+        """Weights mean nothing without the normalisation, or the alphabet, that they had."""
+        model = getattr(self, "model", None)
+        if "name" in theirs and theirs.get("model") != model and "model" not in given:
+            raise UsageError(
+                f"{weights} was trained with --task.model {theirs.get('model')}. Add that, or "
+                f"--task.model {model} to load what fits into this project's default."
+            )
+        for name in self.INHERITED:
+            if getattr(self, name) is None and name not in given:
+                setattr(self, name, theirs.get(name))
+
+    def places(self) -> tuple[str, ...]:
+        """The settings that may change because files have moved, even if they are FIXED."""
+        return self.PLACES
+
     def follow_flags(self, given: Collection[str]) -> None:
         """Runs first, with the names of the settings that the user gave, even at their default."""
 
@@ -42,6 +82,11 @@ class TaskSettings:
 
     def check(self) -> None:
         """Raise UsageError for what is wrong at a glance. It runs before torch is imported."""
+
+
+def task_keys(names: Iterable[str]) -> list[str]:
+    """As flags and files have them."""
+    return [f"task.{name}" for name in names]
 
 
 def find_settings_class(name: str | None) -> type[TaskSettings]:

@@ -23,6 +23,10 @@ class Settings(TaskSettings):
     """Image classification"""
 
     INHERITED = ("image_size", "channels", "mean", "std", "crop_pct", "crop_mode", "interpolation")
+    PLACES = (*TaskSettings.PLACES, "image_dir")
+    OF_THE_MACHINE = ("data_dir", "cache_side")
+    WITHOUT_EFFECT = ("data_dir", "layout")
+    FOLLOW_THE_FOLD = ("mean", "std")
     BEFORE_THEY_EXISTED = (("layout", "folders"),)
     TRAINING_ONLY = (
         *("balanced_sampling", "min_crop_area", "hflip", "randaugment", "erasing"),

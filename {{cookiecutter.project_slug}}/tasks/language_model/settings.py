@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -32,7 +32,10 @@ class Settings(TaskSettings):
         *("tokenizer", "alphabet", "chat_template"),
         *("lora_rank", "lora_alpha", "lora_targets", "base_dtype"),
     )
-    FIXED = ("reading_rules", "lora_rank", "lora_alpha", "lora_targets", "base_dtype")
+    FIXED = (
+        *("model", "tokenizer", "val_fraction", "reading_rules"),
+        *("lora_rank", "lora_alpha", "lora_targets", "base_dtype"),
+    )
     TRAINING_ONLY = ("activation_checkpointing", "sample_prompt", "sample_length", "lora_dropout")
     BEFORE_THEY_EXISTED = (("reading_rules", 1), ("packing", False))
 
@@ -107,6 +110,18 @@ class Settings(TaskSettings):
     """What the text generated after each evaluation starts from. null: the validation data."""
     sample_length: Index = 120
     """Its length in tokens. 0: none."""
+
+    def inherit(self, theirs: Mapping[str, Any], given: Collection[str], weights: Path) -> None:
+        super().inherit(theirs, given, weights)
+        if theirs.get("lora_rank") and not self.lora_rank:
+            raise UsageError(
+                f"{weights} holds only LoRA adapters. To train its whole model, export it with "
+                "--format hub, and give that folder as --task.model."
+            )
+
+    def places(self) -> tuple[str, ...]:
+        """LoRA's base may move too, as its digest shows whether it is the same."""
+        return (*self.PLACES, "model") if self.lora_rank else self.PLACES
 
     def follow_flags(self, given: Collection[str]) -> None:
         kinds = [kind for kind, names in FIELD_SETTINGS.items() if set(names) & set(given)]
