@@ -72,7 +72,8 @@ def revise_progress(
         was_rolled_back = any(row["step"] > run.step for row in run.rows)
         revised.is_revised = has_new_best or has_new_outcome or was_rolled_back
         if is_new_branch(cfg, checkpoint):
-            if run.step >= total_steps and any(map(_has_effect, _changed_settings(cfg, run.meta))):
+            has_changes = any(_has_effect(cfg, key) for key in _changed_settings(cfg, run.meta))
+            if run.step >= total_steps and has_changes:
                 raise UsageError(
                     f"the branch begins at step {run.step}, and has nothing left to train. Raise "
                     "--steps or --epochs, which count from the parent's first step."

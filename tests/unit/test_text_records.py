@@ -67,6 +67,11 @@ def test_a_bad_record_is_named_with_its_line(read_text, tmp_path, name, content,
         tokens(read_text(tmp_path / name))
 
 
+def test_empty_rows_and_spaces_in_the_header_of_a_table_mean_nothing(read_text, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt, completion\na,b\n,\n  \nc,d\n")
+    assert bytes(tokens(read_text(tmp_path / "a.csv"))) == b"ab\xffcd\xff"
+
+
 def test_a_prompt_may_have_several_fields_and_unread_text_gets_a_warning(
     read_text, tmp_path, caplog
 ):

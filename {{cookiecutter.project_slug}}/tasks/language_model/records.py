@@ -78,14 +78,17 @@ def _read_csv(file: Path, blocks: Iterable[str], delimiter: str, on_error: OnErr
     try:
         for row in reader:
             origin, line = f"{file}, line {line}", reader.line_num + 1
+            if not "".join(row).strip():  # a spreadsheet writes an empty row as commas
+                continue
             if not header:
-                header = row
+                header = [name.strip() for name in row]
                 if len(set(header)) < len(header):
                     raise UsageError(f"{origin}: two columns have the same name, in {header}.")
             elif len(row) == len(header):
                 yield origin, dict(zip(header, row, strict=True))
-            elif row:
-                on_error(UsageError(f"{origin}: {len(row)} cell(s) for the columns {header}."))
+            else:
+                problem = f"{origin}: {len(row)} cell(s) for the columns {header}."
+                on_error(UsageError(f"{problem} Commas part those of .csv, and tabs of .tsv."))
     except csv.Error as error:
         raise UsageError(f"{file}, line {line}: not valid CSV ({error}).") from error
 
