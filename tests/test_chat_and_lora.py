@@ -117,6 +117,15 @@ def test_the_base_may_stay_in_bf16_and_a_resume_notices_another(
     assert meta(run)["step"] == 7
 
 
+def test_an_export_says_what_it_cannot_hold(tune, text_project, run, tmp_path):
+    flags = ["--task.lora_targets", "lm_head", "--task.model_args", "{rms_norm_eps: 0.1}"]
+    tune(run, *LORA, *flags, "--steps", 1).expect()
+    export = [text_project, "export.py", run, "--output", tmp_path / "exported", "--format"]
+    script(*export, "hub").expect_mistake("cannot be merged", "--format adapter")
+    assert "**{'rms_norm_eps': 0.1}" in script(*export, "adapter").expect().output
+    tune(tmp_path / "next", "--task.model", tmp_path / "exported").expect_mistake("only an adapter")
+
+
 def test_adapters_alone_cannot_start_a_whole_model(tune, adapted, run):
     tune(run, "--init_from", adapted, "--task.lora_rank", "null").expect_mistake("--format hub")
 
@@ -211,31 +220,3 @@ def test_a_whole_model_learns_to_stop_and_its_export_stops_too(
 )
 def test_a_mistake_gets_one_message(tune, run, flags, words):
     tune(run, *flags).expect_mistake(words)
-
-
-@pytest.mark.parametrize(
-    ("name", "is_plain"), [("llama", True), ("gemma2", False), ("cohere", False)]
-)
-def test_the_loss_without_whole_logits_is_the_models_own(
-    read_text, chat_model, chats, tmp_path, monkeypatch, name, is_plain
-):
-    monkeypatch.setattr("tasks.language_model.frozen_head.LOGITS_AT_ONCE", 0)
-    monkeypatch.setattr("tasks.language_model.frozen_head.FEWEST_TOKENS_AT_ONCE", 5)
-    sizes = {"vocab_size": 300, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "eos_token_id": 1}
-    configuration = transformers.AutoConfig.for_model(name, **sizes)
-    AutoModelForCausalLM.from_config(configuration).save_pretrained(tmp_path / name)
-    settings = {"model": str(tmp_path / name), "tokenizer": str(chat_model), "context_length": 128}
-    task = read_text(chats, lora_rank=2, **settings)
-    samples, model = list(task.splits["val"]), task.build_model().eval()
-    assert task.has_frozen_head == is_plain
-    adapters = [torch.nn.init.normal_(p, std=0.3) for p in model.parameters() if p.requires_grad]
-
-    ours = task.loss(model, task.collate(samples), 0)[0]
-    theirs = sum(
-        torch.nn.functional.cross_entropy(model(inputs[None]).logits[0], targets, reduction="sum")
-        for inputs, targets in samples
-    )
-    torch.testing.assert_close(ours, theirs)
-    gradients = (torch.autograd.grad(loss / 7, adapters) for loss in (ours, theirs))
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

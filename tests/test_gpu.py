@@ -11,14 +11,23 @@ from torch import nn
 
 from support.faults import in_update, send
 from support.processes import on_ranks, start_training
-from support.projects import EVERYTHING, assert_same_run, meta, parameter_distance, rows, script
-from support.texts import TINY_GPT, TINY_HF
+from support.projects import (
+    EVERYTHING,
+    TINY,
+    assert_same_run,
+    meta,
+    parameter_distance,
+    rows,
+    script,
+)
+from support.texts import TINY_GPT, TINY_HF, unequal_pairs, write_lines
 from utils.distributed import init_training, reduce_tensor
 from utils.parallel import _DataParallel
 from utils.seeding import set_random_seed
 
 pytestmark = pytest.mark.gpu
 ON_GPU = [*EVERYTHING, "--device", "cuda", "--deterministic"]
+STEADY = ["--log_every", 2, "--eval_every", 10, "--save_every", 10]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +90,7 @@ def test_a_language_model_resumes_exactly(train_text, hf_model, run, tmp_path, k
 
 
 def _forbid_waiting():
-    """From within step 3 to within step 9, none of which logs."""
+    """From within step 3 to within step 9."""
     in_update(3, partial(torch.cuda.set_sync_debug_mode, "error"))()
     in_update(9, partial(torch.cuda.set_sync_debug_mode, "default"))()
 
@@ -91,11 +100,30 @@ def _forbid_waiting():
     [(None, []), (1, ["--precision", "fp16", "--clip.mode", "agc"]), (1, ["--parallel", "fsdp"])],
     ids=["bf16", "ddp fp16", "fsdp"],
 )
-def test_a_step_that_does_not_log_never_waits_for_the_gpu(train, run, ranks, flags):
-    flags = [*EVERYTHING, "--device", "cuda", *flags]
-    flags += [word for what in ("log", "eval", "save") for word in (f"--{what}_every", 10)]
+def test_steps_between_evaluations_never_wait_for_the_gpu(train, run, ranks, flags):
+    flags = [*EVERYTHING, "--device", "cuda", *flags, *STEADY]
     train(run, *flags, ranks=ranks, before=[_forbid_waiting]).expect()
-    train(run / "logs often", *flags, "--log_every", 5, before=[_forbid_waiting]).expect(1)
+    train(run / "evaluates", *flags, "--eval_every", 5, before=[_forbid_waiting]).expect(1)
+
+
+def test_batched_shifts_and_packed_pairs_never_wait(train, train_text, run, tmp_path):
+    flags = ["--device", "cuda", *STEADY, "--steps", 10]
+    train(run, *TINY, *flags, before=[_forbid_waiting]).expect()
+    pairs = ["--task.data", write_lines(tmp_path / "pairs.jsonl", unequal_pairs(99))]
+    train_text(tmp_path / "text", *TINY_GPT, *flags, *pairs, before=[_forbid_waiting]).expect()
+
+
+def test_cuda_graphs_accumulate_the_plain_gradient(train_text, run, tmp_path):
+    flags = [*TINY_GPT, "--device", "cuda", "--precision", "fp32", "--tf32", "false"]
+    flags += ["--optimizer.name", "sgd", "--steps", 6]
+    train_text(tmp_path / "plain", *flags).expect()
+    train_text(run, *flags, "--compile", "--compile_mode", "reduce-overhead").expect()
+    assert parameter_distance(run, tmp_path / "plain") < 1e-4
+
+
+def test_the_check_finds_a_micro_batch_that_fits(train_text, run):
+    flags = [*TINY_GPT, "--device", "cuda", "--check"]
+    assert "--micro_batch_size 4096." in train_text(run, *flags).expect().output
 
 
 def test_a_compiled_run_resumes_exactly_and_can_be_profiled(custom_project, run, tmp_path):

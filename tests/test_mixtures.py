@@ -11,7 +11,7 @@ from support.faults import in_update, send
 from support.processes import start_training
 from support.projects import assert_same_run, parameter_distance, rows, script
 from support.texts import TINY_GPT, prose, unequal_pairs, write_lines
-from tasks.language_model.settings import Settings
+from tasks.language_model.settings import Settings, settings_of_each_corpus
 from utils.errors import UsageError
 
 
@@ -41,6 +41,22 @@ def test_each_batch_has_the_shares_and_no_sample_comes_early(read_text, mixture)
         train.parts["python"].windows_in_an_epoch
     )
     assert order[50:60] == [order[place] for place in reversed(range(50, 60))][::-1]
+
+
+def test_a_validation_set_too_small_for_the_weights_gets_a_warning(read_text, mixture, caplog):
+    book, pairs, _ = mixture
+    read_text(None, mixture={book: 1, pairs: 1}).build_dataset("val")
+    assert "Too little is held out" not in caplog.text
+    read_text(None, mixture={book: 1, pairs: 99}).build_dataset("val")
+    assert "book has a share of 0.20 in val/loss, not 0.01" in caplog.text
+
+
+def test_a_corpus_takes_several_fields_in_brackets(mixture):
+    _, pairs, _ = mixture
+    settings = Settings(mixture={pairs: {"weight": 1, "prompt_field": ["a", "b"]}})
+    assert settings_of_each_corpus(settings)[0].prompt_field == "a,b"
+    with pytest.raises(UsageError, match="go in brackets"):
+        Settings(mixture={pairs: {"weight": 1, "prompt_field": "a", "b": None}}).check()
 
 
 def test_it_stays_exact_across_stops_and_process_counts(text_project, mixture, run, tmp_path):

@@ -211,6 +211,8 @@ def _check(config: Config) -> None:
         raise UsageError("the run has no length. Give --steps or --epochs.")
     if config.unfreeze_at and not config.freeze:
         raise UsageError("--unfreeze_at needs the parts that are frozen until then, in --freeze.")
+    if "compile_mode" in config.given and config.compile_mode != "default" and not config.compile:
+        raise UsageError("--compile_mode needs --compile.")
     check_choice("tracker.name", config.tracker.name, ["none", *list_trackers()])
     config.task.check()
     if config.init_key and not config.init_from:

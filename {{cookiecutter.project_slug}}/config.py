@@ -21,6 +21,7 @@ WeightInit = Literal[
     "kaiming_uniform",
     "orthogonal",
 ]
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
 
 @dataclass
@@ -201,9 +202,15 @@ class Config:
     tf32: bool = True
     """Let GPUs since Ampere multiply fp32 numbers with 10 bits of mantissa, much faster."""
     compile: bool = False
-    """Run the model through torch.compile."""
+    """Run the model and the loss through torch.compile. What is compiled is kept in
+    .compile_cache/ for the next start, or in TORCHINDUCTOR_CACHE_DIR if you set that."""
+    compile_mode: CompileMode = field(default="default", kw_only=True)
+    """reduce-overhead adds CUDA graphs, for small models. max-autotune also tries many kernels."""
+    peak_tflops: Positive | None = field(default=None, kw_only=True)
+    """One device's peak arithmetic, of which train/mfu is the share. null: that of a known GPU."""
     num_workers: Index | Literal["auto"] = "auto"
-    """Loader processes for each training process. auto: up to 8 with a GPU, 0 on the CPU."""
+    """Loader processes for each training process. auto: with a GPU, one for each of the
+    process's CPUs but one, and at most 32; on the CPU, none."""
     num_threads: Count | Literal["auto"] = "auto"
     """torch's CPU threads in each process. auto: the process's share of the usable CPUs."""
     find_unused_parameters: bool = False
@@ -256,7 +263,7 @@ WITHOUT_EFFECT = (
     *("device", "parallel", "num_workers", "num_threads", "timeout_minutes", "logger_rank"),
     *("log_every", "save_every", "save_minutes", "keep_checkpoints", "keep_every"),
     *("background_save", "stdout_only", "tracker.name", "tracker.project"),
-    *("branch_from", "nonfinite"),
+    *("branch_from", "nonfinite", "peak_tflops"),
 )
 
 # These belong to one start, and are left out of the run folder's config.yaml.

@@ -33,6 +33,10 @@ def settings_in_use(cfg: Config) -> Iterator[tuple[str, str]]:
         yield f"--optimizer.name {cfg.optimizer.name}", "choose_recipe"
     if cfg.bitwise:
         yield "--bitwise", "keep_stream_order"
+    if cfg.compile and cfg.compile_mode != "default":
+        yield "--compile_mode", "compile_task"
+    if cfg.peak_tflops:
+        yield "--peak_tflops", "create_speedometer"
     if cfg.branch_from:
         yield "--branch_from", "find_start"
     if cfg.init_key:

@@ -33,6 +33,7 @@ from utils.checkpoint_files import checkpoints_by_step, find_damage, list_checkp
 from utils.data import plan_batches
 from utils.distributed import end_training, pick_device
 from utils.errors import RunError, UnreadableSample, UsageError
+from utils.largest_batch import find_largest
 from utils.launcher import Launch, find_launcher
 from utils.logs import init_logger
 from utils.resume import Progress
@@ -50,6 +51,10 @@ class TooFewSamples(Exception):
     """A metric such as AUROC has failed on the trial's two validation samples."""
 
 
+class Fitted(Exception):
+    """It ends a try of a micro-batch size, ahead of the evaluation and the save."""
+
+
 def check_run(cfg: Config, train: Callable[[Config], int]) -> int:
     """Report all problems at once, and return the exit status. `train` is the real loop."""
     if find_launcher().world_size > 1:
@@ -65,7 +70,7 @@ def check_run(cfg: Config, train: Callable[[Config], int]) -> int:
     logging.getLogger("tasks").addHandler(warnings)
     problems: dict[str, None] = {}
     checks = [check_batches(cfg), check_data(cfg), check_contract(cfg), check_trial(cfg, train)]
-    checks.append(check_checkpoint(cfg))
+    checks += [check_checkpoint(cfg), check_memory(cfg, train)]
     for findings in checks:
         try:
             for problem in findings:
@@ -205,6 +210,47 @@ def check_checkpoint(cfg: Config) -> Iterator[str]:
     train_set = val_sets.pop("train")
     reference = create_reference(cfg, task, probe.model, train_set, val_sets)
     note_changes(cfg, checkpoint, progress, reference)
+
+
+def check_memory(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
+    """Two steps of the real loop for each size. One process cannot show what FSDP2 would need."""
+    if _tries_on_cpu(cfg) or cfg.parallel == "fsdp":
+        return
+    task_class = find_task_class(cfg.task.name)
+    after_update = task_class.after_update
+
+    def end_after_two_steps(task: Any, model: Any, step: int) -> None:
+        after_update(task, model, step)
+        if step == 2:
+            raise Fitted
+
+    def try_size(size: int) -> None:
+        log.info("Trying a micro-batch of %d", size)
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+            mock.patch.object(task_class, "after_update", end_after_two_steps),
+            _as_only_rank(cfg.quiet),
+            contextlib.suppress(Fitted),
+        ):
+            trial = _trial_settings(cfg, Path(folder), whole_splits=False)
+            # With two passes, as the second has the gradients of the first beside it.
+            trial.micro_batch_size, trial.batch_size = size, 2 * size
+            trial.eval_every = trial.save_every = trial.steps
+            trial.compile = trial.background_save = False
+            train(trial)
+
+    size = min(cfg.micro_batch_size, cfg.batch_size)
+    largest = find_largest(size, try_size)
+    if largest is None:
+        yield "not even one sample fits into this GPU's memory. Try --parallel fsdp on several."
+    elif largest < size:
+        log.warning("A micro-batch of %d is too much for this GPU's memory, or nearly so.", size)
+    if largest:
+        log.info(
+            "The largest that fitted into nine tenths of this GPU, uncompiled: "
+            "--micro_batch_size %d. It must divide the batch_size, with one for each process.",
+            largest,
+        )
 
 
 def _make_the_second_step_twice(

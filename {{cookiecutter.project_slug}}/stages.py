@@ -1,12 +1,17 @@
 """The stages of train.py that are the same for every method: processes, files and the exit."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import nn
 
 from cli import describe_changes, settings_to_save
 from config import Config
 from contract.reference import Reference
+from contract.watch import Watch
 from resuming import is_new_branch
 from tasks.base import JointTask, Task
 from utils.batch_norm import keep_statistics_in_step
@@ -16,11 +21,13 @@ from utils.culprits import Culprits
 from utils.data import BatchPlan, plan_batches
 from utils.data_report import listen_to_tasks, write_report
 from utils.distributed import NoOp, World, agree_on_step, init_training, run_on_rank
+from utils.errors import UsageError
 from utils.loading import Loaders, Passes
 from utils.logs import init_logger
-from utils.metrics import WeightedAvgStats
+from utils.metrics import Speedometer, WeightedAvgStats
 from utils.nonfinite import Guard
 from utils.parallel import choose_parallel
+from utils.peak import find_peak_tflops
 from utils.reporting import Reporter
 from utils.resume import Progress
 from utils.runs import create_run_dir, record_start
@@ -72,6 +79,30 @@ def create_loaders(cfg: Config, task: Task, world: World, parallel: str) -> Load
         fill=parallel == "fsdp",
         skip_unreadable=cfg.unreadable == "skip",
     )
+
+
+def compile_task(cfg: Config, watch: Watch, train_set: Any, parallel: str) -> Callable[..., Any]:
+    """What the loop calls in place of `task.loss`."""
+    from utils.compiling import compile_loss
+
+    if parallel == "dp":
+        raise UsageError("--compile does not work with DataParallel. Use --parallel ddp.")
+    # Both passes of a JointTask must draw the same, so its model has to be compiled for both.
+    model_alone = isinstance(watch.task, JointTask)
+    if parallel != "fsdp" and not model_alone:
+        watch.check_loss_before_compiling(train_set)
+    return compile_loss(watch.task.loss, watch.state["model"], cfg.compile_mode, model_alone)
+
+
+def create_speedometer(
+    cfg: Config, task: Task, model: nn.Module, device: torch.device, precision: str, plan: BatchPlan
+) -> Speedometer:
+    """Make it while the model is still on the CPU."""
+    peak_tflops = cfg.peak_tflops or find_peak_tflops(device, precision)
+    flops = task.flops_per_sample(model) if peak_tflops and not cfg.check else None
+    if not peak_tflops or not flops:
+        return Speedometer(task.unit)
+    return Speedometer(task.unit, plan.replicas * peak_tflops * 1e12 / flops)
 
 
 def create_loss_average(cfg: Config) -> WeightedAvgStats:

@@ -9,7 +9,6 @@ if __name__ == "__main__":
     config = read_command_line()
 
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
@@ -23,19 +22,21 @@ from config import Config
 from contract.watch import Watch
 from resuming import create_reference, find_start, note_changes, revise_progress
 from stages import (
+    compile_task,
     conclude,
     conclude_at_once,
     create_guard,
     create_loaders,
     create_loss_average,
     create_saver,
+    create_speedometer,
     keep_stream_order,
     open_run_folder,
     start_processes,
 )
 from tasks.base import Task, choose_best_metric, choose_passes, choose_recipe, create_task
 from utils.batch_norm import explain_small_batches
-from utils.checkpoint import Stateful, add_state, check_finite, load_checkpoint
+from utils.checkpoint import Stateful, add_state, load_checkpoint
 from utils.clipping import dispatch_clip_grad
 from utils.culprits import Culprits
 from utils.data import SampleStream
@@ -44,7 +45,6 @@ from utils.evaluation import evaluate_splits, find_metric, preview
 from utils.exits import run_and_exit
 from utils.init import init_modules
 from utils.loading import Step
-from utils.metrics import Speedometer
 from utils.modules import freeze_batch_norm, freeze_parts, set_dropout
 from utils.optim import create_optimizer, describe_rate
 from utils.parallel import place_model, wrap_model
@@ -55,6 +55,7 @@ from utils.resume import Progress
 from utils.schedulers import create_scheduler
 from utils.seeding import set_random_seed
 from utils.summary import get_net_params, print_networks
+from utils.training_log import TrainingLog
 from utils.weights import load_weights
 
 log = logging.getLogger("train")
@@ -161,6 +162,8 @@ def main(cfg: Config, stop: StopRequest) -> int:
     model = build_model(cfg, task, resuming=checkpoint is not None)
     if world.is_logger and checkpoint is None:
         print_networks(model, task.example_input())
+    precision = resolve_precision(cfg.precision, world.device)
+    speed = create_speedometer(cfg, task, model, world.device, precision, plan)
     ema = None
     if cfg.ema_decay:
         from utils.ema import MovingAverage
@@ -174,7 +177,6 @@ def main(cfg: Config, stop: StopRequest) -> int:
         device=world.device,
         sync_bn=cfg.batch_norm == "sync",
         find_unused_parameters=cfg.find_unused_parameters,
-        compile=cfg.compile,
     )
     optimizer, scheduler = build_optimizer_and_scheduler(cfg, task, model, total_steps)
     parameters = [p for p in model.parameters() if p.requires_grad]
@@ -183,10 +185,8 @@ def main(cfg: Config, stop: StopRequest) -> int:
         from utils.unfreezing import Unfreezer
 
         unfreezer = Unfreezer(model, cfg.freeze, cfg.unfreeze_at, parallel, progress.step)
-    precision = resolve_precision(cfg.precision, world.device)
     autocast = get_autocast(precision=precision, device=world.device)
     scaler = get_loss_scaler(precision=precision, device=world.device)
-    losses, speed = create_loss_average(cfg), Speedometer(task.unit)
 
     # ---- What a checkpoint holds: add anything that has state_dict and load_state_dict ----
     state: dict[str, Stateful] = {
@@ -195,7 +195,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
         "scheduler": scheduler,
         "scaler": scaler,
         "task": task,
-        "losses": losses,
+        "losses": create_loss_average(cfg),
     }
     if ema:
         state["ema"] = ema.module
@@ -209,6 +209,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
         note_changes(cfg, checkpoint, progress, reference)
     watch = Watch(task, state, enabled=not cfg.check)  # warns if the task breaks a rule
     watch.check_data(train_set)
+    loss_of = compile_task(cfg, watch, train_set, parallel) if cfg.compile else task.loss
     passes = choose_passes(task, autocast, progress, cfg.bitwise)
     passes = keep_stream_order(cfg, passes, state, plan)
     ranks = 1 if cfg.bitwise else world.world_size  # what DDP and FSDP2 divide the gradient by
@@ -228,13 +229,15 @@ def main(cfg: Config, stop: StopRequest) -> int:
     culprits = Culprits(task, model, train_set, stream, plan, loaders, autocast)
     guard = create_guard(cfg, state, progress, culprits)  # against gradients that are not finite
     saver = create_saver(cfg, guard, reference, reporter, loaders, eval_every, parallel)
+    training_log = TrainingLog(guard, speed, loaders, reporter)
+    reporter.cure_for_waiting = f"{loaders.cure_for_waiting()} {task.cure_for_waiting()}"
 
     def update(step: Step, counts: list[float], total_count: float) -> Tensor:
         """One optimizer step. The counts are this rank's micro-batches', and the whole step's."""
         guard.begin(step)
         for batch, count in passes(wrapped, step, counts, total_count):
             with autocast():
-                loss, terms = task.loss(wrapped, batch, progress.step)
+                loss, terms = loss_of(wrapped, batch, progress.step)
             watch.check_loss(loss, count)
             # A sum over the step's count, never a mean of means.
             scaler.scale(loss * (ranks / total_count if count else 0)).backward()
@@ -259,6 +262,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
     # ---- The loop ----
     profiler = get_profiler(cfg.profile, last_step - progress.step, run_dir, world)
     epoch = progress.position / stream.epoch_length
+    speed.restart()
     with reporter, guard, saver, profiler:
         while True:
             if progress.owes_evaluation:  # also after a resume, if a signal cut one short
@@ -300,17 +304,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
 
             evaluation_is_due = progress.step % eval_every == 0 or progress.step == total_steps
             if evaluation_is_due or progress.step % cfg.log_every == 0:
-                guard.settle()
-                row = losses.average_stats | {"lr": float(lr), "grad_norm": grad_norm.item()}
-                row |= speed.read() | progress.count_skipped(loaders.skipped)
-                losses.reset()
-                if evaluation_is_due:
-                    progress.request_evaluation(row)
-                else:
-                    reporter.write(progress.step, epoch, row, val={})
-                if not math.isfinite(row.get("loss", 0)):
-                    check_finite(model, progress.step)
-                speed.restart()
+                training_log.add_row(epoch, lr, grad_norm, with_evaluation=evaluation_is_due)
         saver.save()
     return conclude(progress, last_step, stop, run_dir)
 

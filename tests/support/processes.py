@@ -26,7 +26,7 @@ SERVER.set_forkserver_preload(
         *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.utils.tensorboard"),
         *("timm", "fvcore.nn", "transformers.models.llama.modeling_llama", "pytest"),
         *("transformers.models.auto.tokenization_auto", "jsonargparse", "docstring_parser"),
-        "peft",
+        *("peft", "loky"),
     ]
 )
 

@@ -139,6 +139,31 @@ def test_a_call_of_a_tool_is_trained_and_its_result_is_not(read_chats):
     )
 
 
+@pytest.mark.parametrize("field", ["tools", "tool_calls"])
+def test_tools_that_the_template_would_drop_are_refused(read_chats, field):
+    record = {"messages": chat("hi", "three"), "tools": [{"name": "add"}]}
+    if field == "tool_calls":
+        record["messages"][1]["tool_calls"] = record.pop("tools")
+    with pytest.raises(UsageError, match=f"line 1.* does not write .*'{field}'"):
+        shown(read_chats(record))
+
+
+@pytest.mark.parametrize("thoughts", ["", "{{ turn.reasoning_content }}"])
+def test_thoughts_that_the_template_drops_get_a_warning(read_chats, caplog, thoughts):
+    messages = chat("hi", "three")
+    messages[1]["reasoning_content"] = "count"
+    body = "<turn>{{ turn.role }}:" + thoughts + "{{ turn.content }}<done>"
+    text = shown(read_chats({"messages": messages}, chat_template=LOOP.replace("BODY", body) + ASK))
+    assert ("count" in text) == bool(thoughts) != ("'reasoning_content' in" in caplog.text)
+
+
+def test_a_prompt_and_a_completion_of_turns_are_one_chat(read_chats):
+    expected = tokens(read_chats({"messages": TWO_ANSWERS}))
+    assert (
+        tokens(read_chats({"prompt": TWO_ANSWERS[:3], "completion": TWO_ANSWERS[3:]})) == expected
+    )
+
+
 @pytest.mark.parametrize(
     ("messages", "words"),
     [

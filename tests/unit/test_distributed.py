@@ -74,7 +74,7 @@ def test_torchrun_inside_a_job_counts():
 
 
 def test_processes_share_the_usable_cpus(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)))
+    monkeypatch.setattr("loky.cpu_count", lambda: 12)
     assert cpus_per_process(Launch("torchrun", local_world_size=4)) == 3
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "6")
     assert cpus_per_process(Launch("srun", local_world_size=4)) == 6

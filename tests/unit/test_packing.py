@@ -5,10 +5,12 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 
 from support.texts import unequal_pairs, write_lines
-from tasks.language_model.packing import pack, plan_rows, real_share
+from tasks.language_model.packing import plan_rows, real_share
+from tasks.language_model.task import LanguageModel
 
 SMALL = {"vocab_size": 256, "hidden_size": 16, "num_hidden_layers": 2}
 ATTENTION = {**SMALL, "num_attention_heads": 2, "intermediate_size": 32}
@@ -39,8 +41,21 @@ def test_packing_changes_nothing_or_is_left_out(read_text, tmp_path, caplog, nam
     torch.testing.assert_close(together, alone)
     gradients = (torch.autograd.grad(loss, [*model.parameters()]) for loss in (together, alone))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
-    inputs, targets = task.collate(samples)
-    assert pack(inputs, targets, 2048).inputs.numel() < inputs.numel() / 2
+    padded_size = len(samples) * max(len(inputs) for inputs, _ in samples)
+    assert (task.collate(samples)[0].numel() < padded_size / 2) == can_pack
+
+
+def test_a_subclass_with_its_own_loss_gets_padded_batches(read_text, tmp_path):
+    class Mine(LanguageModel):
+        def loss(self, model, batch, step):
+            inputs, targets = batch
+            return F.cross_entropy(model(inputs).mT, targets, reduction="sum"), {}
+
+    task = read_text(write_lines(tmp_path / "a.jsonl", unequal_pairs(20)), context_length=16)
+    mine = Mine(task.settings)
+    samples, _ = list(mine.splits["train"]), task.splits
+    model, _ = task.build_model(), mine.build_model()
+    torch.testing.assert_close(*(t.loss(model, t.collate(samples), 0) for t in (mine, task)))
 
 
 @pytest.mark.parametrize("size", [2, 4, 8, 32, 128])

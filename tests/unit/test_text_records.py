@@ -58,6 +58,7 @@ def test_every_format_gives_the_same_tokens(read_text, tmp_path, monkeypatch, na
         ("a.json", '[{"text": "a"}, {"body": "b"}]', r"line 1 .*record 2.* no field 'text'"),
         ("a.csv", 'text\n"a\nb"\nc,d\n', r"line 4: 2 cell\(s\)"),
         ("a.csv", 'text\na\n"b\n', "line 3: not valid CSV"),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb\n3\tc"\n', "line 2: a cell starts with a quote"),
         ("a.csv", "text,text\na,b\n", "line 1: two columns have the same name"),
     ],
 )

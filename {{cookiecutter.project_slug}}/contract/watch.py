@@ -52,6 +52,13 @@ class Watch:
         if count > 1 and self._is_pending("loss") and is_a_mean(loss, count):
             _warn(f"{self.name}.loss() returns a mean, or has one as a term. {MEAN_ADVICE}")
 
+    def check_loss_before_compiling(self, train_set: Any) -> None:
+        """A compiled loss no longer shows its operations, so try a few samples now."""
+        probe = Probe(stand_in(self.task), self.state["model"], {"train": train_set})
+        with _on_the_side():
+            result = probe.call(probe.loss, "train", range(2))
+            self.check_loss(result.value["loss"], result.count)
+
     def check_evaluation(
         self, model: nn.Module, val_sets: Mapping[str, Any], batch_size: int
     ) -> None:

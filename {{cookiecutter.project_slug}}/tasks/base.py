@@ -25,6 +25,7 @@ from utils.evaluation import Autocast
 from utils.loading import Passes, plain_passes
 from utils.resume import Progress
 from utils.scanning import scan
+from utils.summary import count_macs
 from utils.totals import Rows as Rows
 
 log = logging.getLogger(__name__)
@@ -245,6 +246,21 @@ class Task(ABC):
     def show_batch(self, batch: Any) -> dict[str, Any]:
         """Texts or PIL pictures of the run's first batch, which is on the CPU."""
         return {}
+
+    def flops_per_sample(self, model: nn.Module) -> float | None:
+        """Of a forward and a backward pass, for `train/mfu`. None: it is not logged.
+
+        The default takes `loss` to call the model once, on an input like `example_input`.
+        """
+        example = self.example_input()
+        if example is None or not all(p.requires_grad for p in model.parameters()):
+            return None
+        macs = count_macs(model, example)
+        return macs and 6 * macs  # two operations each, and the backward pass has twice as many
+
+    def cure_for_waiting(self) -> str:
+        """A sentence for a run that waits for data, on a setting that makes loading quicker."""
+        return ""
 
     def example_input(self) -> Any:
         """The model's input for one sample, on the CPU, for the table of MACs. None: no table."""

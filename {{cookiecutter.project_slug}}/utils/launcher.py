@@ -82,8 +82,9 @@ def has_its_own_gpu(launch: Launch) -> bool:
 
 def cpus_per_process(launch: Launch) -> int:
     """This process's share of the CPUs that it may really use."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    usable = usable or 1
+    import loky
+
+    usable = loky.cpu_count()  # which heeds the affinity, and a container's quota
     if launch.launcher != "torchrun" and "SLURM_CPUS_PER_TASK" in os.environ:
         return min(usable, int(os.environ["SLURM_CPUS_PER_TASK"]))
     return max(1, usable // launch.local_world_size)

@@ -26,7 +26,7 @@ from utils.signals import shield_children
 
 log = logging.getLogger(__name__)
 
-MOST_DEFAULT_WORKERS = 8
+MOST_DEFAULT_WORKERS = 32  # each holds two batches in shared memory
 MOST_UNREADABLE_IN_A_ROW = 100
 
 _iterators_with_workers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -69,12 +69,16 @@ Passes = Callable[[nn.Module, Step, list[float], float], Iterator[tuple[Any, flo
 
 @dataclass
 class _Batches(Dataset[Batch | UsageError]):
-    """Loads a whole batch under its own seed, so it is the same in any worker of any rank."""
+    """Loads a whole batch under its own seed, so it is the same in any worker of any rank.
+
+    A data set may make it in one go, in `load_batch`, if it `stands_in_for` the task's `collate`.
+    """
 
     dataset: Any
     collate: Callable[[list[Any]], Any]
     keys: tuple[int | str, ...]
     unreadable: Literal["replace", "drop", "stop"]
+    device: torch.device
 
     def __getitem__(self, draw: Draw) -> Batch | UsageError:
         if type(self.dataset) is TensorDataset and self.collate is default_collate:
@@ -84,6 +88,9 @@ class _Batches(Dataset[Batch | UsageError]):
         seed_cpu(*self.keys, draw.position)
         skipped: dict[int, str] = {}
         try:
+            if getattr(type(self.dataset), "stands_in_for", None) is self.collate:
+                with contextlib.suppress(UnreadableSample):
+                    return self._load_in_one_go(draw)
             samples = self._fetch(draw.indices, skipped)
             kept = samples
             if skipped and self.unreadable == "drop":
@@ -96,6 +103,12 @@ class _Batches(Dataset[Batch | UsageError]):
             return Batch(draw.position, 0, data)
         named = tuple((index, skipped[index]) for index in draw.indices if index in skipped)
         return Batch(draw.position, len(kept), data, named)
+
+    def _load_in_one_go(self, draw: Draw) -> Batch:
+        data = self.dataset.load_batch(draw.indices)
+        if self.device.type == "cpu":  # its parts may leave work to their method `to`
+            data = to_device(data, self.device)
+        return Batch(draw.position, 0 if draw.is_filler else len(draw.indices), data)
 
     def _fetch(self, indices: list[int], skipped: dict[int, str]) -> list[Any]:
         """All at once where the data set offers that, as torch's own loader does."""
@@ -134,6 +147,25 @@ class Loaders:
     skipped: set[int] = field(default_factory=set)
     """The unreadable training samples that this rank has met."""
 
+    @property
+    def workers(self) -> int:
+        if self.num_workers != "auto":
+            return self.num_workers
+        if self.world.device.type == "cpu":  # workers would only take cores from the model
+            return 0
+        return min(MOST_DEFAULT_WORKERS, self.world.cpus - 1)
+
+    def cure_for_waiting(self) -> str:
+        spare = self.world.cpus - 1
+        if self.world.device.type == "cpu":
+            spare = self.world.cpus - torch.get_num_threads()
+        if self.workers < spare:
+            return f"There are CPUs to spare, so try --num_workers {spare}."
+        return (
+            f"All {self.world.cpus} CPU(s) of this process are in use. Ask for more, as with "
+            "sbatch --cpus-per-task, and raise --num_workers; or read from a local disk."
+        )
+
     def training(
         self, dataset: Dataset[Any], stream: SampleStream, plan: BatchPlan, position: int
     ) -> Iterator[Step]:
@@ -165,7 +197,8 @@ class Loaders:
 
     def load(self, dataset: Dataset[Any], draw: Draw) -> Batch:
         """One training batch, in this process."""
-        batch = _Batches(dataset, self.collate, (self.seed, "load"), "replace")[draw]
+        keys = (self.seed, "load")
+        batch = _Batches(dataset, self.collate, keys, "replace", self.world.device)[draw]
         if isinstance(batch, UsageError):
             raise batch
         return batch
@@ -177,13 +210,12 @@ class Loaders:
         key: str,
         policy: Literal["replace", "drop"],
     ) -> DataLoader[Any]:
-        workers = self.num_workers
-        if workers == "auto":  # on the CPU, workers would only take cores from the model
-            on_cpu = self.world.device.type == "cpu"
-            workers = 0 if on_cpu else min(MOST_DEFAULT_WORKERS, self.world.cpus - 1)
+        workers = self.workers
+        if isinstance(draws, list):
+            workers = min(workers, len(draws))
         unreadable: Literal["replace", "drop", "stop"] = policy if self.skip_unreadable else "stop"
         return DataLoader(
-            _Batches(dataset, self.collate, (self.seed, key), unreadable),
+            _Batches(dataset, self.collate, (self.seed, key), unreadable, self.world.device),
             batch_size=None,
             sampler=draws,
             collate_fn=_unchanged,

@@ -1,15 +1,18 @@
 """Running averages over batches and ranks, and the clock."""
 
+import copy
+import functools
 import resource
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from utils.distributed import gather_objects, get_rank, get_world_size
+from utils.late import Moment
 
 Number = Tensor | float
 
@@ -98,14 +101,17 @@ def peak_memory() -> int:
 
 
 class Speedometer:
-    """Samples and `unit`s a second since `restart`, and the share spent waiting for data."""
+    """Samples and `unit`s a second since `restart`, and the share spent waiting for data.
 
-    def __init__(self, unit: str = "samples") -> None:
-        self.unit = unit
+    `most_samples_per_s` is what the devices' peak arithmetic would allow, and gives `mfu`.
+    """
+
+    def __init__(self, unit: str = "samples", most_samples_per_s: float | None = None) -> None:
+        self.unit, self.most_samples_per_s = unit, most_samples_per_s
         self.restart()
 
     def restart(self) -> None:
-        self._start, self._samples, self._units, self._wait = get_timepc(), 0, 0.0, 0.0
+        self._start, self._samples, self._units, self._wait = Moment(), 0, 0.0, 0.0
 
     def add(self, samples: int, units: float, wait_seconds: float) -> None:
         self._samples += samples
@@ -113,9 +119,21 @@ class Speedometer:
         self._wait += wait_seconds
 
     def read(self) -> dict[str, float]:
+        """It waits for the GPU."""
+        return self._read_at(Moment())
+
+    def finish_lap(self) -> Callable[[], dict[str, float]]:
+        """Restart without waiting for the GPU, and give a function that reads the lap later."""
+        lap = copy.copy(self)
+        self.restart()
+        return functools.partial(lap._read_at, self._start)
+
+    def _read_at(self, end: Moment) -> dict[str, float]:
         if not self._samples:
             return {}
-        seconds = get_timepc(cuda_synchronize=True) - self._start
+        seconds = end.seconds_since(self._start)
         rates = {f"{self.unit}_per_s": self._units, "samples_per_s": self._samples}
         row = {key: total / seconds for key, total in (rates | {"data_wait": self._wait}).items()}
+        if self.most_samples_per_s:
+            row["mfu"] = row["samples_per_s"] / self.most_samples_per_s
         return row | {"memory_gb": peak_memory() / 1e9}

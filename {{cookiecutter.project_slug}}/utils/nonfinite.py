@@ -1,14 +1,14 @@
 """Keep a gradient that is not finite away from the weights, without waiting for the GPU.
 
 A fused optimizer drops such an update on the device, by a flag that lives there. The CPU reads the
-flags later, in `settle`, where the loop waits for the GPU anyway: at a log line or a checkpoint.
+flags later: a step after a log line, or where the loop waits anyway, as for a checkpoint.
 To stop, all updates after a bad one are dropped too, and what the CPU has counted is taken back.
 """
 
 import copy
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from utils.culprits import Culprits
 from utils.distributed import gather_objects, reduce_tensor
 from utils.errors import RunError
+from utils.late import Moment, send_to_host
 from utils.loading import Step
 from utils.metrics import widen
 from utils.resume import Progress
@@ -50,6 +51,9 @@ class _Update:
     micro_batches: list[int] = field(default_factory=list)
     """Their positions."""
     is_bad: Tensor | None = None
+    arrival: Moment | None = None
+    """When `is_bad` and the losses are on the CPU, if they have been sent."""
+    then: Callable[[], None] | None = None
 
 
 @dataclass
@@ -105,8 +109,10 @@ class Guard:
 
     def begin(self, step: Step) -> None:
         """Call it before an update's first forward pass."""
-        if len(self._unsettled) >= MOST_UNSETTLED_UPDATES:
-            self.settle()
+        if len(self._unsettled) > 1 and self._unsettled[-2].arrival:
+            self.settle(but_last=True)  # which keeps the GPU busy meanwhile
+        elif len(self._unsettled) >= MOST_UNSETTLED_UPDATES:
+            self._send_to_host()
         names = ["scheduler", *self.queues] if self.stops else self.queues
         update = _Update(
             self.progress.step,
@@ -178,16 +184,32 @@ class Guard:
     def _current_buffers(self) -> list[Tensor]:
         return [getattr(module, name) for module, name in self.buffers]
 
-    def settle(self) -> None:
-        """Hear of the updates since the last call. It waits for the GPU, and may end the run."""
-        updates, self._unsettled = self._unsettled, []
-        if not updates:
-            return
-        flags = torch.stack([update.is_bad for update in updates]).tolist()  # type: ignore[misc]
-        history = self.progress.history
-        longest_series = 0
-        for update, is_bad in zip(updates, flags, strict=True):
-            if not is_bad:
+    def when_settled(self, then: Callable[[], None]) -> None:
+        """Call `then` once the latest update has reached the log's average, and no later one."""
+        self._unsettled[-1].then = then
+        self._send_to_host()
+
+    def _send_to_host(self) -> None:
+        unsent = [update for update in self._unsettled if not update.arrival]
+        for update in unsent:
+            update.is_bad = send_to_host(update.is_bad)
+            for sums, _ in update.losses:
+                sums.update({key: send_to_host(value) for key, value in sums.items()})
+        arrival = Moment()
+        for update in unsent:
+            update.arrival = arrival
+
+    def settle(self, but_last: bool = False) -> None:
+        """Hear of the updates since the last call. It waits for them, and may end the run."""
+        history, longest_series = self.progress.history, 0
+        while self._unsettled:
+            if but_last and len(self._unsettled) == 1 and longest_series < MOST_SKIPS_IN_A_ROW:
+                break
+            if not self._unsettled[0].arrival:
+                self._send_to_host()
+            update = self._unsettled.pop(0)
+            update.arrival.wait()  # type: ignore[union-attr]
+            if not update.is_bad:
                 history.skips_in_a_row = 0
                 for sums, count in update.losses:
                     self.state["losses"].add_sums(sums, count)
@@ -199,6 +221,8 @@ class Guard:
                 history.skips_in_a_row += 1
                 longest_series = max(longest_series, history.skips_in_a_row)
                 self.culprits.report_skip(update.step, update.position, _suspects(update))
+            if update.then:
+                update.then()
         if longest_series >= MOST_SKIPS_IN_A_ROW:
             raise BadGradient(
                 f"{longest_series} updates in a row were skipped, as their gradients were not "
@@ -208,6 +232,7 @@ class Guard:
 
     def _go_back_to(self, update: _Update) -> None:
         """The device has changed nothing since."""
+        self._unsettled.clear()
         self.progress.step, self.progress.position = update.step, update.position
         self.state["scheduler"] = _Fixed(update.state_before["scheduler"])
         for group, before in zip(self.optimizer.param_groups, update.rates_before, strict=True):

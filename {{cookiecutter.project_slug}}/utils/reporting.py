@@ -25,7 +25,7 @@ from utils.tracking import TrackerProcess
 
 log = logging.getLogger(__name__)
 
-LARGE_WAIT = 0.3
+LARGE_WAIT = 0.1
 SECONDS_BEFORE_HINT = 20
 SECONDS_BETWEEN_CURVE_UPDATES = 1
 
@@ -59,6 +59,7 @@ class Reporter:
         self.total_steps = total_steps
         self.waiting_since: float | None = None
         self.has_hinted = False
+        self.cure_for_waiting = "Try more --num_workers and CPUs, or a local disk."
         self.unsent: list[tuple[int, dict[str, float]]] = []
         self.sent_at = time.monotonic()
         drop_rows_after(finished_step, run_dir)
@@ -161,9 +162,8 @@ class Reporter:
         if time.monotonic() - self.waiting_since >= SECONDS_BEFORE_HINT:
             self.has_hinted = True
             log.info(
-                "Hint: %.0f%% of the time goes to waiting for data. Try more --num_workers and "
-                "CPUs, a local disk, or for images --task.cache_side.",
-                100 * share,
+                "Hint: %.0f%% of the time goes to waiting for data. %s",
+                *(100 * share, self.cure_for_waiting),
             )
 
     def show(self, step: int, examples: Mapping[str, object], split: str = "val") -> None:

@@ -36,31 +36,40 @@ def print_networks(
     return macs
 
 
-def _log_table(model: nn.Module, example: Any, max_depth: int) -> int | None:
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of torch.jit.script
-        from fvcore.nn import FlopCountAnalysis, flop_count_table
-
+def count_macs(model: nn.Module, example: Any) -> int | None:
+    """Of one forward pass. None if the model cannot be traced."""
     try:
-        with (
-            eval_mode(model),
-            preserve_rng(),
-            torch.no_grad(),
-            torch.compiler.set_stance("force_eager"),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            analysis = FlopCountAnalysis(_Call(model, example), ())
-            analysis.set_op_handle("aten::scaled_dot_product_attention", _attention_macs)
-            analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
-            macs, table = (
-                int(analysis.total()),
-                flop_count_table(analysis, max_depth, show_param_shapes=False),
-            )
+        return _trace(model, example, max_depth=1)[0]
+    except Exception:
+        return None
+
+
+def _log_table(model: nn.Module, example: Any, max_depth: int) -> int | None:
+    try:
+        macs, table = _trace(model, example, max_depth)
     except Exception as error:  # tracing fails in many ways, and a table is not worth a run
         log.warning("No table of MACs: %s cannot be traced (%s)", type(model).__name__, error)
         return None
     # fvcore says flops, but counts a multiplication and its addition as one.
     log.info("%s\n%s MACs for the example", table.replace("#flops", "#MACs "), f"{macs:,}")
     return macs
+
+
+def _trace(model: nn.Module, example: Any, max_depth: int) -> tuple[int, str]:
+    """The MACs, and their table."""
+    with (
+        eval_mode(model),
+        preserve_rng(),
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager"),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        from fvcore.nn import FlopCountAnalysis, flop_count_table
+
+        analysis = FlopCountAnalysis(_Call(model, example), ())
+        analysis.set_op_handle("aten::scaled_dot_product_attention", _attention_macs)
+        analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
+        return int(analysis.total()), flop_count_table(analysis, max_depth, show_param_shapes=False)
 
 
 class _Call(nn.Module):

@@ -27,10 +27,10 @@ class Settings(TaskSettings):
     OF_THE_MACHINE = ("data_dir", "cache_side")
     WITHOUT_EFFECT = ("data_dir", "layout")
     FOLLOW_THE_FOLD = ("mean", "std")
-    BEFORE_THEY_EXISTED = (("layout", "folders"),)
+    BEFORE_THEY_EXISTED = (("layout", "folders"), ("whole_batches", False))
     TRAINING_ONLY = (
         *("balanced_sampling", "min_crop_area", "hflip", "randaugment", "erasing"),
-        *("mixup", "cutmix", "label_smoothing", "class_weights"),
+        *("mixup", "cutmix", "label_smoothing", "class_weights", "whole_batches"),
     )
 
     model: str = "compact_cnn"
@@ -136,6 +136,9 @@ class Settings(TaskSettings):
     """The smallest share of the image that a resized crop takes."""
     hflip: Share | None = None
     """The chance of a left-right flip. null: 0.5, but 0 for mnist."""
+    whole_batches: bool = field(default=True, kw_only=True)
+    """Make the padded crop and the flip for a whole batch at once, on the device, unless other
+    steps follow them. Much quicker; the draws are others."""
     randaugment: str | None = None
     """A RandAugment policy in timm's notation, such as rand-m9-mstd0.5. null: off."""
     erasing: Share = 0.0

@@ -28,6 +28,7 @@ from tasks.classification.prediction import find_images, load_batches, name_like
 from tasks.classification.settings import Settings
 from tasks.classification.splits import add_validation, load_splits, read_data
 from tasks.classification.transforms import BatchAugment, choose_crop, image_transform
+from tasks.classification.whole_batches import BatchedImages
 from utils.errors import UsageError
 from utils.modules import get_params
 
@@ -72,7 +73,8 @@ class Classification(Task):
 
     def serve(self, split: Split, training: bool = False) -> ImageDataset:
         transform, side = image_transform(self.settings, self.inputs, self.facts, training)
-        return ImageDataset(split, self.inputs.channels, transform, side)
+        kind = BatchedImages if self.settings.whole_batches else ImageDataset
+        return kind(split, self.inputs.channels, transform, side)
 
     @classmethod
     def audit(cls, settings: Any) -> Iterator[Exception | str]:
@@ -94,6 +96,14 @@ class Classification(Task):
         labels = torch.from_numpy(dataset.split.strata()).long()
         weights = 1 / labels.bincount().double()[labels]
         return torch.multinomial(weights, len(dataset), replacement=True, generator=generator)
+
+    def cure_for_waiting(self) -> str:
+        if self.settings.cache_side or self.splits["train"].root is None:
+            return ""
+        side = round(
+            max(self.inputs.shape) / choose_crop(self.settings, self.inputs, self.facts)[1]
+        )
+        return f"With --task.cache_side {side}, each image is decoded only once."
 
     # ---- Model ----
 

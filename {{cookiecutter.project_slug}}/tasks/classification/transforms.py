@@ -131,6 +131,12 @@ class BatchAugment:
 
     def __call__(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The images, changed in place, and their labels or, if mixed, class probabilities."""
+        if not self.erasing and self.mixup is None:
+            return images, labels
+        return self._augment(images, labels)
+
+    @torch.compiler.disable  # timm draws its boxes and shares in Python
+    def _augment(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         if self.erasing:
             images = RandomErasing(self.erasing, mode="pixel", device=images.device)(images)
         if self.mixup is None:

@@ -70,6 +70,7 @@ class ChatTemplate:
         end = self.tokenizer.convert_ids_to_tokens(self.end_of_turn)
         messages = [each | {"content": each["content"].removesuffix(end)} for each in messages]
         text = self._render(messages, tools)
+        self._check_tools_are_written(text, messages, tools)
         encoded = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
@@ -84,6 +85,20 @@ class ChatTemplate:
         trained[0] = False  # nothing predicts it
         length = np.flatnonzero(trained)[-1] + 1
         return np.array(encoded["input_ids"][:length]), trained[:length]
+
+    def _check_tools_are_written(self, text: str, messages: list[Record], tools: Any) -> None:
+        """Or the model would learn to answer with nothing, or to call what it has not been told."""
+        left_out = None
+        if tools and text == self._render(messages):
+            left_out = "the field 'tools'"
+        has_calls = any(each.get("tool_calls") for each in messages)
+        if has_calls and "tool_calls" not in self.tokenizer.get_chat_template(tools=tools):
+            left_out = "a turn's 'tool_calls'"
+        if left_out:
+            raise UsageError(
+                f"the chat template of {self.name} does not write {left_out}. Give one that does "
+                "in --task.chat_template, or write that into the turns' content."
+            )
 
     def _find_turn(
         self, text: str, messages: list[Record], index: int, tools: Any

@@ -1,6 +1,7 @@
 """From the settings to the splits: of one corpus, or of a mixture."""
 
 import functools
+import itertools
 import logging
 
 from tasks.language_model.corpus import AnyCorpus, open_corpus
@@ -16,6 +17,7 @@ from tasks.language_model.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 Split = Windows | Pairs | Mixture
+LARGEST_ERROR_OF_A_SHARE = 0.05
 
 
 def open_corpora(settings: Settings, tokenizer: Tokenizer) -> dict[str, AnyCorpus]:
@@ -42,11 +44,27 @@ def mix_corpora(settings: Settings, tokenizer: Tokenizer, report: bool) -> dict[
     for name, count in train.samples_in_an_epoch().items():
         passes = count / samples_in_a_pass(train.parts[name])
         log.info("An epoch has %s samples of %s: %.3g pass(es).", f"{count:,}", name, passes)
-    splits: dict[str, Split] = {"train": train, "val": HeldOutMixture(parts("val"), weights)}
+    val = HeldOutMixture(parts("val"), weights)
+    _warn_of_other_shares(val)
+    splits: dict[str, Split] = {"train": train, "val": val}
     splits |= {f"val_{name}": part for name, part in parts("val").items()}
     if all("test" in own for own in by_corpus.values()):
         splits["test"] = HeldOutMixture(parts("test"), weights)
     return splits
+
+
+def _warn_of_other_shares(val: HeldOutMixture) -> None:
+    for (name, weight), (start, end) in zip(
+        val.weights.items(), itertools.pairwise(val.starts), strict=True
+    ):
+        share, wanted = (end - start) / len(val), weight / sum(val.weights.values())
+        if abs(share - wanted) > LARGEST_ERROR_OF_A_SHARE:
+            log.warning(
+                "Too little is held out to follow the weights: %s has a share of %.2f in val/loss, "
+                "not %.2f. Hold out more, or choose the best by --best_metric val_NAME/loss.",
+                *(name, share, wanted),
+            )
+            return
 
 
 def _field_settings(settings: Settings) -> list[str]:

@@ -24,11 +24,12 @@ class Fields:
     text: tuple[str, ...] = ()
     """Those of a document or a completion. Plain text has none."""
     prompt: tuple[str, ...] = ()
-    messages: str | None = None
+    messages: tuple[str, ...] = ()
+    """Those with a chat's turns, which are joined."""
 
     @property
     def names(self) -> list[str]:
-        return [self.messages] if self.messages else [*self.prompt, *self.text]
+        return [*self.messages, *self.prompt, *self.text]
 
 
 def choose_fields(files: list[Path], settings: Settings) -> Fields:
@@ -40,6 +41,9 @@ def choose_fields(files: list[Path], settings: Settings) -> Fields:
     candidates = [_fields_of(kind, record, settings) for kind in asked or FIELD_SETTINGS]
     for fields in candidates:
         if all(name in record for name in fields.names):
+            has_turns = all(isinstance(record[name], list) for name in fields.names)
+            if fields.kind == "pairs" and has_turns:  # as TRL has conversations
+                return Fields("chats", messages=(*fields.prompt, *fields.text))
             return fields
     return candidates[0] if asked else _fields_of("text", record, settings)  # its reading will fail
 
@@ -96,7 +100,7 @@ def _fields_of(kind: str, record: Record, settings: Settings) -> Fields:
         return Fields(kind, split(settings.completion_field), split(settings.prompt_field))
     name = settings.messages_field
     is_sharegpt = name == "messages" and name not in record and "conversations" in record
-    return Fields(kind, messages="conversations" if is_sharegpt else name)
+    return Fields(kind, messages=split("conversations" if is_sharegpt else name))
 
 
 def text_of(record: Record, names: tuple[str, ...], origin: str) -> str:

@@ -11,6 +11,7 @@ from tasks.language_model.huggingface import load_generation_config, load_model,
 from tasks.language_model.lora import import_peft, lora_configuration
 from tasks.language_model.settings import Settings
 from tasks.language_model.tokenizer import HuggingFace
+from utils.errors import UsageError
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,16 @@ def as_peft_model(model: nn.Module, settings: Settings, configuration: Any) -> A
     adapted = import_peft().get_peft_model(base.float(), lora_configuration(settings))
     base.load_state_dict(model.state_dict(), strict=False)
     return adapted
+
+
+def merge_adapters(model: Any, settings: Settings, configuration: Any) -> nn.Module:
+    first, last = model.get_input_embeddings(), model.get_output_embeddings()
+    if first.weight is last.weight and (hasattr(first, "lora_A") or hasattr(last, "lora_A")):
+        raise UsageError(
+            "the embedding and the output layer share one weight, so an adapter on either cannot "
+            "be merged. Export with --format adapter."
+        )
+    return as_peft_model(model, settings, configuration).merge_and_unload()
 
 
 def save_adapter(adapted: Any, tokenizer: HuggingFace, folder: Path) -> nn.Module:

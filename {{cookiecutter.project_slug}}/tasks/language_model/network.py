@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from tasks.language_model.head_loss import head_loss
+
 
 class GPT(nn.Module):
     def __init__(
@@ -25,10 +27,13 @@ class GPT(nn.Module):
         self.norm = nn.RMSNorm(width)
         nn.init.normal_(self.embedding.weight, std=0.5 / width**0.5)
 
-    def forward(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, positions: Tensor | None = None, targets: Tensor | None = None
+    ) -> Tensor:
         """From (batch, time) ids to the (batch, time, vocabulary) logits of each next token.
 
-        A row may hold several records, if `positions` start at 0 again with each.
+        A row may hold several records, if `positions` start at 0 again with each. With `targets`
+        it gives the summed loss instead, and needs no memory for the logits.
         """
         x = self.embedding(tokens)
         cos, sin = rotations(tokens.shape[1], self.head_width, tokens.device)
@@ -40,6 +45,8 @@ class GPT(nn.Module):
                 x = checkpoint(block, x, cos, sin, mask, use_reentrant=False)
             else:
                 x = block(x, cos, sin, mask)
+        if targets is not None:
+            return head_loss(self.norm(x), self.embedding.weight, targets)
         return F.linear(self.norm(x), self.embedding.weight)  # the output shares the embedding
 
 

@@ -22,8 +22,7 @@ WIDEST_ROW = 2048  # unless the context is longer
 class Packed(NamedTuple):
     inputs: Tensor
     targets: Tensor
-    positions: Tensor | None
-    """None if each record has its own row."""
+    positions: Tensor
 
 
 def plan_rows(lengths: list[int], widest: int) -> list[list[int]]:
@@ -61,14 +60,14 @@ def _spread(lengths: list[int], count: int) -> list[list[int]]:
     return rows
 
 
-def pack(inputs: Tensor, targets: Tensor, widest: int) -> Packed:
-    """From a padded batch. A record ends with its last target."""
+def pack(inputs: Tensor, targets: Tensor, widest: int) -> Packed | tuple[Tensor, Tensor]:
+    """From a padded batch, which stays as it is if it is full enough."""
     time = inputs.shape[1]
-    steps = torch.arange(1, time + 1, device=targets.device)
+    steps = torch.arange(1, time + 1)  # a record ends with its last target
     lengths = ((targets != IGNORED) * steps).amax(dim=1).clamp(min=1).tolist()
     rows = plan_rows(lengths, widest)
     if len(rows) == len(lengths):
-        return Packed(inputs, targets, None)
+        return inputs, targets
 
     # For each place in the new rows: where its token comes from, and its position.
     shape = (len(rows), _width(rows, lengths))
@@ -78,7 +77,6 @@ def pack(inputs: Tensor, targets: Tensor, widest: int) -> Packed:
         records = torch.tensor(row).repeat_interleave(torch.tensor([lengths[i] for i in row]))
         sources[number, : len(records)] = records * time + own_positions
         positions[number, : len(records)] = own_positions
-    sources, positions = sources.to(inputs.device), positions.to(inputs.device)
     return Packed(
         inputs.take(sources), targets.take(sources).masked_fill(sources < 0, IGNORED), positions
     )

@@ -17,6 +17,7 @@ from utils.textfiles import BLOCK_BYTES, read_blocks, stop
 # No usual tokenizer joins anything across the start of a space between two words.
 LAST_SAFE_CUT = re.compile(r".*\S(?= \S)", re.DOTALL)
 MOST_FIELDS_NOTED = 100
+THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 
 
 class Passage(NamedTuple):
@@ -89,7 +90,7 @@ class Reader:
             except UsageError as error:
                 self.on_error(error)
                 continue
-            self._note(record, names)
+            self._note(record | _thoughts(passage), names)
             if passage is None:
                 self.notes.dropped += 1
                 self.notes.first_dropped = self.notes.first_dropped or origin
@@ -105,7 +106,8 @@ class Reader:
         """None if there is nothing to learn from it."""
         fields = self.fields
         if fields.messages:
-            return _chat(messages_of(record, fields.messages, origin), record.get("tools"), origin)
+            turns = [turn for name in fields.messages for turn in messages_of(record, name, origin)]
+            return _chat(turns, record.get("tools"), origin)
         text = text_of(record, fields.text, origin)
         if fields.kind == "text":
             return Passage(text, origin=origin) if text else None
@@ -133,6 +135,12 @@ def _chat(messages: list[Record], tools: Any, origin: str) -> Passage | None:
         return None
     text = "\n".join(message["content"] for message in messages)
     return Passage(text, origin=origin, messages=messages, tools=tools or None)
+
+
+def _thoughts(passage: Passage | None) -> Record:
+    """They count as unread, unless the report finds that the chat template writes them."""
+    turns = passage.messages or [] if passage else []
+    return {name: turn[name] for turn in turns for name in THOUGHTS if turn.get(name)}
 
 
 def _holds_text(value: object) -> bool:

@@ -16,6 +16,7 @@ JSON = re.compile(rf"\.json{COMPRESSED}$", re.IGNORECASE)
 CSV = re.compile(rf"\.(csv|tsv){COMPRESSED}$", re.IGNORECASE)
 PARQUET = re.compile(r"\.parquet$", re.IGNORECASE)
 ROWS_AT_ONCE = 256
+QUOTING = "A cell that holds a quote must stand in quotes, with its own doubled."
 
 Records = Iterator[tuple[str, dict[str, Any]]]
 """Each with its origin, such as `a.jsonl, line 3`."""
@@ -84,13 +85,22 @@ def _read_csv(file: Path, blocks: Iterable[str], delimiter: str, on_error: OnErr
                 header = [name.strip() for name in row]
                 if len(set(header)) < len(header):
                     raise UsageError(f"{origin}: two columns have the same name, in {header}.")
+            elif delimiter == "\t" and _are_joined_rows(row):
+                problem = f"{origin}: a cell starts with a quote, and so takes in the next rows."
+                on_error(UsageError(f"{problem} {QUOTING}"))
             elif len(row) == len(header):
                 yield origin, dict(zip(header, row, strict=True))
             else:
                 problem = f"{origin}: {len(row)} cell(s) for the columns {header}."
                 on_error(UsageError(f"{problem} Commas part those of .csv, and tabs of .tsv."))
     except csv.Error as error:
-        raise UsageError(f"{file}, line {line}: not valid CSV ({error}).") from error
+        raise UsageError(f"{file}, line {line}: not valid CSV ({error}). {QUOTING}") from error
+
+
+def _are_joined_rows(row: list[str]) -> bool:
+    """Many TSV files know no quoting. Then each of the row's lines has the tabs of a whole one."""
+    lines = "\t".join(row).split("\n")
+    return len(lines) > 1 and all(0 < line.count("\t") == len(row) - 1 for line in lines)
 
 
 def _read_parquet(file: Path, advance: Advance | None) -> Records:

@@ -9,6 +9,7 @@ from pathlib import Path
 from tasks.language_model.corpus import AnyCorpus, Corpus
 from tasks.language_model.datasets import IGNORED, Pairs, Sample, Windows
 from tasks.language_model.packing import plan_rows, real_share
+from tasks.language_model.passages import THOUGHTS
 from tasks.language_model.settings import Settings
 from tasks.language_model.sources import split_in_path
 from tasks.language_model.tokenizer import Tokenizer
@@ -28,7 +29,7 @@ def report_corpus(
 ) -> None:
     for split, corpus in corpora.items():
         log.info("Files for %s: %s", split, _name_files(corpus.files))
-        report_fields(split, corpus)
+        report_fields(split, corpus, tokenizer)
     if "val" not in corpora:
         log.info("Files for val: none, so the end of the training data is held out.")
     _warn_of_held_out_names(corpora["train"].files, Path(settings.data or ""))
@@ -46,17 +47,20 @@ def report_corpus(
     )
 
 
-def report_fields(split: str, corpus: AnyCorpus) -> None:
+def report_fields(split: str, corpus: AnyCorpus, tokenizer: Tokenizer) -> None:
     if not isinstance(corpus, Corpus) or not corpus.fields.names:
         return
     fields, notes = corpus.fields, corpus.notes
     used = ", ".join(fields.names)
     if fields.prompt:
         used = f"{' + '.join(fields.prompt)} as the prompt, and {' + '.join(fields.text)}"
-    unread = ", ".join(notes.unread) or "none"
+    template = tokenizer.chat.tokenizer.get_chat_template() if fields.messages else ""
+    written = [name for name in THOUGHTS if name in template]
+    unread = {name: count for name, count in notes.unread.items() if name not in written}
     log.info(
         "  %s record(s) of %s, %s dropped. Fields used: %s. Left unread: %s.",
-        *(f"{notes.records:,}", corpus.kind, f"{notes.dropped:,}", used, unread),
+        *(f"{notes.records:,}", corpus.kind, f"{notes.dropped:,}", used),
+        ", ".join(unread) or "none",
     )
     if notes.dropped:
         why = "are empty" if corpus.kind == "text" else "have no turn of the assistant to train on"
@@ -64,7 +68,7 @@ def report_fields(split: str, corpus: AnyCorpus) -> None:
             "%d %s record(s) %s, and are dropped. The first is %s.",
             *(notes.dropped, split, why, notes.first_dropped),
         )
-    if with_text := {name: count for name, count in notes.unread.items() if count}:
+    if with_text := {name: count for name, count in unread.items() if count}:
         counts = ", ".join(f"{name!r} in {count:,}" for name, count in with_text.items())
         log.warning(
             "Of %s %s record(s), text is left unread: %s. %s",
@@ -80,7 +84,9 @@ def _how_to_read(corpus: Corpus, name: str) -> str:
         )
     if fields.text:
         return f"A document may have several fields: --task.text_field {_joined(fields.text, name)}"
-    return "A chat is read from its turns alone."
+    if name in THOUGHTS:
+        return "Thoughts are trained only in a turn, under a chat template that writes them."
+    return "A chat is read from its turns alone. --task.messages_field takes several fields."
 
 
 def _joined(names: tuple[str, ...], one_more: str) -> str:

@@ -96,7 +96,8 @@ class Settings(TaskSettings):
     completion_field: str = "completion"
     """The field that holds what follows the prompt."""
     messages_field: str = field(default="messages", kw_only=True)
-    """The field that holds a chat's turns. ShareGPT's `conversations` is found too."""
+    """The field that holds a chat's turns, or several to join. ShareGPT's `conversations` is
+    found too."""
     pairs_as_chats: bool = field(default=False, kw_only=True)
     """Make each pair a user's turn and an assistant's turn, in the chat template."""
     bin_dtype: Literal["uint16", "uint32"] | None = field(default=None, kw_only=True)
@@ -151,6 +152,12 @@ class Settings(TaskSettings):
             self._check_mixture()
         if self.model != "gpt":
             self.model = _locate_if_local("task.model", self.model)
+            is_adapter = os.path.exists(f"{self.model}/adapter_config.json")
+            if is_adapter and not os.path.exists(f"{self.model}/config.json"):
+                raise UsageError(
+                    f"{self.model} holds only an adapter. Give its run as --init_from, or the "
+                    "merged model of export.py --format hub as --task.model."
+                )
             if os.path.exists(f"{self.model}/checkpoints"):
                 raise UsageError(f"{self.model} is a run. Give it as --init_from, with its model.")
         if self.tokenizer and self.tokenizer not in ("bytes", "characters"):
@@ -206,15 +213,25 @@ def corpora_of_mixture(settings: Settings) -> dict[str, Ingredient]:
                 f"task.mixture has two corpora called {name}. Give one another name, as in "
                 f"'{{{path}: {{weight: {weight}, name: other}}}}'."
             )
-        for key in options:
-            check_choice(f"key for {path} in task.mixture", key, SETTINGS_OF_A_CORPUS)
-        options = {key: str(value) for key, value in options.items() if value is not None}
+        for key, value in options.items():
+            if value is None and key not in SETTINGS_OF_A_CORPUS:
+                raise UsageError(
+                    f"in task.mixture, {key!r} has no value. Several fields go in brackets, as in "
+                    "prompt_field: [instruction, input]."
+                )
+            known = ["weight", "name", *SETTINGS_OF_A_CORPUS]
+            check_choice(f"key for {path} in task.mixture", key, known)
+        options = {key: _as_text(value) for key, value in options.items() if value is not None}
         own = replace(settings, data=path, mixture={}, **options)
         own.follow_flags(options)
         check_choice("records in task.mixture", own.records, ["auto", *FIELD_SETTINGS])
         check_encoding("encoding in task.mixture", own.encoding)
         corpora[name] = Ingredient(weight, own)
     return dict(sorted(corpora.items()))
+
+
+def _as_text(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def settings_of_each_corpus(settings: Settings) -> list[Settings]:

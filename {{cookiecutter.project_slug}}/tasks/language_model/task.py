@@ -29,7 +29,7 @@ from tasks.language_model.datasets import (
 )
 from tasks.language_model.encoding import Encoder
 from tasks.language_model.fields import check_fields_have_a_file
-from tasks.language_model.frozen_head import has_plain_frozen_head, loss_through_head
+from tasks.language_model.flops import count_flops
 from tasks.language_model.generation import generate
 from tasks.language_model.huggingface import (
     LogitsOnly,
@@ -37,9 +37,10 @@ from tasks.language_model.huggingface import (
     load_model,
     position_limit,
 )
+from tasks.language_model.loss_in_model import loss_in_model, offer_targets, takes_targets
 from tasks.language_model.mixture import Mixture
 from tasks.language_model.network import GPT
-from tasks.language_model.packing import WIDEST_ROW, keeps_records_apart, pack
+from tasks.language_model.packing import WIDEST_ROW, Packed, keeps_records_apart, pack
 from tasks.language_model.report import report_corpus, report_fields, report_padding
 from tasks.language_model.settings import Settings, corpora_of_mixture, settings_of_each_corpus
 from tasks.language_model.sources import find_files
@@ -48,6 +49,10 @@ from utils.data import Shuffled
 from utils.errors import UsageError
 
 log = logging.getLogger(__name__)
+
+Batch = Sample | Packed
+SAMPLES_TO_MEASURE = 2000
+METHODS_THAT_SEE_BATCHES = ("collate", "count", "loss", "evaluate", "logits", "show_batch")
 
 
 class LanguageModel(Task):
@@ -68,7 +73,6 @@ class LanguageModel(Task):
         """The training data's pairs and chats, once it has been read."""
         self.widest_row: int | None = None
         """None without packing."""
-        self.has_frozen_head = False
 
     def choose_tokenizer(self) -> Tokenizer:
         settings, name = self.settings, self.tokenizer_name
@@ -120,7 +124,7 @@ class LanguageModel(Task):
         else:
             with_weights = self.is_pretrained and not (self.is_reopened or self.is_restoring)
             model = load_model(self.settings, self.configuration, self.tokenizer.size, with_weights)
-        self.has_frozen_head = bool(self.settings.lora_rank) and has_plain_frozen_head(model)
+        offer_targets(model, partial(self.logits, model))
         if self.records and not self.is_reopened:
             self.widest_row = self.choose_widest_row(model)
             report_padding(self.records, self.widest_row)
@@ -139,6 +143,10 @@ class LanguageModel(Task):
     def choose_widest_row(self, model: Any) -> int | None:
         if not self.settings.packing:
             return None
+        for name in METHODS_THAT_SEE_BATCHES:  # a subclass's own may know nothing of positions
+            if getattr(type(self), name) is not getattr(LanguageModel, name):
+                log.info("%s has its own %s(), so records are padded.", type(self).__name__, name)
+                return None
         embedding = model.embedding if self.is_gpt else model.get_input_embeddings()
         if not keeps_records_apart(model, embedding, partial(self.logits, model)):
             log.warning("This model cannot keep records in one row apart, so they are padded.")
@@ -190,20 +198,27 @@ class LanguageModel(Task):
             return dataset.draw_epoch(generator)
         return torch.randperm(len(dataset), generator=generator)
 
-    def collate(self, samples: list[Sample]) -> Sample:
+    def collate(self, samples: list[Sample]) -> Batch:
         """Padding goes on the right, where no real token looks, so attention needs no mask."""
         inputs, targets = (list(part) for part in zip(*samples, strict=True))
-        return (
+        padded = (
             pad_sequence(inputs, batch_first=True, padding_value=self.tokenizer.end),
             pad_sequence(targets, batch_first=True, padding_value=IGNORED),
         )
+        return pack(*padded, self.widest_row) if self.widest_row else padded
 
-    def count(self, batch: Sample) -> int:
+    def count(self, batch: Batch) -> int:
         return int((batch[1] != IGNORED).sum())
 
     def example_input(self) -> Tensor | None:
         length = self.settings.context_length
         return torch.zeros(1, length, dtype=torch.long) if self.is_gpt else None
+
+    def flops_per_sample(self, model: nn.Module) -> float | None:
+        train = self.splits["train"]
+        order: Any = self.epoch_indices(train, torch.Generator().manual_seed(0))
+        some = order[:SAMPLES_TO_MEASURE]
+        return count_flops(model, [len(train[int(index)][0]) for index in some])
 
     def logits(self, model: nn.Module, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
         if self.is_gpt:
@@ -211,18 +226,16 @@ class LanguageModel(Task):
         options = {} if positions is None else {"position_ids": positions}
         return model(inputs, use_cache=False, **options).logits
 
-    def loss(self, model: nn.Module, batch: Sample, step: int) -> tuple[Tensor, dict[str, Tensor]]:
-        inputs, targets = batch
-        positions = None
-        if self.widest_row:
-            inputs, targets, positions = pack(inputs, targets, self.widest_row)
-        if self.has_frozen_head:
-            return loss_through_head(model, inputs, targets, positions), {}
+    def loss(self, model: nn.Module, batch: Batch, step: int) -> tuple[Tensor, dict[str, Tensor]]:
+        inputs, targets = batch[:2]
+        positions = batch.positions if isinstance(batch, Packed) else None
+        if takes_targets(model):
+            return loss_in_model(model, inputs, targets, positions), {}
         logits = self.logits(model, inputs, positions)
         losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
         return losses.sum(), {}
 
-    def evaluate(self, model: nn.Module, batch: Sample) -> dict[str, Tensor]:
+    def evaluate(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         return {"loss": self.loss(model, batch, 0)[0]}
 
     def summarize(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
@@ -289,7 +302,7 @@ class LanguageModel(Task):
 
     def build_other_dataset(self) -> Split:
         corpus = pick_split_to_score(self.corpora)
-        report_fields("scored", corpus)
+        report_fields("scored", corpus, self.tokenizer)
         return whole(corpus, self.settings)
 
     def predict(self, model: nn.Module, request: Request) -> Iterator[dict[str, Any] | Exception]:
@@ -327,11 +340,17 @@ class LanguageModel(Task):
                 f"{self.settings.model} on {self.tokenizer_name}. Use pt2 or onnx."
             )
         if self.settings.lora_rank:
-            model = hub.as_peft_model(model, self.settings, self.configuration).merge_and_unload()
+            model = hub.merge_adapters(model, self.settings, self.configuration)
         return hub.save_model(model, self.tokenizer, self.settings, folder)
 
     def save_adapter(self, model: nn.Module, folder: Path) -> nn.Module:
         if not self.settings.lora_rank or not isinstance(self.tokenizer, HuggingFace):
             return super().save_adapter(model, folder)
+        if self.settings.model_args:
+            log.warning(
+                "The adapter cannot hold task.model_args, and gives other results without them. "
+                "Load its base with from_pretrained(%r, **%r), or export with --format hub.",
+                *(self.settings.model, self.settings.model_args),
+            )
         adapted = hub.as_peft_model(model, self.settings, self.configuration)
         return hub.save_adapter(adapted, self.tokenizer, folder)

@@ -1,0 +1,66 @@
+"""`--compile`: the task's loss, and with it the model that it calls, as one graph."""
+
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+from utils.distributed import get_rank
+from utils.errors import UsageError
+from utils.sharding import find_blocks, is_sharded
+
+CACHE = Path(".compile_cache")
+WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
+
+Loss = Callable[[nn.Module, Any, int], Any]
+
+
+def keep_cache() -> None:
+    """torch's own is in /tmp, which a requeued job on another node does not find."""
+    is_chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR") not in (None, default_cache_dir())
+    if not is_chosen and os.access(".", os.W_OK):
+        # One for each rank, as a shared disk can show a file that another node is still writing.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(CACHE.absolute() / f"rank_{get_rank()}")
+
+
+def compile_loss(loss: Loss, model: nn.Module, mode: str, model_alone: bool = False) -> Loss:
+    """What to call in place of `loss`.
+
+    Unless the model is compiled alone or in blocks, evaluation is not: its sizes cost nothing.
+    """
+    if mode in WITH_CUDA_GRAPHS and (model_alone or is_sharded(model)):
+        raise UsageError(
+            f"--compile_mode {mode} uses CUDA graphs, which work neither with --parallel fsdp nor "
+            "with a JointTask. Use default or max-autotune-no-cudagraphs."
+        )
+    keep_cache()
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # that is the setting tf32
+    if is_sharded(model):  # no graph can span a gather
+        for block in find_blocks(model) or [model]:
+            block.compile(mode=mode)
+    elif model_alone:
+        model.compile(mode=mode)
+    else:
+        # Or a loss that reads `step` would be compiled again for its second value.
+        torch.compiler.config.dynamic_sources = "L['step']"
+        loss = torch.compile(loss, mode=mode)
+    return _marking_steps(loss) if mode in WITH_CUDA_GRAPHS else loss
+
+
+def _marking_steps(loss: Loss) -> Loss:
+    """CUDA graphs would take each micro-batch for a step, and overwrite the gradients so far."""
+    last_step = None
+
+    def marking(model: nn.Module, batch: Any, step: int) -> Any:
+        nonlocal last_step
+        if step != last_step:
+            torch.compiler.cudagraph_mark_step_begin()
+        last_step = step
+        return loss(model, batch, step)
+
+    return marking
