@@ -43,10 +43,12 @@ def assert_same_numbers(run, reference):
     assert logged(run) == [pytest.approx(row, rel=1e-4) for row in logged(reference)]
 
 
-def test_images_need_one_graph_also_with_a_short_last_batch(train, run, tmp_path):
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_images_need_one_graph_also_with_a_short_last_batch(train, run, tmp_path, ranks):
     train(tmp_path / "plain", *TINY, *SHORT).expect()
-    output = train(run, *TINY, *SHORT, "--compile", before=IN_ONE_GRAPH).expect_clean().output
-    assert output.count("compiled a graph") == 1 and rows(run)[-1]["val/samples"] % 4
+    flags = [*TINY, *SHORT, "--compile"]
+    output = train(run, *flags, ranks=ranks, before=IN_ONE_GRAPH).expect_clean().output
+    assert output.count("compiled a graph") == (ranks or 1) and rows(run)[-1]["val/samples"] % 4
     assert_same_numbers(run, tmp_path / "plain")
 
 
@@ -57,7 +59,9 @@ def test_text_needs_one_graph_and_one_for_a_chunks_loss(train_text, hf_model, ru
         flags = [*TINY_HF, *SHORT, "--task.model", hf_model]
         flags += ["--task.model_args", "{attention_dropout: 0.0}"]
     train_text(tmp_path / "plain", *flags).expect()
-    output = train_text(run, *flags, "--compile", before=IN_ONE_GRAPH).expect_clean().output
+    output = (
+        train_text(run, *flags, "--compile", ranks=1, before=IN_ONE_GRAPH).expect_clean().output
+    )
     assert output.count("compiled a graph") == 2
     assert_same_numbers(run, tmp_path / "plain")
 

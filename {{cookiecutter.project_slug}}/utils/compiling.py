@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+from torch.nn.parallel import DistributedDataParallel
 
 from utils.distributed import get_rank
 from utils.errors import UsageError
@@ -48,8 +49,31 @@ def compile_loss(loss: Loss, model: nn.Module, mode: str, model_alone: bool = Fa
     else:
         # Or a loss that reads `step` would be compiled again for its second value.
         torch.compiler.config.dynamic_sources = "L['step']"
-        loss = torch.compile(loss, mode=mode)
+        # torch runs a graph's first call under a check, for which nested ones compile twice.
+        if hasattr(torch._functorch.config, "check_custom_op_aliasing"):
+            torch._functorch.config.check_custom_op_aliasing = False
+        loss = _InsideDDP(model, torch.compile(loss, mode=mode)).call
     return _marking_steps(loss) if mode in WITH_CUDA_GRAPHS else loss
+
+
+class _InsideDDP(nn.Module):
+    """DDP cannot be traced, so it goes around the whole loss, in place of the model alone."""
+
+    def __init__(self, model: nn.Module, loss: Loss) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def forward(self, batch: Any, step: int) -> Any:
+        return self.loss(self.model, batch, step)
+
+    def call(self, wrapped: nn.Module, batch: Any, step: int) -> Any:
+        if not isinstance(wrapped, DistributedDataParallel):
+            return self.loss(wrapped, batch, step)
+        wrapped.module = self
+        try:
+            return wrapped(batch, step)
+        finally:
+            wrapped.module = self.model
 
 
 def _marking_steps(loss: Loss) -> Loss:

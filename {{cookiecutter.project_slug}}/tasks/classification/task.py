@@ -118,6 +118,7 @@ class Classification(Task):
         model = create_model(
             self.settings, self.facts, self.inputs.size, len(self.classes), pretrained
         )
+        _ = self.augment  # now, as torch.compile cannot trace the first use of a cached property
         if self.settings.class_weights and not self.trained_classes:
             weights = weigh_classes(self.settings, self.classes, self.splits["train"])
             self.class_weights = torch.tensor(weights, device=self.device)
