@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-lowest lint dist
+.PHONY: demo test test-lowest lint dist gpu-report
 
 # Generate a project in demo/ and train it on two CPU processes.
 demo: $(INSTALLED)
@@ -17,6 +17,20 @@ test: $(INSTALLED)
 # The same on the lowest versions that the project's requirements.txt allows.
 test-lowest: .venv-lowest/.installed
 	.venv-lowest/bin/pytest -n 2 --dist loadgroup $(ARGS)
+
+# The CUDA tests, and the speed beside the scripts in peers/. It installs and fetches nothing.
+gpu-report:
+	$(PYTHON) benchmarks/gpu_report.py $(ARGS)
+
+# $(call fetch,folder,repository,commit)
+fetch = git init -q $1 && git -C $1 fetch -q --depth 1 https://github.com/$2 $3 && git -C $1 checkout -q FETCH_HEAD
+
+peers:
+	$(call fetch,.peers/nanoGPT,karpathy/nanoGPT,3adf61e154c3fe3fca428ad6bc3818b27a3b8291)
+	$(call fetch,.peers/timm,huggingface/pytorch-image-models,aa4b5850c1543fa488abf260f18390eda46cf85d)
+	rm -rf .peers/timm/timm  # so that both sides use the installed one
+	mkdir -p .peers/release && git archive 0b059d4 | tar -x -C .peers/release
+	mv .peers peers
 
 # The last commit as a zip, which cookiecutter takes in place of the folder.
 dist:

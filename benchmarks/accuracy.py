@@ -3,6 +3,8 @@
 python benchmarks/accuracy.py sample
 python benchmarks/accuracy.py fashion_mnist
 python benchmarks/accuracy.py fine_tuning --data PATH_TO_ANTS_AND_BEES
+
+Other flags go to train.py.
 """
 
 import argparse
@@ -34,7 +36,7 @@ def main() -> None:
     parser.add_argument("work", choices=["sample", "fashion_mnist", "fine_tuning"])
     parser.add_argument("--data", type=Path, help="the image folder for fine_tuning")
     parser.add_argument("--seeds", type=int, default=3)
-    arguments = parser.parse_args()
+    arguments, own_flags = parser.parse_known_args()
     if arguments.work == "fine_tuning" and not arguments.data:
         parser.error("fine_tuning needs --data")
     with tempfile.TemporaryDirectory() as folder:
@@ -43,10 +45,10 @@ def main() -> None:
             flags = ["--task.data", str(arguments.data.resolve()), "--epochs", "3"]
             flags += ["--task.model", "resnet18.a1_in1k", "--task.pretrained", "true"]
             for processes in (1, 2):
-                measure(project, flags, processes, arguments.seeds)
+                measure(project, flags + own_flags, processes, arguments.seeds)
         else:
             flags = [] if arguments.work == "sample" else ["--config", "configs/fashion_mnist.yaml"]
-            measure(project, flags, 1, arguments.seeds)
+            measure(project, flags + own_flags, 1, arguments.seeds)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,29 @@ from typing import Any
 TEMPLATE = Path(__file__).resolve().parent.parent
 
 
-def generate_project(folder: Path, **answers: str) -> Path:
-    command = [sys.executable, "-m", "cookiecutter", str(TEMPLATE), "--no-input", "-o", str(folder)]
+def generate_project(folder: Path, template: Path = TEMPLATE, /, **answers: str) -> Path:
+    command = [
+        sys.executable,
+        "-Pm",
+        "cookiecutter",
+        str(template),
+        "--no-input",
+        "-o",
+        str(folder),
+    ]
     command += [f"{name}={answer}" for name, answer in answers.items()]
     subprocess.run([*command, "project_slug=project"], check=True, stdout=subprocess.DEVNULL)
     return folder / "project"
+
+
+def write_tokenizer(folder: Path, vocabulary: int) -> Path:
+    """Of made-up words, for a model of a real one's size without a download."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    inner = Tokenizer(models.WordLevel({f"w{n}": n for n in range(vocabulary)}, unk_token="w0"))
+    PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="w1").save_pretrained(folder)
+    return folder
 
 
 def start(project: Path, run: Path, *flags: object, processes: int = 1) -> subprocess.Popen[bytes]:

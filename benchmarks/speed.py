@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 import speed_images
+import speed_loss
 import speed_overheads
 import speed_steps
 from timing import Bench
@@ -27,6 +28,8 @@ WORKS = {
     "jpegs": speed_images.jpegs,
     "photos": speed_images.photos,
     "shards": speed_images.shards,
+    "batches": speed_images.whole_batches,
+    "loss": speed_loss.loss,
     "save": speed_overheads.save,
     "start": speed_overheads.start_up,
     "memory": speed_overheads.memory,

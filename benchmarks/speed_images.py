@@ -1,6 +1,7 @@
 """Training crops a second on one core: the project's real loader against timm's.
 
-Both cut bicubic 224-pixel crops of 35% to 100% of the area, flip them, and make batches of 32.
+For photos, both cut bicubic 224-pixel crops of 35% to 100% of the area, flip them, and make
+batches of 32.
 """
 
 import itertools
@@ -20,6 +21,7 @@ from shard_files import write_parquet, write_tar
 from timing import Bench, Clock, enter
 
 BATCH = 32
+RESNET = ["--task.model", "resnet50", "--task.image_size", "224"]
 FEWEST_PHOTOS = BATCH + 1  # a batch to train on, and one for validation
 
 
@@ -29,7 +31,9 @@ def drain(batches: Iterable[Any], clock: Clock) -> None:
         clock.tick()
 
 
-def ours(project: Path, data: Path, flags: list[str], clock: Clock) -> None:
+def ours(
+    project: Path, data: Path | str, flags: list[str], clock: Clock, batch: int = BATCH
+) -> None:
     enter(project)
     from cli import load_config
     from tasks.base import create_task
@@ -37,12 +41,11 @@ def ours(project: Path, data: Path, flags: list[str], clock: Clock) -> None:
     from utils.distributed import init_training
     from utils.loading import Loaders
 
-    model = ["--task.model", "resnet50", "--task.image_size", "224"]
-    task = create_task(load_config(["--task.data", str(data), *model, *flags]).task)
+    task = create_task(load_config(["--task.data", str(data), *flags]).task)
     dataset = task.build_dataset("train")
     stream = SampleStream(partial(task.epoch_indices, dataset), 0)
     loaders = Loaders(task.collate, init_training("cpu"), seed=0, num_workers=0)
-    drain(loaders.training(dataset, stream, plan_batches(BATCH, BATCH), 0), clock)
+    drain(loaders.training(dataset, stream, plan_batches(batch, batch), 0), clock)
 
 
 def with_timm(data: Path, as_bytes: bool, clock: Clock) -> None:
@@ -81,10 +84,10 @@ def _compare(bench: Bench, title: str, count: int, cached: bool) -> None:
         "timm, uint8 for its prefetcher": partial(with_timm, data, True),
     }
     bench.take_turns(
-        title, count, {"the project": partial(ours, project, data, []), **peers}, BATCH
+        title, count, {"the project": partial(ours, project, data, RESNET), **peers}, BATCH
     )
     if cached:
-        quick = partial(ours, project, data, ["--task.cache_side", "256"])
+        quick = partial(ours, project, data, [*RESNET, "--task.cache_side", "256"])
         bench.take_turns(f"{title}, cached at 256", count, {"the project": quick, **peers}, BATCH)
 
 
@@ -103,15 +106,24 @@ def shards(bench: Bench) -> None:
     for source, place in _layout(bench, 384):
         shutil.copyfile(source, place)
     project = generate_project(bench.folder)
-    contenders = {"a folder": partial(ours, project, bench.folder / "data", [])}
+    contenders = {"a folder": partial(ours, project, bench.folder / "data", RESNET)}
     for name, write in writers.items():
         for split in ("train", "val"):
             files = sorted(bench.folder.glob(f"data/{split}/*/*"))
             write(
                 bench.folder / name / split, [(f.read_bytes(), int(f.parent.name)) for f in files]
             )
-        contenders[name] = partial(ours, project, bench.folder / name, [])
+        contenders[name] = partial(ours, project, bench.folder / name, RESNET)
     bench.take_turns("The same JPEGs from shards", 3, contenders, BATCH)
+
+
+def whole_batches(bench: Bench) -> None:
+    project, batch = generate_project(bench.folder), 128
+    contenders = {
+        name: partial(ours, project, "fashion_mnist", ["--task.whole_batches", value], batch=batch)
+        for name, value in [("whole batches", "true"), ("image by image", "false")]
+    }
+    bench.take_turns("Fashion-MNIST, shifted and flipped", 20, contenders, batch)
 
 
 def photos(bench: Bench) -> None:

@@ -186,7 +186,7 @@ def resnet(bench: Bench) -> None:
         work = Work(project, "cpu", 16, "resnet18", 112)
     flags = write_images(work)
     entries = contenders(work, flags)
-    # Two controls: how far equal processes lie apart, and what logging, with its wait, costs.
+    # Two controls: how far equal processes lie apart, and what logging costs.
     entries["bare loop, a second process"] = partial(bare, work)
     entries["train.py, never logging"] = partial(ours, work, [*flags, "--log_every", 10**9])
     if not work.on_gpu:

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +19,13 @@ T = TypeVar("T")
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["torch", "torch._dynamo", "timm", "lightning", "accelerate"])
+
+
+@dataclass
+class Timing:
+    milliseconds: list[float] = field(default_factory=list)
+    """Of a step, in each turn."""
+    peak_bytes: int = 0
 
 
 @dataclass
@@ -42,38 +49,50 @@ class Bench:
         contenders: Mapping[str, Callable[["Clock"], None]],
         images: int = 0,
     ) -> None:
+        """Print the times or, with the `images` of a step, their rate."""
+        rounds = self.repeats * (1 if self.device == "cuda" else 6)
+        timings = replace(self, repeats=rounds).time_turns(block, contenders)
+        shown = {
+            name: [1000 * images / time if images else time for time in timing.milliseconds]
+            for name, timing in timings.items()
+        }
+        print_table(title, "images/s" if images else "ms a step", shown)
+
+    def time_turns(
+        self, block: int, contenders: Mapping[str, Callable[["Clock"], None]], warm_up: int = 0
+    ) -> dict[str, Timing]:
         """All are alive at once, and each runs a block of steps while the others are frozen.
 
         A shared machine's speed drifts within seconds, and this way it drifts alike for all.
-        With the `images` of a step, it prints their rate.
+        Loader workers freeze too, or they would work ahead for free.
         """
-        rounds, running = self.repeats * (1 if self.device == "cuda" else 6), {}
-        results: dict[str, list[float]] = {name: [] for name in contenders}
+        timings, running = {name: Timing() for name in contenders}, {}
         try:
             # Each warms up alone: cuDNN picks its kernels by timing them, and keeps its picks.
             for name, contender in contenders.items():
-                clock, log = Clock(block, rounds, self.device), self.folder / f"{name}.txt"
+                clock = Clock(block, self.repeats, self.device, warm_up or block)
+                log = self.folder / f"{name}.txt"
                 process = SERVER.Process(target=_run_with_clock, args=(log, contender, clock))
                 process.start()
                 clock.ours.close()
                 pid, pipe = running[name] = process.pid or 0, clock.theirs
                 pipe.recv()
-                os.kill(pid, signal.SIGSTOP)
-            for turn in range(rounds):
+                os.killpg(pid, signal.SIGSTOP)
+            for turn in range(self.repeats):
                 for name in list(running)[:: -1 if turn % 2 else 1]:
                     pid, pipe = running[name]
-                    os.kill(pid, signal.SIGCONT)
+                    os.killpg(pid, signal.SIGCONT)
                     pipe.send(None)
-                    results[name].append(pipe.recv())
-                    os.kill(pid, signal.SIGSTOP)
+                    milliseconds, timings[name].peak_bytes = pipe.recv()
+                    timings[name].milliseconds.append(milliseconds)
+                    os.killpg(pid, signal.SIGSTOP)
         except EOFError:
             sys.exit((self.folder / f"{name}.txt").read_text()[-3000:])
         finally:
             for pid, _ in running.values():
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)
-        shown = {n: [1000 * images / t if images else t for t in ts] for n, ts in results.items()}
-        print_table(title, "images/s" if images else "ms a step", shown)
+        return timings
 
     def apart(self, function: Callable[[], T]) -> T:
         """Forked from a server that has done the imports, and with its output in a file."""
@@ -106,19 +125,31 @@ def print_table(title: str, unit: str, results: Mapping[str, Sequence[float]]) -
 class Clock:
     """Is told of each step's end. It times blocks of steps, and waits for its turn before each."""
 
-    def __init__(self, block: int, blocks: int, device: str) -> None:
-        self.block, self.total, self.device = block, block * (blocks + 1), device
+    def __init__(self, block: int, blocks: int, device: str, warm_up: int) -> None:
+        self.block, self.total, self.device = block, warm_up + block * blocks, device
         self.ours, self.theirs = SERVER.Pipe()
-        self.seen, self.began = 0, 0.0
+        self.seen, self.began = -warm_up, 0.0
 
     def tick(self, *_: Any) -> None:
         self.seen += 1
-        if self.seen % self.block == 0:
+        if self.seen >= 0 and self.seen % self.block == 0:
             if self.device == "cuda":
                 sys.modules["torch"].cuda.synchronize()
-            self.ours.send(1000 * (time.perf_counter() - self.began) / self.block)
+            milliseconds = 1000 * (time.perf_counter() - self.began) / self.block
+            self.ours.send((milliseconds, self._take_peak()))
             self.ours.recv()
             self.began = time.perf_counter()
+
+    def _take_peak(self) -> int:
+        """The most bytes on the GPU, or else in RAM, since the warm-up."""
+        cuda = sys.modules["torch"].cuda
+        if self.device == "cuda":
+            if self.seen == 0:
+                cuda.reset_peak_memory_stats()
+            return cuda.max_memory_allocated()
+        if self.seen == 0:
+            Path("/proc/self/clear_refs").write_text("5")
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def _run_with_clock(log: Path, contender: Callable[[Clock], None], clock: Clock) -> None:
