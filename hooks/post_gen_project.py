@@ -9,6 +9,7 @@ from pathlib import Path
 ANSWERS = dict(json.loads(r'''{{ cookiecutter.items() | list | tojson }}'''))  # fmt: skip
 ORIGIN = json.loads(r'''{{ cookiecutter | origin | tojson }}''')  # fmt: skip
 SLURM_FILES = ("scripts/slurm.sbatch", "scripts/snapshot.py")
+MANUAL = ("guarantees", "settings", "files", "speed", "sharding", "clusters")
 
 
 def remove_what_was_not_chosen() -> None:
@@ -45,6 +46,19 @@ def remove_unneeded_requirements() -> None:
     Path("requirements.txt").write_text("".join(kept))
 
 
+def link_the_manual() -> None:
+    """To where the template came from. For a zip or an ssh address, the names stay plain text."""
+    place = ANSWERS["_template"] if "_commit" in ANSWERS else ORIGIN["template"]
+    if place.startswith("https://") and not place.endswith(".zip"):
+        docs = f"{place.rstrip('/').removesuffix('.git')}/blob/HEAD/docs"
+    elif Path(place, "docs").is_dir():
+        docs = Path(place, "docs").resolve().as_uri()
+    else:
+        return
+    with Path("README.md").open("a", encoding="utf-8") as readme:
+        readme.write("\n" + "".join(f"[{page}]: {docs}/{page}.md\n" for page in MANUAL))
+
+
 def set_run_bits() -> None:
     """A template that came as a zip has lost them."""
     for script in Path("scripts").iterdir():
@@ -75,6 +89,7 @@ def print_summary() -> None:
 if __name__ == "__main__":
     remove_what_was_not_chosen()
     remove_unneeded_requirements()
+    link_the_manual()
     set_run_bits()
     if "_commit" not in ANSWERS:  # cruft keeps its own record, and renders twice for an update
         record_answers()

@@ -6,9 +6,12 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 import torch
+from markdown_it import MarkdownIt
 
 from support.projects import SOURCES, TEMPLATE, cookiecutter, files, generate
 
@@ -73,8 +76,15 @@ def test_every_value_of_every_choice(tmp_path, turn):
         task == "language_model"
     ) and "#" not in requirements
     assert (project / "configs/fashion_mnist.yaml").exists() == (task == "classification")
+    page = MarkdownIt().render((project / "README.md").read_text())
+    manual = re.findall(r'href="file://(.*?)"', page)
+    assert str(TEMPLATE / "docs/guarantees.md") in map(unquote, manual)
+    assert all(Path(unquote(link)).is_file() for link in manual)
+    assert ("simplejpeg" in (project / "requirements.txt").read_text()) == (
+        project / "tasks/classification"
+    ).exists()
     for path in re.findall(r"`(tasks/[a-z_]+/\w+\.py)`", (project / "README.md").read_text()):
-        assert (project / path).exists() or path == "tasks/custom/settings.py"
+        assert (project / path).exists()
     shellcheck(project)
 
 

@@ -18,6 +18,7 @@ SIZE_FOLLOWS_VALUES = {"nonzero", "masked_select", "unique", "bincount"}
 class Reads(TorchFunctionMode):
     def __init__(self):
         super().__init__()
+        self.is_on = False
         self.on_device = WeakIdKeyDictionary()
 
     def mark(self, values):
@@ -44,18 +45,34 @@ class Reads(TorchFunctionMode):
 def watch_reads():
     """Plant it in a run. It prints each read from within step 3 to within step 11."""
     import utils.loading
+    from utils.late import Moment
 
-    reads, start_pass = Reads(), utils.loading.start_pass
+    reads, start_pass, passes = Reads(), utils.loading.start_pass, []
 
     def marking(step, batch):
         data = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, start_pass(step, batch))
         reads.mark(data)
+        passes.append(batch.position)
         return data
 
+    def note(moment, make=Moment.__init__):
+        make(moment)
+        moment.passes_before = len(passes)
+
+    def wait(moment):
+        if reads.is_on and moment.passes_before == len(passes):
+            print("read: a wait that leaves the device nothing to do", flush=True)
+
+    def begin():
+        reads.is_on = True
+        reads.__enter__()
+
     def end():
+        reads.is_on = False
         reads.__exit__(None, None, None)
         print("watched", flush=True)
 
     utils.loading.start_pass = marking
-    in_update(3, reads.__enter__)()
+    Moment.__init__, Moment.wait = note, wait
+    in_update(3, begin)()
     in_update(11, end)()

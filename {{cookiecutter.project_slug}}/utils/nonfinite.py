@@ -109,7 +109,8 @@ class Guard:
 
     def begin(self, step: Step) -> None:
         """Call it before an update's first forward pass."""
-        if len(self._unsettled) > 1 and self._unsettled[-2].arrival:
+        arrivals = [update.arrival for update in self._unsettled[-2:]]
+        if arrivals and arrivals[0] not in (None, arrivals[-1]):
             self.settle(but_last=True)  # which keeps the GPU busy meanwhile
         elif len(self._unsettled) >= MOST_UNSETTLED_UPDATES:
             self._send_to_host()

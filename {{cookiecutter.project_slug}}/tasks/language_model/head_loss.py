@@ -61,10 +61,16 @@ def _in_chunks(
     weight, bias = _as_factors(weight, bias, hidden.dtype)
     cross_entropy = _compiled_cross_entropy() if is_compiled else _cross_entropy
 
+    chunks = _chunks(targets, vocabulary)
+    buffer = hidden.new_empty(len(targets[chunks[0]]), len(weight))  # new memory is slow on a CPU
     with torch.autocast(hidden.device.type, enabled=False):
-        for rows in _chunks(targets, vocabulary):
+        for rows in chunks:
             inputs, is_trained = hidden[rows], (targets[rows] != IGNORED).to(hidden.dtype)
-            logits = F.linear(inputs, weight, bias)
+            logits = buffer[: len(inputs)]
+            if bias is None:
+                torch.mm(inputs, weight.T, out=logits)
+            else:
+                torch.addmm(bias, inputs, weight.T, out=logits)
             losses, to_logits = cross_entropy(
                 logits, targets[rows], vocabulary, scale, cap, with_gradient=any(wanted)
             )
@@ -75,7 +81,7 @@ def _in_chunks(
                 _add_product(to_weight, to_logits.T, inputs * is_trained[:, None])
             if wanted[2]:
                 to_bias += (is_trained @ to_logits)[:vocabulary]
-            del logits, to_logits  # before the next chunk's are made
+            del to_logits  # before the next chunk's is made
     return loss, to_hidden, to_weight, to_bias
 
 
@@ -148,27 +154,30 @@ def _cross_entropy(
     cap: float | None,
     with_gradient: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and its gradient for the logits, which is not 0 for ignored tokens."""
-    scores = logits.float()
+    """Each token's loss, and its gradient for the logits, which is not 0 for ignored tokens.
+
+    It overwrites the logits to save memory, unless it is compiled, which fuses the steps anyway.
+    """
+    is_compiled = torch.compiler.is_compiling()
+    scores = logits.to(torch.float32, copy=is_compiled)
     if scale != 1:
         scores *= scale
     if cap:
         squashed = scores.div_(cap).tanh_()
         scores = cap * squashed
     scores[:, vocabulary:] = -torch.inf
-    log_probabilities = scores.log_softmax(1)
-    del scores
+    log_probabilities = torch.log_softmax(scores, 1, out=None if is_compiled else scores)
     losses = F.nll_loss(log_probabilities, targets, reduction="none")
     if not with_gradient:
         return losses, losses
 
     gradient, right = log_probabilities.exp_(), targets.clamp(min=0)[:, None]
-    if torch.compiler.is_compiling():  # this form fuses with the rest
+    if is_compiled:
         gradient -= (torch.arange(gradient.shape[1], device=right.device) == right).float()
     else:
         gradient.scatter_(1, right, gradient.gather(1, right) - 1)
     if cap:
-        gradient *= 1 - squashed.square_()
+        gradient *= squashed.square_().neg_().add_(1)
     if scale != 1:
         gradient *= scale
     return losses, gradient.to(logits.dtype)

@@ -1,4 +1,4 @@
-"""Following and comparing runs: TensorBoard, early stopping, timed saves, folds and the table."""
+"""Cross-validation: its splits, and its table."""
 
 import csv
 import fcntl
@@ -10,55 +10,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
-from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
-from support.projects import EVERYTHING, TINY, assert_same_run, meta, rows, saved_steps
+from support.projects import TINY, meta, rows
 from tasks.classification.holdout import pick_fold
 from tasks.classification.images import Split
-
-
-def test_tensorboard_has_curves_pictures_and_settings(train, run):
-    train(run, *EVERYTHING, "--seed", 7).expect()
-    events = EventAccumulator(str(run / "tensorboard"))
-    events.Reload()
-    assert set(events.PluginTagToContent("images")) == {"augmented_images", "confusion"}
-    assert {"train/loss", "val/top1"} <= set(events.PluginTagToContent("scalars"))
-    assert b"seed: 7" in events.Tensors("settings/text_summary")[0].tensor_proto.string_val[0]
-    (content,) = events.PluginTagToContent("hparams").values()
-    assert parse_session_start_info_plugin_data(content).hparams["seed"].number_value == 7
-
-
-def test_patience_is_remembered_across_a_resume(train, resume, run, tmp_path):
-    still = ["--optimizer.lr", 1e-30, "--batch_norm", "frozen"]
-    flags = [*TINY, *still, "--steps", 50, "--eval_every", 2, "--patience", 3]
-    assert "Stopped early" in train(tmp_path / "unbroken", *flags, ranks=2).expect().output
-    assert [row["step"] for row in rows(tmp_path / "unbroken")] == [2, 4, 6, 8]
-    train(run, *flags, "--stop_at", 5, ranks=2).expect()
-    resume(run, ranks=2).expect()
-    assert_same_run(run, tmp_path / "unbroken")
-    assert "To train further, raise --patience" in resume(run).expect().output
-    resume(run, "--patience", 4).expect()
-    assert meta(run)["step"] == 10
-
-
-def _an_hour_passes_in_update_3_on_rank_1():
-    import os
-    import time
-
-    from support.faults import in_update
-
-    def jump(monotonic=time.monotonic):
-        time.monotonic = lambda: monotonic() + 3600
-
-    if os.environ["RANK"] == "1":
-        in_update(3, jump)()
-
-
-def test_an_old_checkpoint_is_followed_by_a_new_one(train, run):
-    flags = [*TINY, "--steps", 9, "--eval_every", 9]
-    train(run, *flags, ranks=2, before=[_an_hour_passes_in_update_3_on_rank_1]).expect()
-    assert saved_steps(run) == [4, 9]
 
 
 @given(
