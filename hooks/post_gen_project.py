@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 from pathlib import Path
+from urllib.parse import quote
 
 # tojson escapes apostrophes, so no answer can end this string.
 ANSWERS = dict(json.loads(r'''{{ cookiecutter.items() | list | tojson }}'''))  # fmt: skip
@@ -52,7 +53,7 @@ def link_the_manual() -> None:
     if place.startswith("https://") and not place.endswith(".zip"):
         docs = f"{place.rstrip('/').removesuffix('.git')}/blob/HEAD/docs"
     elif Path(place, "docs").is_dir():
-        docs = Path(place, "docs").resolve().as_uri()
+        docs = quote(str(Path(place, "docs").resolve()))
     else:
         return
     with Path("README.md").open("a", encoding="utf-8") as readme:

@@ -77,7 +77,7 @@ def test_every_value_of_every_choice(tmp_path, turn):
     ) and "#" not in requirements
     assert (project / "configs/fashion_mnist.yaml").exists() == (task == "classification")
     page = MarkdownIt().render((project / "README.md").read_text())
-    manual = re.findall(r'href="file://(.*?)"', page)
+    manual = re.findall(r'href="(/.*?)"', page)
     assert str(TEMPLATE / "docs/guarantees.md") in map(unquote, manual)
     assert all(Path(unquote(link)).is_file() for link in manual)
     assert ("simplejpeg" in (project / "requirements.txt").read_text()) == (
