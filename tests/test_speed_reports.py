@@ -29,7 +29,7 @@ def test_a_run_tells_where_its_time_goes(train, run):
     events = json.loads((run / "profile/rank_0.json").read_text())["traceEvents"]
     assert sum(event.get("name", "").startswith("ProfilerStep#") for event in events) == 5
     assert 0 < rows(run)[-1]["train/data_wait"] < 1 and 0.1 < rows(run)[-1]["train/memory_gb"] < 9
-    assert "--num_workers" in output and "--task.cache_side 16" in output
+    assert "--num_workers 2" in output and "--task.cache_side 16" in output
     assert "train/mfu" not in rows(run)[-1]
 
 
@@ -38,6 +38,8 @@ def test_the_share_of_the_peak_is_counted_as_nanogpt_does(train_text, run):
     row, parameters = rows(run)[-1], sum(value.numel() for value in weights(run).values())
     flops_a_token = 6 * parameters + 12 * 2 * 16 * 16  # layers, width and context
     assert row["train/mfu"] == pytest.approx(row["train/tokens_per_s"] * flops_a_token / 2e9)
+    train_text(run, "--steps", 4, "--freeze", "blocks.0").expect()
+    assert "train/mfu" not in rows(run)[-1]
 
 
 def test_the_share_of_the_peak_follows_from_the_macs_also_after_a_resume(own_task, run):

@@ -99,7 +99,8 @@ def create_speedometer(
 ) -> Speedometer:
     """Make it while the model is still on the CPU."""
     peak_tflops = cfg.peak_tflops or find_peak_tflops(device, precision)
-    flops = task.flops_per_sample(model) if peak_tflops and not cfg.check else None
+    is_wanted = peak_tflops and not cfg.check and not cfg.unfreeze_at  # which changes the count
+    flops = task.flops_per_sample(model) if is_wanted else None
     if not peak_tflops or not flops:
         return Speedometer(task.unit)
     return Speedometer(task.unit, plan.replicas * peak_tflops * 1e12 / flops)

@@ -74,3 +74,10 @@ def test_other_pipelines_give_what_they_give_image_by_image(serve, case):
             dataset.transform.transforms.append(v2.ColorJitter(0.4))
         batches.append(load(task, dataset, [*range(9)]))
     torch.testing.assert_close(*batches)
+
+
+def test_a_count_of_the_users_own_gets_tensors(serve, monkeypatch):
+    monkeypatch.setattr(Classification, "count", lambda self, batch: len(batch[0]))
+    task, dataset = serve(noise(9, 8, 8, 3))
+    loaders = Loaders(task.collate, World(0, 0, 1, 1, 1, torch.device("cuda"), 0, 1), seed=0)
+    assert loaders.load(dataset, Draw(0, [*range(9)])).count_with(task.count) == 9

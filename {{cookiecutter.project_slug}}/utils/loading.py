@@ -156,14 +156,12 @@ class Loaders:
         return min(MOST_DEFAULT_WORKERS, self.world.cpus - 1)
 
     def cure_for_waiting(self) -> str:
-        spare = self.world.cpus - 1
-        if self.world.device.type == "cpu":
-            spare = self.world.cpus - torch.get_num_threads()
-        if self.workers < spare:
+        spare, more = self.world.cpus - 1, max(2, 2 * self.workers)
+        if more <= spare and self.world.device.type != "cpu":
             return f"There are CPUs to spare, so try --num_workers {spare}."
         return (
-            f"All {self.world.cpus} CPU(s) of this process are in use. Ask for more, as with "
-            "sbatch --cpus-per-task, and raise --num_workers; or read from a local disk."
+            f"If the disk is slow, try --num_workers {more}. If decoding is, workers need CPUs, of "
+            f"which this process has {self.world.cpus}: ask for more, as by sbatch --cpus-per-task."
         )
 
     def training(

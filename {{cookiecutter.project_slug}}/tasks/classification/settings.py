@@ -137,8 +137,8 @@ class Settings(TaskSettings):
     hflip: Share | None = None
     """The chance of a left-right flip. null: 0.5, but 0 for mnist."""
     whole_batches: bool = field(default=True, kw_only=True)
-    """Make the padded crop and the flip for a whole batch at once, on the device, unless other
-    steps follow them. Much quicker; the draws are others."""
+    """Make the padded crop and the flip for a whole batch at once, on the device, if the input is
+    square and no other step follows. Much quicker, with other draws."""
     randaugment: str | None = None
     """A RandAugment policy in timm's notation, such as rand-m9-mstd0.5. null: off."""
     erasing: Share = 0.0

@@ -73,7 +73,12 @@ class Classification(Task):
 
     def serve(self, split: Split, training: bool = False) -> ImageDataset:
         transform, side = image_transform(self.settings, self.inputs, self.facts, training)
-        kind = BatchedImages if self.settings.whole_batches else ImageDataset
+        # These two get a batch before it reaches the device, where its images are not yet a tensor.
+        own = type(self)
+        sees_batches = (
+            own.count is not Task.count or own.show_batch is not Classification.show_batch
+        )
+        kind = BatchedImages if self.settings.whole_batches and not sees_batches else ImageDataset
         return kind(split, self.inputs.channels, transform, side)
 
     @classmethod

@@ -4,10 +4,18 @@ import statistics
 from typing import Any
 
 from tasks.language_model.network import GPT
+from utils.frozen_base import frozen_base
 
 
 def count_flops(model: Any, lengths: list[int]) -> float | None:
-    """The mean for samples of these lengths. None for experts, and for models without attention."""
+    """The mean for samples of these lengths.
+
+    None for a mixture of experts, a model without attention, and parts that `--freeze` has frozen.
+    """
+    base = frozen_base(model)
+    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    if frozen - (base.keys if base else frozenset()):
+        return None
     if isinstance(model, GPT):
         layers, width = len(model.blocks), model.embedding.embedding_dim
         only_looked_up = None

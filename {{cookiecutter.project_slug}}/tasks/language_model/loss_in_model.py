@@ -31,7 +31,8 @@ def offer_targets(model: Any, logits_of: Callable[[Tensor], Tensor]) -> None:
     is_plain = type(head) in (nn.Linear, nn.Embedding)  # and so has no adapter
     model.takes_targets = is_plain and _gives_the_same_loss(model, head.weight, logits_of)
     if not model.takes_targets:
-        log.info("This model makes its logits in a way of its own, so they are computed whole.")
+        cause = "are made in a way of their own" if is_plain else "come from no plain linear layer"
+        log.info("The logits %s, so they are computed whole, which takes more memory.", cause)
 
 
 def takes_targets(model: nn.Module) -> bool:
