@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from config import FIXED_FOR_A_RUN, NOT_SAVED, Config
 from loop_support import check_loop
-from saved_settings import as_entries, read_run_folder, with_older_values
+from saved_settings import as_entries, is_of_a_run, read_run_folder, with_older_values
 from tasks.settings import find_settings_class, task_keys
 from utils.entries import Entry, split_file, split_flags
 from utils.errors import UsageError, check_choice, missing_path
@@ -88,6 +88,9 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
     task = find_settings_class(task_name)
     defaults = keep_for_task(defaults, task_name)
     saved = with_older_values(saved, task)
+    given[:-1] = [
+        with_older_values(file, task) if is_of_a_run(file) else file for file in given[:-1]
+    ]
     schema = Schema(Config, GROUPS | {"task": task})
     _explain_foreign_flags([entry.key for entry in given[-1] if entry.key not in schema.hints])
     default_values, *given_values = map(schema.read, [defaults, *given])

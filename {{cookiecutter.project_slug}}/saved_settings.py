@@ -70,6 +70,12 @@ def as_entries(settings: Mapping[str, Any], source: Path) -> list[Entry]:
     return [Entry(key, [_as_word(value)], f"{source}: ") for key, value in flat.items()]
 
 
+def is_of_a_run(entries: list[Entry]) -> bool:
+    """A run's config.yaml has every setting, also those that nobody writes by hand."""
+    keys = {entry.key for entry in entries}
+    return keys >= {"logger_rank", "stdout_only", "timeout_minutes", "optimizer.base_batch_size"}
+
+
 def with_older_values(
     saved: list[Entry], task: type[TaskSettings], is_new_data: bool = False
 ) -> list[Entry]:

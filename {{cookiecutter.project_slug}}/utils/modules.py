@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -109,17 +110,23 @@ def set_dropout(model: nn.Module, p: float) -> None:
         )
 
 
+def _load_offline(cls: Any, name: str, kwargs: dict[str, Any]) -> Any:
+    # With peft installed, transformers asks the hub for an adapter despite `local_files_only`.
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        return cls.from_pretrained(name, **kwargs | {"local_files_only": True})
+
+
 def load_hf(cls: Any, name: str, **kwargs: Any) -> Any:
     """`cls.from_pretrained(name)`, from the local cache, or else fetched once a node."""
     try:
-        return cls.from_pretrained(name, **kwargs | {"local_files_only": True})
+        return _load_offline(cls, name, kwargs)
     except OSError as error:
         if os.path.isdir(name):
             raise UsageError(f"cannot load from the folder {name}: {error}") from error
     digest = hashlib.sha256(str(name).encode()).hexdigest()[:16]
     with take_turns(Path(tempfile.gettempdir(), f"load_hf-{os.getuid()}-{digest}.lock")):
         with contextlib.suppress(OSError):  # another rank may have fetched it meanwhile
-            return cls.from_pretrained(name, **kwargs | {"local_files_only": True})
+            return _load_offline(cls, name, kwargs)
         try:
             return cls.from_pretrained(name, **kwargs)
         except OSError as error:
