@@ -155,7 +155,7 @@ def check_all_parameters_used(model: nn.Module) -> None:
 
 def unwrap_model(model: nn.Module) -> nn.Module:
     """The model inside any DDP, DataParallel and torch.compile wrappers."""
-    if isinstance(model, DistributedDataParallel | nn.DataParallel):
+    if isinstance(model, (DistributedDataParallel, nn.DataParallel)):  # torch 2.7 traces no `|`
         return unwrap_model(model.module)
     if "_orig_mod" in model._modules:
         return unwrap_model(model.get_submodule("_orig_mod"))
