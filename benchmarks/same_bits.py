@@ -19,6 +19,8 @@ from PIL import Image
 
 from generated import generate_project, read_rows, start, train
 
+IMAGE_BY_IMAGE = ["--task.whole_batches", "false"]  # the draws behind the documented losses
+
 TURNS = 15
 
 
@@ -32,7 +34,7 @@ def default(folder: Path) -> None:
     """The default run up to its first evaluation, in four micro-batches."""
     project = generate_project(folder)
     for processes in (1, 2, 3):
-        flags = ["--micro_batch_size", 8, "--stop_at", 30, "--device", "cpu"]
+        flags = ["--micro_batch_size", 8, "--stop_at", 30, "--device", "cpu", *IMAGE_BY_IMAGE]
         row = train(project, folder / str(processes), *flags, processes=processes)[-1]
         apart = distance(folder / "1", folder / str(processes))
         print(f"{processes} process(es): val/loss {row['val/loss']:.6f}, weights {apart:.1e} apart")
@@ -47,9 +49,18 @@ def long(folder: Path) -> None:
     flags += ["--device", "cpu", "--num_threads", 1]
     for mode in ("--deterministic", "--bitwise"):
         alone, mixed = folder / f"alone{mode}", folder / f"mixed{mode}"
-        losses = [train(project, alone, *flags, mode)[-1]["val/loss"]]
+        losses = [train(project, alone, *flags, *IMAGE_BY_IMAGE, mode)[-1]["val/loss"]]
         for turn, processes in enumerate((2, 3, 4), 1):
-            rows = train(project, mixed, *flags, mode, "--stop_at", 700 * turn, processes=processes)
+            rows = train(
+                project,
+                mixed,
+                *flags,
+                *IMAGE_BY_IMAGE,
+                mode,
+                "--stop_at",
+                700 * turn,
+                processes=processes,
+            )
         losses.append(rows[-1]["val/loss"])
         print(f"{mode}: weights {distance(alone, mixed):.1e} apart, last val/loss {losses}")
 

@@ -253,3 +253,8 @@ def test_a_fresh_project_passes_its_own_checks(tmp_path, task):
         check(project, "mypy", "--cache-dir", TEMPLATE / ".mypy_cache/project")
     check(project, "pytest", "--basetemp", tmp_path / "scratch")
     assert not (project / "runs").exists()
+
+
+def test_the_batch_script_asks_for_more_cpus_for_images(project, text_project):
+    assert "--cpus-per-task=12\n" in (project / "scripts/slurm.sbatch").read_text()
+    assert "--cpus-per-task=4\n" in (text_project / "scripts/slurm.sbatch").read_text()
