@@ -23,6 +23,7 @@ from typing import Any
 
 from PIL import Image
 
+from cli import names_for_task
 from config import Config
 from tasks.base import choose_best_metric
 from trained import Trained, find_changed_result, open_run
@@ -43,7 +44,7 @@ def choose_dataset(run: Trained, cfg: Config, split: str | None) -> tuple[str, A
         return split, task.build_dataset(split)
 
     split, _ = split_and_metric(choose_best_metric(task, cfg.best_metric)[0], splits)
-    if "task.data" in cfg.given:
+    if cfg.task.is_other_data(names_for_task(cfg.given)):
         with contextlib.suppress(UsageError):
             dataset = task.build_dataset(split)
             if task.fingerprint(dataset) == run.meta["progress"]["data"].get(split):

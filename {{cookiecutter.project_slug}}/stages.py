@@ -21,12 +21,11 @@ from utils.culprits import Culprits
 from utils.data import BatchPlan, plan_batches
 from utils.data_report import listen_to_tasks, write_report
 from utils.distributed import NoOp, World, agree_on_step, init_training, run_on_rank
-from utils.errors import UsageError
 from utils.loading import Loaders, Passes
 from utils.logs import init_logger
 from utils.metrics import Speedometer, WeightedAvgStats
 from utils.nonfinite import Guard
-from utils.parallel import choose_parallel
+from utils.parallel import choose_parallel, refuse_under_data_parallel
 from utils.peak import find_peak_tflops
 from utils.reporting import Reporter
 from utils.resume import Progress
@@ -85,8 +84,7 @@ def compile_task(cfg: Config, watch: Watch, train_set: Any, parallel: str) -> Ca
     """What the loop calls in place of `task.loss`."""
     from utils.compiling import compile_loss
 
-    if parallel == "dp":
-        raise UsageError("--compile does not work with DataParallel. Use --parallel ddp.")
+    refuse_under_data_parallel(parallel, "--compile")
     # Both passes of a JointTask must draw the same, so its model has to be compiled for both.
     model_alone = isinstance(watch.task, JointTask)
     if parallel != "fsdp" and not model_alone:
@@ -99,11 +97,10 @@ def create_speedometer(
 ) -> Speedometer:
     """Make it while the model is still on the CPU."""
     peak_tflops = cfg.peak_tflops or find_peak_tflops(device, precision)
-    is_wanted = peak_tflops and not cfg.check and not cfg.unfreeze_at  # which changes the count
-    flops = task.flops_per_sample(model) if is_wanted else None
-    if not peak_tflops or not flops:
+    if not peak_tflops or cfg.check or cfg.unfreeze_at:  # unfreezing changes the arithmetic
         return Speedometer(task.unit)
-    return Speedometer(task.unit, plan.replicas * peak_tflops * 1e12 / flops)
+    flops = task.flops_per_sample(model)
+    return Speedometer(task.unit, plan.replicas * peak_tflops * 1e12 / flops if flops else None)
 
 
 def create_loss_average(cfg: Config) -> WeightedAvgStats:

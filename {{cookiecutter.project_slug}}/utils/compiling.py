@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from utils.distributed import get_rank
 from utils.errors import UsageError
-from utils.sharding import find_blocks, is_sharded
+from utils.parallel import compile_model
+from utils.sharding import is_sharded
 
 CACHE = Path(".compile_cache")
 WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
@@ -34,18 +35,16 @@ def compile_loss(loss: Loss, model: nn.Module, mode: str, model_alone: bool = Fa
 
     Unless the model is compiled alone or in blocks, evaluation is not: its sizes cost nothing.
     """
-    if mode in WITH_CUDA_GRAPHS and (model_alone or is_sharded(model)):
+    model_alone = model_alone or is_sharded(model)
+    if mode in WITH_CUDA_GRAPHS and model_alone:
         raise UsageError(
             f"--compile_mode {mode} uses CUDA graphs, which work neither with --parallel fsdp nor "
             "with a JointTask. Use default or max-autotune-no-cudagraphs."
         )
     keep_cache()
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # that is the setting tf32
-    if is_sharded(model):  # no graph can span a gather
-        for block in find_blocks(model) or [model]:
-            block.compile(mode=mode)
-    elif model_alone:
-        model.compile(mode=mode)
+    if model_alone:
+        compile_model(model, mode=mode)
     else:
         # Or a loss that reads `step` would be compiled again for its second value.
         torch.compiler.config.dynamic_sources = "L['step']"

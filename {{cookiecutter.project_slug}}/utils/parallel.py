@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from utils.distributed import get_world_size
 from utils.errors import UsageError, check_choice
-from utils.sharding import find_blocks, shard_model
+from utils.sharding import find_blocks, is_sharded, shard_model
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +65,8 @@ def wrap_model(
     """Move a model to `device`, if given, and wrap it. Freeze parts before, and optimize after."""
     device = device or next(model.parameters()).device
     mode, _ = choose_parallel(mode, device)
-    if mode == "dp" and (sync_bn or compile):
-        setting = "--batch_norm sync" if sync_bn else "--compile"
-        raise UsageError(f"{setting} does not work with DataParallel. Use --parallel ddp.")
+    if sync_bn or compile:
+        refuse_under_data_parallel(mode, "--batch_norm sync" if sync_bn else "--compile")
     if mode == "fsdp" and find_unused_parameters:
         raise UsageError(
             "--find_unused_parameters does not work with --parallel fsdp, where all ranks must "
@@ -82,10 +81,20 @@ def wrap_model(
     elif mode == "ddp":
         wrapped = _distribute(model, find_unused_parameters)
     if compile:
-        blocks = find_blocks(model) if mode == "fsdp" else []  # no graph can span a gather
-        for part in blocks or [model]:
-            part.compile()  # in place, which keeps the state dict's keys clean
+        compile_model(model)
     return wrapped
+
+
+def refuse_under_data_parallel(mode: str, setting: str) -> None:
+    if mode == "dp":
+        raise UsageError(f"{setting} does not work with DataParallel. Use --parallel ddp.")
+
+
+def compile_model(model: nn.Module, **options: Any) -> None:
+    """In place, which keeps the state dict's keys clean. `options` are torch.compile's."""
+    blocks = find_blocks(model) if is_sharded(model) else []  # no graph can span a gather
+    for part in blocks or [model]:
+        part.compile(**options)
 
 
 def _distribute(model: nn.Module, find_unused_parameters: bool) -> nn.Module:

@@ -139,8 +139,9 @@ def _chat(messages: list[Record], tools: Any, origin: str) -> Passage | None:
 
 def _thoughts(passage: Passage | None) -> Record:
     """They count as unread, unless the report finds that the chat template writes them."""
-    turns = passage.messages or [] if passage else []
-    return {name: turn[name] for turn in turns for name in THOUGHTS if turn.get(name)}
+    if passage is None or passage.messages is None:
+        return {}
+    return {name: turn[name] for turn in passage.messages for name in THOUGHTS if turn.get(name)}
 
 
 def _holds_text(value: object) -> bool:
