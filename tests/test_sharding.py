@@ -1,5 +1,6 @@
 """--parallel fsdp, against DDP and against one process."""
 
+import shutil
 from signal import SIGTERM, SIGUSR1
 
 import pytest
@@ -14,9 +15,11 @@ from support.projects import (
     assert_same_run,
     parameter_distance,
     rows,
+    script,
     trainer,
     weights,
 )
+from support.texts import TINY_GPT, TINY_HF
 from utils.checkpoint import check_finite
 from utils.clipping import dispatch_clip_grad
 from utils.errors import RunError, UsageError
@@ -153,3 +156,78 @@ def test_blocks_leave_experts_and_tied_weights_whole():
     model.head = nn.Linear(2, 2)
     model.head.weight = model.layers[2][0][0].weight
     assert find_blocks(model) == list(model.layers[:2])
+
+
+@pytest.mark.parametrize("clipping", [["norm", 0.1], ["agc", 0.02]], ids=["norm", "agc"])
+def test_groups_of_shards_make_the_updates_of_ddp(train, resume, tmp_path, clipping):
+    ddp, groups = tmp_path / "ddp", tmp_path / "groups"
+    flags = [*SGD, "--steps", 6, "--micro_batch_size", 3]
+    flags += ["--clip.mode", clipping[0], "--clip.threshold", clipping[1]]
+    train(ddp, *flags, ranks=2).expect()
+    train(groups, *flags, *FSDP, "--shard_size", 2, "--stop_at", 3, ranks=4).expect()
+    resume(groups, ranks=3).expect_mistake("cannot form groups of --shard_size 2")
+    resume(groups, ranks=4).expect()
+    assert parameter_distance(groups, ddp) < 1e-5
+    assert rows(groups)[-1]["train/grad_norm"] == pytest.approx(
+        rows(ddp)[-1]["train/grad_norm"], 1e-4
+    )
+
+
+REPORTS_TYPES = """
+def build_model(self):
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3))
+    model[0].register_forward_hook(self.report)
+    return model
+
+def report(self, layer, inputs, output):
+    if torch.is_grad_enabled():
+        print("gathered", layer.weight.dtype, "for", inputs[0].dtype)
+
+def after_update(self, model, step):
+    model(torch.zeros(1, 8)).sum().backward()  # outside the loop's autocast
+    weight = model[0].weight
+    print("kept", weight.dtype, weight.grad.dtype, weight.to_local().shape)
+    model.zero_grad()
+
+def example_input(self):
+    return torch.zeros(1, 8)
+"""
+
+
+def test_bf16_gathers_in_bf16_but_a_released_run_keeps_fp32(own_task, run, tmp_path):
+    task, flags = own_task(REPORTS_TYPES), [*FSDP, "--precision", "bf16", "--steps", 4]
+    output = task.train(run, *flags, "--shard_size", 2, "--stop_at", 2, ranks=4).expect().output
+    assert "gathered torch.bfloat16 for torch.float32" in output
+    assert "gathered torch.float32" not in output
+    assert "kept torch.float32 torch.float32 torch.Size([8, 8])" in output
+
+    released = shutil.copytree(run, tmp_path / "released", symlinks=True)
+    for name in ("config.yaml", "checkpoints/latest/meta.json"):
+        lines = (released / name).read_text().splitlines(keepends=True)
+        (released / name).write_text("".join(x for x in lines if "gather_precision" not in x))
+    output = task.train(released, *flags, ranks=2).expect().output
+    assert "gathered torch.float32" in output and "gathered torch.bfloat16" not in output
+    assert "Changed setting" not in output
+    task.train(run, *flags, "--parallel", "ddp", ranks=2).expect()  # its rounding is no alarm
+
+
+@pytest.mark.parametrize("kind", ["gpt", "llama"])
+def test_bf16_with_recomputed_blocks_resumes_exactly(
+    text_project, train_text, hf_model, run, tmp_path, kind
+):
+    flags = TINY_GPT if kind == "gpt" else [*TINY_HF, "--task.model", hf_model]
+    flags = [*flags, "--precision", "bf16", "--steps", 6, "--task.activation_checkpointing"]
+    train_text(tmp_path / "ddp", *flags, ranks=2).expect()
+    flags += [*FSDP, "--checkpoint_format", "sharded"]
+    train_text(tmp_path / "unbroken", *flags, ranks=2).expect()
+    train_text(run, *flags, "--stop_at", 3, ranks=2).expect()
+    train_text(run, ranks=2).expect()
+    assert_same_run(run, tmp_path / "unbroken")
+    loss = rows(run)[-1]["val/loss"]
+    assert loss == pytest.approx(rows(tmp_path / "ddp")[-1]["val/loss"], rel=0.01)
+    assert "warning" not in script(text_project, "evaluate.py", run).expect().output
+
+
+def test_batch_norm_is_gathered_in_fp32(train, run):
+    output = train(run, *TINY, *FSDP, "--precision", "bf16", "--steps", 2, ranks=2).expect().output
+    assert "Gathering the weights in fp32" in output

@@ -216,6 +216,8 @@ def _check(config: Config) -> None:
         raise UsageError("--unfreeze_at needs the parts that are frozen until then, in --freeze.")
     if "compile_mode" in config.given and config.compile_mode != "default" and not config.compile:
         raise UsageError("--compile_mode needs --compile.")
+    if "shard_size" in config.given and config.shard_size and config.parallel != "fsdp":
+        raise UsageError("--shard_size needs --parallel fsdp.")
     check_choice("tracker.name", config.tracker.name, ["none", *list_trackers()])
     config.task.check()
     if config.init_key and not config.init_from:

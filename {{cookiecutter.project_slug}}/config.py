@@ -158,8 +158,11 @@ class Config:
     keep_every: Count | None = field(default=None, kw_only=True)
     """Save at each multiple of this step, and never prune those checkpoints. null: none."""
     background_save: bool = True
-    """Write checkpoints while training goes on. It keeps a copy of the state in CPU memory, and
-    so is never done under fsdp."""
+    """Write checkpoints while training goes on, from a copy in CPU memory. Under fsdp, only
+    sharded ones."""
+    checkpoint_format: Literal["auto", "whole", "sharded"] = field(default="auto", kw_only=True)
+    """whole: one rank writes model.pt and trainer.pt. sharded: every rank writes its own part.
+    auto: sharded under fsdp if a checkpoint takes more than 2 GB; a resume keeps its format."""
     best_metric: str | None = None
     """The validation metric that checkpoints/best follows; SPLIT/metric if the task has several
     validation splits. null: the task's main one, on its first split."""
@@ -192,6 +195,13 @@ class Config:
     parallel: Literal["auto", "ddp", "dp", "fsdp"] = "auto"
     """auto: DDP under a launcher, and DataParallel for plain python with several GPUs. fsdp
     shards the model and the optimizer over a launcher's processes."""
+    shard_size: Count | None = field(default=None, kw_only=True)
+    """For fsdp: shard within groups of this many processes, such as a node's, and replicate across
+    the groups. null: shard over all."""
+    sharded_start: bool = field(default=True, kw_only=True)
+    """For fsdp: no process builds the whole model, if the task can do without."""
+    gather_precision: Literal["auto", "fp32"] = field(default="auto", kw_only=True)
+    """For fsdp: the type in which weights are gathered. auto: bf16 if precision is, else fp32."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """auto: bf16 on GPUs that have it, fp16 on older ones, fp32 on the CPU."""
     deterministic: bool = False
@@ -264,7 +274,11 @@ WITHOUT_EFFECT = (
     *("log_every", "save_every", "save_minutes", "keep_checkpoints", "keep_every"),
     *("background_save", "stdout_only", "tracker.name", "tracker.project"),
     *("branch_from", "nonfinite", "peak_tflops"),
+    *("checkpoint_format", "shard_size", "sharded_start"),
 )
+
+# A run that was saved without one of these settings goes on with this value, not with the default.
+BEFORE_THEY_EXISTED = (("gather_precision", "fp32"),)
 
 # These belong to one start, and are left out of the run folder's config.yaml.
 NOT_SAVED = (

@@ -3,6 +3,7 @@
 python evaluate.py runs/run_1
 python evaluate.py runs/run_1 --split test
 python evaluate.py runs/run_1 --task.data other_data
+torchrun --nproc-per-node 8 evaluate.py runs/run_1 --parallel fsdp
 """
 
 from run_cli import parse_run_command, run_parser
@@ -80,11 +81,18 @@ def save_picture(picture: Image.Image, file: Path) -> None:
 
 
 def main(arguments: Namespace, cfg: Config) -> int:
-    run = open_run(arguments, cfg, needs_data=True)
+    sharded = cfg.parallel == "fsdp" and "parallel" in cfg.given
+    run = open_run(arguments, cfg, needs_data=True, sharded=sharded)
     name, dataset = choose_dataset(run, cfg, arguments.split)
     warn_of_changes(run, name, dataset)
-    skip = cfg.unreadable == "skip"
-    loaders = Loaders(run.task.collate, run.world, cfg.seed, cfg.num_workers, skip_unreadable=skip)
+    loaders = Loaders(
+        run.task.collate,
+        run.world,
+        cfg.seed,
+        cfg.num_workers,
+        fill=sharded,
+        skip_unreadable=cfg.unreadable == "skip",
+    )
     loader = loaders.evaluation(dataset, cfg.eval_batch_size or cfg.micro_batch_size)
     result = evaluate(
         run.task,

@@ -14,6 +14,7 @@ if __name__ == "__main__":
     arguments, config = parse_run_command(parser)
 
 import logging
+import os
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -58,7 +59,9 @@ def main(arguments: Namespace, cfg: Config) -> int:
     if arguments.format == "onnx":
         exporting.require_onnx()
     cfg.device = "cpu"  # so that the file loads anywhere
-    run = open_run(arguments, cfg)
+    output = Path(os.path.expanduser(arguments.output)).absolute()
+    disk = next(folder for folder in output.parents if folder.is_dir())
+    run = open_run(arguments, cfg, scratch=disk if arguments.format == "hub" else None)
     export = run.task.describe_export(run.model)
     with new_output(Path(arguments.output)) as path, torch.no_grad():
         try:

@@ -43,6 +43,10 @@ def settings_in_use(cfg: Config) -> Iterator[tuple[str, str]]:
         yield "--init_key", "init_key"
     if cfg.keep_every:
         yield "--keep_every", "create_saver"
+    if cfg.checkpoint_format == "sharded":
+        yield "--checkpoint_format sharded", "create_saver"
+    if cfg.shard_size and cfg.parallel == "fsdp":
+        yield "--shard_size", "choose_sharding"
     if cfg.nonfinite == "skip":
         yield "--nonfinite skip", "create_guard"
     if cfg.best_metric != cfg.saved.get("best_metric", cfg.best_metric):

@@ -28,8 +28,13 @@ from contract.probe import build_probe
 from contract.state import Recording, check_resume, record
 from resuming import create_reference, note_changes
 from tasks.base import find_task_class
-from utils.checkpoint import load_checkpoint
-from utils.checkpoint_files import checkpoints_by_step, find_damage, list_checkpoints
+from utils.checkpoint import load_checkpoint, read_weights
+from utils.checkpoint_files import (
+    OpenCheckpoint,
+    checkpoints_by_step,
+    find_damage,
+    list_checkpoints,
+)
 from utils.data import plan_batches
 from utils.distributed import end_training, pick_device
 from utils.errors import RunError, UnreadableSample, UsageError
@@ -39,6 +44,7 @@ from utils.logs import init_logger
 from utils.resume import Progress
 from utils.runs import unlock_run_dirs
 from utils.saved_run import SavedRun, pick_checkpoint
+from utils.shard_files import read_whole
 from utils.shared_disks import discard
 from utils.signals import EXIT_STATUS, stop_signals
 
@@ -279,14 +285,13 @@ def _make_the_second_step_twice(
         yield f"{key} is not finite in the second step."
 
     *_, first, second = list_checkpoints(folder / "run/checkpoints")
-    (second / "model.pt").rename(folder / "unbroken.pt")
-    discard(second)
+    second.rename(folder / "unbroken")
     resumed = start()
 
     # A GPU may round differently each time.
     losses = [each.get("train/loss") or 0 for each in (row, _last_row(folder / "run"))]
-    update = _distance(first / "model.pt", folder / "unbroken.pt")
-    weights_differ = _distance(second / "model.pt", folder / "unbroken.pt") > 0.01 * update
+    update = _distance(first, folder / "unbroken")
+    weights_differ = _distance(second, folder / "unbroken") > 0.01 * update
     results_differ = weights_differ or not math.isclose(*losses, rel_tol=1e-5)
     yield from check_resume(task_class.__name__, unbroken, resumed, results_differ)
 
@@ -353,8 +358,11 @@ def _last_row(run_dir: Path) -> dict[str, Any]:
 
 
 def _distance(first: Path, second: Path) -> float:
-    """Between two files of weights."""
-    one, other = (torch.load(file, weights_only=True, mmap=True) for file in (first, second))
+    """Between the weights of two checkpoints."""
+    one, other = (
+        read_whole(read_weights(OpenCheckpoint(folder), mmap=True, check=False))
+        for folder in (first, second)
+    )
     keys = [
         key for key, value in one.items() if torch.is_tensor(value) and value.is_floating_point()
     ]

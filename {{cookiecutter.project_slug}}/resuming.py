@@ -1,8 +1,10 @@
 """Go on from a checkpoint: which one, what is left to do, and what has changed since."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +15,30 @@ from config import WITHOUT_EFFECT, Config
 from contract.reference import Reference
 from tasks.base import Task
 from tasks.settings import task_keys
-from utils.checkpoint_files import check_checksums, read_meta
-from utils.distributed import run_on_rank
+from utils.checkpoint_files import LINKS, OpenCheckpoint, read_meta
+from utils.distributed import run_on_all_ranks, run_on_rank
 from utils.errors import UsageError
 from utils.history import CODE, with_nan
 from utils.resume import Progress, find_checkpoint
 from utils.runs import flatten
 from utils.saved_run import SavedRun, pick_checkpoint
 from utils.settings import show
+from utils.sharded_checkpoint import check_together
 
 log = logging.getLogger("train")
 
 
 def find_start(cfg: Config) -> tuple[Path | None, Progress]:
     """The run's own newest checkpoint, or else the one that it branches from."""
+    tested = _test_shards_together(cfg)
 
     def find() -> tuple[Path | None, Progress]:
-        checkpoint, progress = find_checkpoint(cfg.output_dir)
+        checkpoint, progress = find_checkpoint(cfg.output_dir, tested)
         if checkpoint or not cfg.branch_from:
             return checkpoint, progress
         checkpoint = pick_checkpoint(Path(cfg.branch_from))
-        check_checksums(checkpoint / "model.pt")
-        check_checksums(checkpoint / "trainer.pt")
+        if checkpoint not in tested:
+            OpenCheckpoint(checkpoint).check()
         return checkpoint, Progress.of(SavedRun(checkpoint))
 
     checkpoint, progress = run_on_rank(cfg.logger_rank, find)
@@ -43,6 +47,32 @@ def find_start(cfg: Config) -> tuple[Path | None, Progress]:
         log.warning("--init_from is ignored, as the run has a checkpoint of its own.")
         cfg.init_from = str(began_with) if began_with else None
     return checkpoint, progress
+
+
+def _test_shards_together(cfg: Config) -> set[Path]:
+    """The sound ones among the sharded checkpoints that this start is likely to need.
+
+    One rank would read for minutes. It still has the last word on those that fail here.
+    """
+
+    def guess() -> set[Path]:
+        paths = [Path(cfg.output_dir or "", "checkpoints", link) for link in LINKS]
+        if cfg.branch_from and not paths[0].exists():
+            paths = [Path(cfg.branch_from)]
+        found = set()
+        for path in paths:
+            with contextlib.suppress(UsageError):
+                if "shards" in read_meta(checkpoint := pick_checkpoint(path)):
+                    found.add(checkpoint)
+        return found
+
+    sound = set()
+    for checkpoint in sorted(run_on_rank(cfg.logger_rank, guess)):
+        with contextlib.suppress(UsageError):
+            run_on_all_ranks(partial(read_meta, checkpoint))  # so that all go on, or none
+            check_together(OpenCheckpoint(checkpoint))
+            sound.add(checkpoint)
+    return sound
 
 
 def is_new_branch(cfg: Config, checkpoint: Path) -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 
 import yaml
 
+from config import BEFORE_THEY_EXISTED
 from tasks.settings import TaskSettings
-from utils.checkpoint_files import Damaged, checkpoints_by_step
+from utils.checkpoint_files import SHARD_INDEX, Damaged, checkpoints_by_step
 from utils.entries import Entry, split_file
 from utils.errors import UsageError
 from utils.history import read_starts
@@ -53,7 +54,7 @@ def _check_is_for_one_run(run_dir: Path) -> None:
         raise UsageError(f"output_dir {run_dir} is a file, not a folder.")
     if is_run(run_dir):
         return
-    if os.path.exists(run_dir / "model.pt"):
+    if os.path.exists(run_dir / "model.pt") or os.path.exists(run_dir / SHARD_INDEX):
         raise UsageError(
             f"{run_dir} is a checkpoint. Give its run's folder, or use --branch_from or "
             "--init_from."
@@ -83,7 +84,8 @@ def with_older_values(
 
     For new data, that holds only for the settings that are fixed for a run.
     """
-    older = [
+    older = [Entry(key, [_as_word(value)], "") for key, value in BEFORE_THEY_EXISTED]
+    older += [
         Entry(f"task.{key}", [_as_word(value)], "")
         for key, value in task.BEFORE_THEY_EXISTED
         if key in task.FIXED or not is_new_data

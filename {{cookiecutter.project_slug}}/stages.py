@@ -17,6 +17,7 @@ from tasks.base import JointTask, Task
 from utils.batch_norm import keep_statistics_in_step
 from utils.branching import copy_checkpoints
 from utils.checkpoint import Stateful
+from utils.checkpoint_files import list_checkpoints, read_meta
 from utils.culprits import Culprits
 from utils.data import BatchPlan, plan_batches
 from utils.data_report import listen_to_tasks, write_report
@@ -32,6 +33,8 @@ from utils.resume import Progress
 from utils.runs import create_run_dir, record_start
 from utils.saved_run import SavedRun
 from utils.saving import Saver
+from utils.sharded_checkpoint import is_too_large_to_gather
+from utils.sharding import Sharding, count_shards
 from utils.signals import EXIT_STATUS, StopRequest
 from utils.tracking import catch_up
 
@@ -56,6 +59,8 @@ def start_processes(cfg: Config) -> tuple[World, str, BatchPlan]:
     init_logger(logger_rank=cfg.logger_rank, quiet=cfg.quiet, mute_others=True)
     listen_to_tasks()
     parallel, devices = choose_parallel("bitwise" if cfg.bitwise else cfg.parallel, world.device)
+    if parallel == "fsdp":
+        count_shards(cfg.shard_size, world.world_size)  # which refuses a wrong size
     plan = plan_batches(
         cfg.batch_size,
         cfg.micro_batch_size,
@@ -67,6 +72,12 @@ def start_processes(cfg: Config) -> tuple[World, str, BatchPlan]:
     )
     cfg.batch_size, cfg.micro_batch_size = plan.batch_size, plan.micro_batch_size
     return world, parallel, plan
+
+
+def choose_sharding(cfg: Config, device: torch.device, precision: str) -> Sharding:
+    """Only --parallel fsdp uses it."""
+    gather_in_bf16 = precision == "bf16" and cfg.gather_precision == "auto"
+    return Sharding(device, cfg.shard_size, gather_in_bf16)
 
 
 def create_loaders(cfg: Config, task: Task, world: World, parallel: str) -> Loaders:
@@ -168,8 +179,10 @@ def create_saver(
     eval_every: int,
     parallel: str,
 ) -> Saver:
+    directory = Path(cfg.output_dir or "", "checkpoints")
+    sharded = run_on_rank(cfg.logger_rank, lambda: _saves_shards(cfg, directory, guard, parallel))
     return Saver(
-        Path(cfg.output_dir or "", "checkpoints"),
+        directory,
         guard.state,
         guard.progress,
         settings_to_save(cfg),
@@ -179,11 +192,21 @@ def create_saver(
         every_minutes=cfg.save_minutes,
         keep=cfg.keep_checkpoints,
         writer_rank=cfg.logger_rank,
-        in_background=cfg.background_save and parallel != "fsdp",
+        in_background=cfg.background_save and (sharded or parallel != "fsdp"),
         keep_every=cfg.keep_every,
         guard=guard,
         measure_reference=dict if cfg.check else reference.measure,
+        sharded=sharded,
     )
+
+
+def _saves_shards(cfg: Config, directory: Path, guard: Guard, parallel: str) -> bool:
+    if cfg.checkpoint_format != "auto":
+        return cfg.checkpoint_format == "sharded"
+    earlier = list_checkpoints(directory)
+    if earlier and "checkpoint_format" not in cfg.given:
+        return "shards" in read_meta(earlier[-1])
+    return parallel == "fsdp" and is_too_large_to_gather(guard.state)
 
 
 def conclude_at_once(cfg: Config, world: World, progress: Progress) -> int:

@@ -21,7 +21,9 @@ from torch.optim import Optimizer
 from config import Config
 from contract.watch import Watch
 from resuming import create_reference, find_start, note_changes, revise_progress
+from sharded_start import can_start_empty, fill_model
 from stages import (
+    choose_sharding,
     compile_task,
     conclude,
     conclude_at_once,
@@ -79,19 +81,20 @@ def load_data(
     return train_set, stream, val_sets
 
 
-def build_model(cfg: Config, task: Task, resuming: bool) -> nn.Module:
+def build_model(cfg: Config, task: Task, resuming: bool, empty: bool = False) -> nn.Module:
     """The task's model, initialised and frozen as the settings say. Its recipe fills their gaps."""
-    model = task.build_model_to_restore() if resuming else task.build_model()
+    if empty:
+        model = task.build_empty_model()
+    else:
+        model = task.build_model_to_restore() if resuming else task.build_model()
     model.train()
     recipe = choose_recipe(task, model, cfg.optimizer.name, cfg.optimizer.lr)
     cfg.optimizer.lr = cfg.optimizer.lr or recipe.lr
     cfg.optimizer.lr_scales = recipe.lr_scales(cfg.optimizer.lr) | cfg.optimizer.lr_scales
     cfg.batch_norm = recipe.batch_norm if cfg.batch_norm == "auto" else cfg.batch_norm
 
-    if cfg.weight_init != "default":
-        init_modules(map(model.get_submodule, recipe.untrained_parts), cfg.weight_init)
-    if cfg.init_from and not resuming:
-        load_weights(model, cfg.init_from, cfg.init_key, task.adapt_weights)
+    if not resuming and not empty:
+        initialise(cfg, task, model)
     if cfg.dropout is not None:
         set_dropout(model, cfg.dropout)
     if not cfg.unfreeze_at:  # or else Unfreezer freezes them, once the optimizer has them
@@ -99,6 +102,15 @@ def build_model(cfg: Config, task: Task, resuming: bool) -> nn.Module:
     if cfg.batch_norm == "frozen":
         freeze_batch_norm(model)
     return model
+
+
+def initialise(cfg: Config, task: Task, model: nn.Module) -> None:
+    """Replace the model's own first weights, if the settings say so."""
+    if cfg.weight_init != "default":
+        recipe = choose_recipe(task, model, cfg.optimizer.name, cfg.optimizer.lr)
+        init_modules(map(model.get_submodule, recipe.untrained_parts), cfg.weight_init)
+    if cfg.init_from:
+        load_weights(model, cfg.init_from, cfg.init_key, task.adapt_weights)
 
 
 def build_optimizer_and_scheduler(
@@ -159,17 +171,19 @@ def main(cfg: Config, stop: StopRequest) -> int:
     # ---- Model and optimizer ----
     set_random_seed(cfg.seed)  # again: one rank may have drawn more, say to build a cache
     task.setup(world.device)
-    model = build_model(cfg, task, resuming=checkpoint is not None)
-    if world.is_logger and checkpoint is None:
+    resuming, starts_empty = checkpoint is not None, can_start_empty(cfg, task, parallel)
+    model = build_model(cfg, task, resuming, starts_empty)
+    if world.is_logger and not resuming:
         print_networks(model, task.example_input())
     precision = resolve_precision(cfg.precision, world.device)
     speed = create_speedometer(cfg, task, model, world.device, precision, plan)
+    sharding = choose_sharding(cfg, world.device, precision)
     ema = None
     if cfg.ema_decay:
         from utils.ema import MovingAverage
 
         ema = MovingAverage(model, cfg.ema_decay)
-        place_model(ema.module, parallel, world.device)
+        place_model(ema.module, parallel, world.device, sharding)
     evaluated = ema.module if ema else model
     wrapped = wrap_model(
         model,
@@ -177,7 +191,14 @@ def main(cfg: Config, stop: StopRequest) -> int:
         device=world.device,
         sync_bn=cfg.batch_norm == "sync",
         find_unused_parameters=cfg.find_unused_parameters,
+        sharding=sharding,
     )
+    if starts_empty:  # only now are there shards to hold the weights
+        fill_model(task, model, resuming)
+        if not resuming:
+            initialise(cfg, task, model)
+        if ema:
+            ema.set(model)
     optimizer, scheduler = build_optimizer_and_scheduler(cfg, task, model, total_steps)
     parameters = [p for p in model.parameters() if p.requires_grad]
     unfreezer = None

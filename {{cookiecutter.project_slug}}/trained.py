@@ -6,25 +6,31 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from cli import as_words, names_for_task
 from config import Config
 from contract.reference import Reference
 from run_cli import read_settings
+from sharded_start import can_start_empty, fill_model
 from tasks.base import Task, create_task
 from utils.checkpoint import load_item, read_open_states
 from utils.checkpoint_files import OpenCheckpoint
 from utils.distributed import World, gather_objects, init_training, pick_device
+from utils.empty_models import keep_weights_on_disk
 from utils.errors import UsageError, check_choice
 from utils.launcher import Launch, cpus_per_process
 from utils.logs import init_logger
 from utils.precision import get_autocast
 from utils.saved_run import MOST_ATTEMPTS, hold_checkpoint
 from utils.seeding import preserve_rng, set_random_seed
+from utils.sharded_checkpoint import check_together
+from utils.sharding import is_shard, shard_model
 
 log = logging.getLogger(__name__)
 
@@ -62,12 +68,22 @@ def load(path: Path | str, flags: Sequence[object] = (), weights: str | None = N
         logger_rank=0,
         cpus=cpus_per_process(alone),
     )
+    checkpoint.check()
     with preserve_rng():
-        return _restore(checkpoint, cfg, world, weights)
+        return _restore(checkpoint, cfg, world, weights, partial(_build_whole, device=world.device))
 
 
-def open_run(arguments: Namespace, cfg: Config, needs_data: bool = False) -> Trained:
-    """The model is whole, on the device and in eval mode. Notes go to stderr."""
+def open_run(
+    arguments: Namespace,
+    cfg: Config,
+    needs_data: bool = False,
+    sharded: bool = False,
+    scratch: Path | None = None,
+) -> Trained:
+    """The model is on the device and in eval mode, and whole unless `sharded`. Notes go to stderr.
+
+    With `scratch`, the weights of a sharded checkpoint stay in a file in that folder if they can.
+    """
     world = init_training(
         cfg.device,
         deterministic=cfg.deterministic,
@@ -84,7 +100,38 @@ def open_run(arguments: Namespace, cfg: Config, needs_data: bool = False) -> Tra
             raise UsageError(f"{error} If it has moved, give its place as a flag.") from error
     elif world.world_size > 1:
         raise UsageError("this is for one process. Start it with plain python.")
-    return _restore(_agree_on_checkpoint(arguments), cfg, world, arguments.weights)
+    checkpoint = _agree_on_checkpoint(arguments)
+    check_together(checkpoint)
+    build = partial(_build_whole, device=world.device)
+    if sharded and world.world_size > 1:
+        build = partial(_build_sharded, cfg=cfg, device=world.device)
+    elif scratch and checkpoint.shards and "base" not in checkpoint.meta and cfg.sharded_start:
+        build = partial(_build_on_disk, folder=scratch)
+    return _restore(checkpoint, cfg, world, arguments.weights, build)
+
+
+def _build_whole(task: Task, device: torch.device) -> nn.Module:
+    return task.build_model().to(device)
+
+
+def _build_sharded(task: Task, cfg: Config, device: torch.device) -> nn.Module:
+    starts_empty = can_start_empty(cfg, task, "fsdp")
+    model = task.build_empty_model() if starts_empty else task.build_model()
+    shard_model(model, device)
+    if starts_empty:
+        fill_model(task, model, resuming=True)
+    return model
+
+
+def _build_on_disk(task: Task, folder: Path) -> nn.Module:
+    if not task.can_start_sharded():
+        return task.build_model()
+    model = task.build_empty_model()
+    try:
+        keep_weights_on_disk(model, folder)
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder}: {error.strerror}.") from error
+    return model
 
 
 def _agree_on_checkpoint(arguments: Namespace) -> OpenCheckpoint:
@@ -99,8 +146,15 @@ def _agree_on_checkpoint(arguments: Namespace) -> OpenCheckpoint:
     raise UsageError(f"the processes see different checkpoints in {arguments.run}. Name one.")
 
 
-def _restore(checkpoint: OpenCheckpoint, cfg: Config, world: World, weights: str | None) -> Trained:
-    folder, saved = checkpoint.folder, read_open_states(checkpoint, mmap=True)
+def _restore(
+    checkpoint: OpenCheckpoint,
+    cfg: Config,
+    world: World,
+    weights: str | None,
+    build: Callable[[Task], nn.Module],
+) -> Trained:
+    """From a checkpoint whose checksums have been tested."""
+    folder, saved = checkpoint.folder, read_open_states(checkpoint, mmap=True, check=False)
     weights = weights or ("ema" if "ema" in saved else "model")
     check_choice("weights", weights, ["model", "ema"])
     if weights not in saved:
@@ -112,7 +166,7 @@ def _restore(checkpoint: OpenCheckpoint, cfg: Config, world: World, weights: str
     task.reopen(saved["task"])
     set_random_seed(cfg.seed)  # as train.py does, for what `setup` draws
     task.setup(world.device)
-    model = task.build_model().to(world.device).eval()
+    model = build(task).eval()
     load_item(model, saved["model"], f"the model in {folder}")
     load_item(task, saved["task"], f"the task in {folder}")
     for name, item in task.extra_state().items():
@@ -156,7 +210,10 @@ def find_changed_result(run: Trained, val_set: Any) -> str | None:
         return None
     weights = None
     if run.raw_weights:  # the stored result is theirs
-        weights = {key: value.to("cpu", copy=True) for key, value in run.model.state_dict().items()}
+        weights = {
+            key: value.clone() if is_shard(value) else value.to("cpu", copy=True)
+            for key, value in run.model.state_dict().items()
+        }
         load_item(run.model, run.raw_weights, "the model")
     changes = Reference(run.task, run.model, {"val": val_set}).find_changes({"val": stored["val"]})
     if weights:

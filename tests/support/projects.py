@@ -88,11 +88,38 @@ def logged(run):
 
 
 def weights(run, checkpoint="latest"):
+    if is_sharded(run, checkpoint):
+        return _read_sharded(run / "checkpoints" / checkpoint)["model"]
     return torch.load(run / "checkpoints" / checkpoint / "model.pt", weights_only=True)
 
 
 def trainer(run, checkpoint="latest"):
+    if is_sharded(run, checkpoint):
+        return _read_sharded(run / "checkpoints" / checkpoint)
     return torch.load(run / "checkpoints" / checkpoint / "trainer.pt", weights_only=True)
+
+
+def is_sharded(run, checkpoint="latest"):
+    return (run / "checkpoints" / checkpoint / ".metadata").exists()
+
+
+def _read_sharded(folder):
+    """With torch's own converter, by the format as the manual has it."""
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    with tempfile.NamedTemporaryFile() as file:
+        dcp_to_torch_save(folder, file.name)
+        whole = torch.load(file.name, weights_only=True)
+    first_keys = {}
+
+    def fill(key, value):
+        if isinstance(value, dict):
+            return {name: fill([*key, str(name)], item) for name, item in value.items()}
+        if torch.is_tensor(value) and value.is_meta:
+            return whole[first_keys.setdefault(id(value), ".".join(key))]
+        return value
+
+    return fill([], torch.load(folder / "trainer.pt", weights_only=True))
 
 
 def meta(run, checkpoint="latest"):

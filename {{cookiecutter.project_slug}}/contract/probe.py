@@ -24,6 +24,7 @@ from utils.errors import UnreadableSample, UsageError
 from utils.evaluation import all_in_eval_mode
 from utils.loading import preserve_buffers, to_device
 from utils.seeding import seed_cpu, seed_device, set_random_seed
+from utils.sharding import gathers_in_bf16
 
 MOST_TRIES = 1000
 MOST_ITEMS_TO_COPY = 100_000
@@ -56,7 +57,7 @@ class Probe:
     def rounding(self) -> float:
         parameters = _all_modules(self.task, self.model).parameters()
         has_16_bits = any(parameter.element_size() < 4 for parameter in parameters)
-        return 3e-2 if has_16_bits else 1e-4
+        return 3e-2 if has_16_bits or gathers_in_bf16(self.model) else 1e-4
 
     def name(self, method: str) -> str:
         return f"{type(self.task).__name__}.{method}()"

@@ -24,7 +24,7 @@ from utils.caching import short_hash
 from utils.evaluation import all_in_eval_mode
 from utils.parallel import unwrap_model
 from utils.seeding import preserve_rng, seed_device
-from utils.sharding import reshard
+from utils.sharding import gathers_in_bf16, reshard
 
 Results = dict[str, dict[str, Any]]
 """By part: `samples`, and for each of its `values` a few numbers."""
@@ -66,6 +66,8 @@ class Reference:
             values = {key: values[key] for key in self.repeatable[part] if key in values}
             if values:
                 results[part] = {"samples": self.samples, "values": values}
+                if gathers_in_bf16(self.model):  # whoever compares in fp32 must allow for that
+                    results[part]["rounding"] = self.probe.rounding
         return results | {"outline": self._outline}
 
     @cached_property
@@ -84,10 +86,10 @@ class Reference:
         """The parts that no longer give what a checkpoint stored, each with an example."""
         changes = {}
         for part in (part for part in ["model", *self.datasets] if part in stored):
-            before = stored[part]["values"]
+            before, rounding = stored[part]["values"], stored[part].get("rounding", 0)
             today = self._measure(part, stored[part]["samples"], self.probe)
             for key in before:
-                if key in today and not self._agree(before, today, key):
+                if key in today and not self._agree(before, today, key, rounding):
                     changes[part] = f"{CHANGES[part]} ({key} {_example(before[key], today[key])})"
                     break
         return changes
@@ -101,13 +103,17 @@ class Reference:
                 found = _without_device_draws(probe.device, lambda: _outputs(probe))
             else:
                 found = probe.call(_evaluator(probe), part, range(samples)).value
+            if gathers_in_bf16(self.model):  # a count of right answers may flip with the rounding
+                found = {key: value for key, value in found.items() if not _is_count(value)}
             values = {key: _some_numbers(value) for key, value in found.items()}
         return {key: numbers for key, numbers in values.items() if all(map(math.isfinite, numbers))}
 
-    def _agree(self, first: Mapping[str, Any], second: Mapping[str, Any], key: str) -> bool:
+    def _agree(
+        self, first: Mapping[str, Any], second: Mapping[str, Any], key: str, rounding: float = 0
+    ) -> bool:
         if len(first[key]) != len(second.get(key, [])):
             return False
-        share = min(0.1, ROUNDINGS_ALLOWED * self.probe.rounding)
+        share = min(0.1, ROUNDINGS_ALLOWED * max(rounding, self.probe.rounding))
         allowed = share * math.hypot(*first[key]) + SMALLEST_DIFFERENCE
         return math.dist(first[key], second[key]) <= allowed
 
@@ -149,6 +155,10 @@ def _without_device_draws(
     before = generator_state(device)
     values = compute()
     return values if torch.equal(before, generator_state(device)) else {}
+
+
+def _is_count(value: Any) -> bool:
+    return all(number.is_integer() for number in _some_numbers(value))
 
 
 def _some_numbers(value: Any) -> list[float]:

@@ -20,11 +20,13 @@ from torch.utils.data import Dataset, default_collate
 
 from tasks.settings import TaskSettings
 from utils.checkpoint import Stateful
+from utils.empty_models import empty_parameters
 from utils.errors import UsageError, unknown
 from utils.evaluation import Autocast
 from utils.loading import Passes, plain_passes
 from utils.resume import Progress
 from utils.scanning import scan
+from utils.seeding import preserve_rng
 from utils.summary import count_macs
 from utils.totals import Rows as Rows
 
@@ -97,6 +99,9 @@ class Task(ABC):
 
     is_restoring = False
     """True while `build_model` runs for a resume, and so need not fetch pretrained weights."""
+
+    building: Literal["whole", "empty", "shards"] = "whole"
+    """What `build_model` is called for. It is `whole` but for a task that `can_start_sharded`."""
 
     def __init__(self, settings: TaskSettings) -> None:
         """What the task writes into `settings` here is saved with the run."""
@@ -176,6 +181,23 @@ class Task(ABC):
             return self.build_model()
         finally:
             del self.is_restoring  # a teacher that is built later does need them
+
+    def can_start_sharded(self) -> bool:
+        """True lets --parallel fsdp do without a whole model in each process.
+
+        `build_model` then runs twice: for an empty model, on the meta device, and for the values of
+        its shards. So it must not call the model, and a teacher belongs in `setup`.
+        """
+        return False
+
+    def build_empty_model(self) -> nn.Module:
+        """It uses up no random numbers, so the shards get those of a plain start."""
+        self.building = "empty"
+        try:
+            with preserve_rng(), empty_parameters():
+                return self.build_model_to_restore()
+        finally:
+            del self.building
 
     def adapt_weights(
         self, model: nn.Module, weights: dict[str, Tensor], file: Path

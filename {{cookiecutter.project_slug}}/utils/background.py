@@ -6,13 +6,17 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
+
+from utils.distributed import get_world_size, join_group
 
 SMALLEST_MAPPED_BYTES = 1 << 16
 
@@ -37,19 +41,28 @@ class BackgroundWriter:
     def __exit__(self, kind: type | None, *rest: object) -> None:
         self._join()
         self._buffers.clear()  # the hook for forks keeps this object alive
+        vars(self).pop("group", None)
         if kind is None:
             self.check()
 
     def reserve(self, state: Mapping[str, Any]) -> None:
         """Claim the first copy's memory on the thread, once. Call it after an update."""
+        large = [item for item in state.values() if isinstance(item, Module | Optimizer)]
+        self.reserve_for(lambda: [item.state_dict() for item in large])
+
+    def reserve_for(self, find_tensors: Callable[[], Any]) -> None:
+        """As `reserve`, for the tensors in whatever that function returns."""
         if self._has_reserved:
             return
         self._has_reserved = True
-        large = [
-            item.state_dict() for item in state.values() if isinstance(item, Module | Optimizer)
-        ]
-        tensors = _distinct_tensors(large)
+        tensors = _distinct_tensors(find_tensors())
         self.start(lambda: self._buffers.extend(_buffer_for(t).zero_() for t, *_ in tensors))
+
+    @cached_property
+    def group(self) -> dist.ProcessGroup | None:
+        """For the threads of all ranks, whose exchanges must not mix with those of training."""
+        everyone = list(range(get_world_size()))
+        return join_group([everyone], "gloo") if dist.is_initialized() else None
 
     def copy(self, state: Any) -> Any:
         """Once the last write is done, a deep copy with all tensors on the CPU.
@@ -101,7 +114,7 @@ def _distinct_tensors(state: Any) -> list[list[Tensor]]:
     """Grouped by their memory, so that tied weights stay tied."""
     found = defaultdict(list)
     for leaf in tree_leaves(state):
-        if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
             found[leaf.device, leaf.data_ptr(), _form(leaf)].append(leaf)
     return list(found.values())
 

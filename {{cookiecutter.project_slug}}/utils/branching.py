@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from utils.checkpoint_files import FILES, read_meta, step_folder
+from utils.checkpoint_files import own_files, read_meta, step_folder
 from utils.errors import RunError
 from utils.files import sync_folder, synced_file
 from utils.history import History
@@ -40,7 +40,7 @@ def copy_checkpoints(parent: SavedRun, progress: Progress, directory: Path, give
 
 def _copy(source: Path, target: Path, history: History, given_as: str) -> None:
     target.mkdir(parents=True)
-    for name in (name for name in FILES if name != "meta.json"):
+    for name in (name for name in own_files(source) if name != "meta.json"):
         with (source / name).open("rb") as original, synced_file(target / name) as file:
             shutil.copyfileobj(original, file)
 

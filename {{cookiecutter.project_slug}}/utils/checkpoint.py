@@ -3,10 +3,11 @@
 model.pt     a plain state dict of the unwrapped model
 trainer.pt   the state dicts of all the other objects, by name
 meta.json    the format version, the step, the objects' names, and whatever the caller adds
+
+A sharded one has each rank's shards in place of model.pt; see sharded_checkpoint.py.
 """
 
 import copy
-import json
 import logging
 from collections.abc import Container, Mapping
 from functools import partial
@@ -28,17 +29,18 @@ from utils.checkpoint_files import (
 from utils.checkpoint_files import list_checkpoints as list_checkpoints
 from utils.checkpoint_files import read_meta as read_meta
 from utils.checkpoint_files import step_folder as step_folder
+from utils.checkpoint_folder import write_folder
 from utils.distributed import gather_objects, get_rank, run_on_rank
 from utils.errors import RunError, UsageError
-from utils.files import sync_folder, synced_file
 from utils.frozen_base import frozen_base
 from utils.optimizer_state import load_optimizer_state
-from utils.ownership import merge_into, prune
+from utils.ownership import prune
 from utils.ownership import symlink_force as symlink_force
 from utils.ownership import update_links as update_links
 from utils.parallel import plain_key, unwrap_model
+from utils.shard_files import StoredTensor, read_whole
+from utils.sharded_checkpoint import check_together, fill_outline, save_sharded
 from utils.sharding import gather_state, is_sharded, local_part, shard_like
-from utils.shared_disks import discard
 
 log = logging.getLogger(__name__)
 
@@ -73,17 +75,18 @@ def save_checkpoint(
     spared: Container[int] = (),
     writer_rank: int = 0,
     background: BackgroundWriter | None = None,
+    sharded: bool = False,
 ) -> Path:
     """Save named objects, one of them `model`, as `directory/step_N`. Every rank must call it.
 
     Then link `latest` to it and `best` to `best_step`, and prune all but the last `keep`, the
     best and the `spared` steps. State dicts may hold tensors, numbers, text, None, lists, tuples
-    and plain dicts. With `background`, it returns as soon as the state is copied.
+    and plain dicts. With `background`, it returns as soon as the state is copied. With `sharded`,
+    nothing is gathered, and every rank writes its own part.
     """
     for item in state.values():
         if isinstance(item, nn.Module):
             check_finite(item, step)
-    states = {name: _state_dict(item, get_rank() == writer_rank) for name, item in state.items()}
     folder = step_folder(Path(directory), step)
 
     meta = {"format_version": FORMAT_VERSION, "step": step, "contents": list(state), **(meta or {})}
@@ -92,12 +95,22 @@ def save_checkpoint(
         meta["format_version"] = PARTIAL_FORMAT_VERSION
         meta["base"] = {"name": base.name, "digest": base.digest}
 
-    def write(states: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
-        _write_folder(folder, states, meta)
+    def link_and_prune() -> None:
         update_links(folder, best_step)
         if keep is not None:
             prune(folder, keep, spared)
 
+    if sharded:
+        save_sharded(folder, state, meta, link_and_prune, writer_rank, background)
+        return folder
+
+    def write(states: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
+        weights = {k: v.cpu() if isinstance(v, Tensor) else v for k, v in states["model"].items()}
+        others = {name: item for name, item in states.items() if name != "model"}
+        write_folder(folder, {"model.pt": weights, "trainer.pt": others}, meta)
+        link_and_prune()
+
+    states = {name: _state_dict(item, get_rank() == writer_rank) for name, item in state.items()}
     if background is None:
         run_on_rank(writer_rank, lambda: write(states, meta))
     elif get_rank() == writer_rank:
@@ -120,8 +133,11 @@ def load_checkpoint(
     checkpoint = OpenCheckpoint(resolve_checkpoint(path))
     # A rank that needs only its shards reads only those.
     mmap = any(isinstance(item, nn.Module) and is_sharded(item) for item in state.values())
+    if checkpoint.shards and check and mmap:
+        check_together(checkpoint)
+        check = False
     if reset_params:
-        saved = {"model": read_file(checkpoint, "model.pt", mmap, check)}
+        saved = {"model": read_weights(checkpoint, "model", mmap, check)}
     else:
         saved = read_open_states(checkpoint, mmap, check)
     # Optimizers go first, so that a scheduler has the last word on the learning rate.
@@ -143,15 +159,33 @@ def load_item(item: Stateful, saved: Any, what: str) -> None:
 
 
 def read_states(folder: Path, mmap: bool = False) -> dict[str, Any]:
-    """Every saved state dict by its name. With `mmap`, tensors are read only when they are used."""
-    return read_open_states(OpenCheckpoint(folder), mmap)
+    """Every saved state dict by its name, with whole tensors.
+
+    With `mmap`, those of a whole checkpoint are read only when they are used.
+    """
+    return read_whole(read_open_states(OpenCheckpoint(folder), mmap))
 
 
 def read_open_states(
     checkpoint: OpenCheckpoint, mmap: bool = False, check: bool = True
 ) -> dict[str, Any]:
+    """Of a sharded checkpoint, the large tensors stay on the disk, each as a StoredTensor."""
+    if checkpoint.shards:
+        checkpoint.check(checkpoint.shards if check else [])
+        return fill_outline(read_file(checkpoint, "trainer.pt", mmap, check), checkpoint)
     model = read_file(checkpoint, "model.pt", mmap, check)
     return read_file(checkpoint, "trainer.pt", mmap, check) | {"model": model}
+
+
+def read_weights(
+    checkpoint: OpenCheckpoint, name: str = "model", mmap: bool = False, check: bool = True
+) -> dict[str, Any]:
+    """Those of `model` or of `ema`. It reads no file that they are not in."""
+    if checkpoint.shards:
+        return read_open_states(checkpoint, mmap, check)[name]
+    if name == "model":
+        return read_file(checkpoint, "model.pt", mmap, check)
+    return read_file(checkpoint, "trainer.pt", mmap, check)[name]
 
 
 def read_file(
@@ -198,7 +232,7 @@ def load_module(module: nn.Module, weights: Mapping[str, Any], what: str) -> Non
     own_keys = {plain_key(key): key for key in own}
     weights = {own_keys.get(key, key): value for key, value in weights.items()}
     try:
-        module.load_state_dict({k: shard_like(value, own.get(k)) for k, value in weights.items()})
+        module.load_state_dict({k: _fit(value, own.get(k)) for k, value in weights.items()})
     except RuntimeError as error:
         raise UsageError(
             f"{what} does not fit today's. To start a new run from the parts that do, use "
@@ -206,39 +240,10 @@ def load_module(module: nn.Module, weights: Mapping[str, Any], what: str) -> Non
         ) from error
 
 
-def _write_folder(folder: Path, states: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
-    temporary, replaced = folder.with_name(".writing"), folder.with_suffix(".replaced")
-    others = {name: item for name, item in states.items() if name != "model"}
-    weights = {k: v.cpu() if isinstance(v, Tensor) else v for k, v in states["model"].items()}
-    discard(temporary)
-    try:
-        temporary.mkdir(parents=True)
-        for name, content in [("model.pt", weights), ("trainer.pt", others)]:
-            with synced_file(temporary / name) as file:
-                torch.save(content, file)
-            # Better now than on the day of the resume.
-            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(temporary / name):
-                raise RunError(f"a state_dict() holds {unsafe[0]}; use tensors and plain values.")
-        with synced_file(temporary / "meta.json") as file:
-            file.write(json.dumps(meta, indent=2).encode())
-        sync_folder(temporary)
-        if folder.exists():  # a rename cannot replace a folder; a resume mends a crash in between
-            if replaced.exists():
-                merge_into(folder, replaced)
-            folder.rename(replaced)
-        temporary.rename(folder)
-        sync_folder(folder.parent)
-    except (OSError, RuntimeError) as error:
-        discard(temporary)
-        raise RunError(
-            f"could not save {folder}: {_first_cause(error)}. Earlier checkpoints are intact."
-        ) from error
-    if replaced.exists():
-        merge_into(folder, replaced)
-
-
-def _first_cause(error: BaseException) -> BaseException:
-    """torch buries "No space left on device" under errors of its own."""
-    if isinstance(error, OSError) or error.__context__ is None:
-        return error
-    return _first_cause(error.__context__)
+def _fit(saved: Any, own: Any) -> Any:
+    """Shards are read straight into the module, so that they are never in memory twice."""
+    if not isinstance(saved, StoredTensor):
+        return shard_like(saved, own)
+    if own is not None and own.shape == saved.shape:
+        return saved.read_into(own)
+    return torch.empty(saved.shape, device="meta")  # for load_state_dict to complain of

@@ -2,12 +2,14 @@
 
 import contextlib
 import errno
+import hashlib
 import json
 import os
 import re
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,8 +19,11 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 PARTIAL_FORMAT_VERSION = 2
-"""Of a checkpoint that lacks a frozen base, which a reader of format 1 would leave at random."""
+"""Of a checkpoint whose model.pt lacks a frozen base, or that has shards in place of model.pt."""
 FILES = ("meta.json", "model.pt", "trainer.pt")
+SHARD_INDEX = ".metadata"
+SHARD_NAME = re.compile(r"__\d+_\d+\.distcp|\.metadata")  # torch.distributed.checkpoint's
+MOST_OPEN_FILES = 512
 LINKS = ("latest", "best")
 STEP_NAME = re.compile(r"step_\d{8,}")
 LONGEST_LINK = 4096
@@ -103,7 +108,8 @@ def read_meta(folder: Path) -> dict[str, Any]:
         is_too_new = meta["format_version"] > PARTIAL_FORMAT_VERSION
         if not is_too_new:
             int(meta["step"])
-    except (ValueError, LookupError, TypeError) as error:
+            _check_names_of_shards(meta)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise damaged(file, repr(error)) from error
     if is_too_new:
         raise UsageError(
@@ -111,6 +117,26 @@ def read_meta(folder: Path) -> dict[str, Any]:
             f"{PARTIAL_FORMAT_VERSION}. Use the newer code that wrote it."
         )
     return meta
+
+
+def _check_names_of_shards(meta: dict[str, Any]) -> None:
+    if "shards" in meta:
+        for name in [SHARD_INDEX, *meta["shards"].keys()]:
+            if name not in meta["shards"] or not SHARD_NAME.fullmatch(name):
+                raise ValueError(f"the list of shards is wrong about {name}")
+
+
+def own_files(folder: Path) -> list[str]:
+    """The names of those that the save has written."""
+    with contextlib.suppress(UsageError):
+        if shards := read_meta(folder).get("shards"):
+            return ["meta.json", "trainer.pt", *shards]
+    return list(FILES)
+
+
+def sha256_of(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 def check_checksums(file: Path, read_from: Path | None = None) -> None:
@@ -148,9 +174,7 @@ def _read_patiently(file: Path, read: Callable[[], T]) -> T:
 
 def find_damage(folder: Path) -> str | None:
     try:
-        read_meta(folder)
-        check_checksums(folder / "model.pt")
-        check_checksums(folder / "trainer.pt")
+        OpenCheckpoint(folder).check()
     except Damaged as damage:
         return damage.cause
     return None
@@ -162,21 +186,35 @@ class OpenCheckpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._descriptors: dict[str, int] = {}
-        for name in ("model.pt", "trainer.pt"):
+        self.files = [name for name in own_files(folder) if name != "meta.json"]
+        for name in self.files[:MOST_OPEN_FILES]:
             with contextlib.suppress(OSError):  # `path` says what is wrong, if the file is needed
                 self._descriptors[name] = os.open(folder / name, os.O_RDONLY)
         self.meta = read_meta(folder)
+        self.shards: dict[str, str] = self.meta.get("shards", {})
+        """The SHA-256 of each of their files. Empty if the checkpoint is whole."""
 
     def path(self, name: str, check: bool = True) -> Path:
-        """Where to read `model.pt` or `trainer.pt`, after a test of its checksums."""
+        """Where to read one of the `files`, after a test of its checksums."""
         file = self.folder / name
         descriptor = self._descriptors.get(name)
         path = file if descriptor is None else Path(f"/dev/fd/{descriptor}")
-        if check:
+        if check and name in self.shards:
+            if (
+                _read_patiently(file, lambda: sha256_of(self.path(name, False)))
+                != self.shards[name]
+            ):
+                raise damaged(file, "wrong checksum")
+        elif check:
             check_checksums(file, path)
         if descriptor is not None:
             os.lseek(descriptor, 0, os.SEEK_SET)  # on macOS, all its readers share one position
         return path
+
+    def check(self, names: Iterable[str] | None = None) -> None:
+        """Test the checksums of these files, or of all."""
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self.path, self.files if names is None else names))
 
     def __del__(self) -> None:
         for descriptor in self._descriptors.values():

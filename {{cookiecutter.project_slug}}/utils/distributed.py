@@ -28,6 +28,7 @@ from utils.slurm import node_address
 T = TypeVar("T")
 
 _store: dist.Store | None = None
+_timeout: timedelta | None = None
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,9 @@ def _gather_hosts(launch: Launch) -> list[str]:
 
 
 def _start_group(launch: Launch, use_nccl: bool, timeout: timedelta) -> None:
+    global _timeout
     assert _store is not None
+    _timeout = timeout
     try:
         # CPU tensors always travel over gloo, so agreeing on a number never makes a GPU wait.
         dist.init_process_group(
@@ -206,16 +209,21 @@ def get_world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def gather_objects(value: T) -> list[T]:
+def join_group(groups: list[list[int]], backend: str | None = None) -> Any:
+    """Make these groups, with the run's timeout, and give this rank's. All ranks call it."""
+    return dist.new_subgroups_by_enumeration(groups, _timeout, backend)[0]
+
+
+def gather_objects(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     """Every rank's value, in rank order, on every rank."""
     if not dist.is_initialized():
         return [value]
     values: list[Any] = [None] * get_world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, group)
     return values
 
 
-def run_on_rank(rank: int, function: Callable[[], T]) -> T:
+def run_on_rank(rank: int, function: Callable[[], T], group: dist.ProcessGroup | None = None) -> T:
     """Call `function` on one rank while the others wait. All get its result, or its error."""
     outcome: Any = None
     if get_rank() == rank:
@@ -224,11 +232,25 @@ def run_on_rank(rank: int, function: Callable[[], T]) -> T:
         except (UsageError, RunError) as error:
             outcome = error
     if dist.is_initialized():
-        dist.broadcast_object_list(parcel := [outcome], src=rank)
+        dist.broadcast_object_list(parcel := [outcome], src=rank, group=group)
         outcome = parcel[0]
     if isinstance(outcome, UsageError | RunError):
         raise outcome
     return outcome
+
+
+def run_on_all_ranks(function: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
+    """Call `function` on every rank. All get all the results, or the first error."""
+    outcome: Any
+    try:
+        outcome = function()
+    except (UsageError, RunError) as error:
+        outcome = error
+    outcomes = gather_objects(outcome, group)
+    for outcome in outcomes:
+        if isinstance(outcome, UsageError | RunError):
+            raise outcome
+    return outcomes
 
 
 def reduce_tensor(x: Tensor | float, mode: str) -> Any:

@@ -22,6 +22,15 @@ class MovingAverage(ModelEmaV3):
         self.module = copy.deepcopy(model, shared).eval()
 
     @torch.no_grad()
+    def set(self, model: nn.Module) -> None:
+        """Begin anew from the model's weights. Under FSDP2, that includes a frozen base."""
+        super().set(model)
+        for name in self.of_the_base:
+            self.module.get_parameter(name).copy_(model.get_parameter(name))
+        if base := frozen_base(model):
+            vars(self.module)["frozen_base"] = base
+
+    @torch.no_grad()
     def update(
         self, model: nn.Module, step: int | None = None, unless: Tensor | None = None
     ) -> None:

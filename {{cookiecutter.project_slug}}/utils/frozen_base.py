@@ -1,13 +1,14 @@
 """Keep a frozen base, such as LoRA's, out of checkpoints, and notice when it is another one."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from utils.errors import UsageError
+from utils.sharding import is_empty, whole_tensor
 
 DIGEST_KEY = "frozen_base_digest"
 
@@ -24,16 +25,24 @@ def leave_base_out(model: nn.Module, name: str) -> None:
 
     `build_model` must then load those weights itself, also for a resume.
     """
-    digest = hashlib.sha256()
-    for _, parameter in sorted(model.named_parameters()):
-        if not parameter.requires_grad:
-            digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
     named = model.named_parameters(remove_duplicate=False)
     keys = frozenset(key for key, parameter in named if not parameter.requires_grad)
-    vars(model)["frozen_base"] = FrozenBase(name, digest.hexdigest()[:16], keys)
+    vars(model)["frozen_base"] = FrozenBase(name, "", keys)
+    if not is_empty(model):
+        note_digest(model)
     model.register_state_dict_post_hook(_replace_base_by_digest)
     model.register_load_state_dict_pre_hook(_check_digest)
     model.register_load_state_dict_post_hook(_excuse_base)
+
+
+def note_digest(model: Any) -> None:
+    """Of the base as it is now. For a sharded model, every rank must call it."""
+    digest = hashlib.sha256()
+    for key, parameter in sorted(model.named_parameters()):
+        if key in model.frozen_base.keys:
+            values = whole_tensor(parameter.detach()).cpu()
+            digest.update(values.flatten().view(torch.uint8).numpy().data)
+    model.frozen_base = replace(model.frozen_base, digest=digest.hexdigest()[:16])
 
 
 def frozen_base(model: nn.Module) -> FrozenBase | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from utils.errors import check_choice
+from utils.sharding import shard_like
 
 LAYERS = (
     nn.Linear,
@@ -48,4 +49,5 @@ def init_modules(
                 parameter.zero_()
             elif parameter.ndim > 1:
                 # Drawn apart from the parameter, whose device and memory layout then do not matter.
-                parameter.copy_(methods[w_init](torch.empty(parameter.shape)))
+                drawn = methods[w_init](torch.empty(parameter.shape))
+                parameter.copy_(shard_like(drawn, parameter))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from utils.shard_files import StoredTensor
 from utils.sharding import shard_like
 
 
@@ -70,6 +71,8 @@ def _restore_dtypes(
 
 def _fit(value: Any, parameter: Tensor) -> Any:
     """A copy, sharded and laid out in memory like its parameter, as fused kernels assume."""
+    if isinstance(value, StoredTensor) and value.shape == parameter.shape:
+        return value.read_into(torch.empty_like(parameter, dtype=value.dtype))
     if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
         return torch.empty_like(parameter, dtype=value.dtype).copy_(shard_like(value, parameter))
     return copy.deepcopy(value)

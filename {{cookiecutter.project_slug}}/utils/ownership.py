@@ -9,13 +9,13 @@ from collections.abc import Container
 from pathlib import Path
 
 from utils.checkpoint_files import (
-    FILES,
     LINKS,
     checkpoints_by_step,
     find_damage,
     is_link,
     list_checkpoints,
     list_copies,
+    own_files,
     read_meta,
     resolve_checkpoint,
     step_folder,
@@ -85,7 +85,8 @@ def _has_lost_its_checkpoints(run_dir: Path) -> bool:
 
 def users_files(checkpoint: Path) -> list[Path]:
     """Such as an export or a note. What a file manager or NFS leaves behind does not count."""
-    others = [path for path in checkpoint.iterdir() if path.name not in FILES]
+    ours = own_files(checkpoint)
+    others = [path for path in checkpoint.iterdir() if path.name not in ours]
     return [path for path in others if not path.name.startswith((".DS_Store", "._", ".nfs"))]
 
 
@@ -121,7 +122,7 @@ def adopt_copies(directory: Path) -> None:
             copy.rename(folder)
             log.info("%s held step %d, and is now called %s.", copy, step, folder.name)
         elif copy.suffix == ".replaced" or all(
-            _have_same_bytes(copy / name, folder / name) for name in FILES
+            _have_same_bytes(copy / name, folder / name) for name in own_files(copy)
         ):
             merge_into(folder, copy)
         else:

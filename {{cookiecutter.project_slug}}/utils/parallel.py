@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from utils.distributed import get_world_size
 from utils.errors import UsageError, check_choice
-from utils.sharding import find_blocks, is_sharded, shard_model
+from utils.sharding import Sharding, find_blocks, is_sharded, shard_model
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +45,12 @@ def choose_parallel(mode: str, device: torch.device) -> tuple[str, int]:
     return "none", 1
 
 
-def place_model(model: nn.Module, mode: str, device: torch.device) -> None:
+def place_model(
+    model: nn.Module, mode: str, device: torch.device, sharding: Sharding | None = None
+) -> None:
     """Move a model to the device: whole or, for `fsdp`, this rank's shards alone."""
     if mode == "fsdp":
-        shard_model(model, device)
+        shard_model(model, device, sharding)
     else:
         model.to(device)
 
@@ -61,6 +63,7 @@ def wrap_model(
     sync_bn: bool = False,
     find_unused_parameters: bool = False,
     compile: bool = False,
+    sharding: Sharding | None = None,
 ) -> nn.Module:
     """Move a model to `device`, if given, and wrap it. Freeze parts before, and optimize after."""
     device = device or next(model.parameters()).device
@@ -74,7 +77,7 @@ def wrap_model(
         )
     if sync_bn and mode in ("ddp", "fsdp"):
         model = _convert_to_sync_bn(model, device)
-    place_model(model, mode, device)
+    place_model(model, mode, device, sharding)
     wrapped = model
     if mode == "dp":
         wrapped = _DataParallel(model)

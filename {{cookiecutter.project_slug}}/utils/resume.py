@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -148,8 +148,13 @@ def _is_better(value: float, other: float, direction: str) -> bool:
     return value > other if direction == "max" else value < other
 
 
-def find_checkpoint(run_dir: Path | str | None) -> tuple[Path | None, Progress]:
-    """Lock the run, if there is one, and find its newest sound checkpoint. Call it on one rank."""
+def find_checkpoint(
+    run_dir: Path | str | None, tested: Container[Path] = ()
+) -> tuple[Path | None, Progress]:
+    """Lock the run, if there is one, and find its newest sound checkpoint. Call it on one rank.
+
+    The checksums of the `tested` ones have just been found right.
+    """
     if run_dir is None or not Path(run_dir).is_dir():
         return None, Progress()
     run_dir = Path(run_dir)
@@ -157,22 +162,22 @@ def find_checkpoint(run_dir: Path | str | None) -> tuple[Path | None, Progress]:
     lock_run_dir(run_dir)
     directory = run_dir / "checkpoints"
     adopt_copies(directory)
-    newest = _find_newest_sound(directory)
+    newest = _find_newest_sound(directory, tested)
     if newest is None:
         return None, Progress()
 
     run = SavedRun(newest)
-    while (best := run.best_checkpoint) and best != newest and (damage := find_damage(best)):
+    while (best := run.best_checkpoint) and best != newest and (damage := _test(best, tested)):
         set_aside(best, "damaged", f"is damaged ({damage})")
         run = SavedRun(newest)
     update_links(newest, run.progress["best_step"])
     return newest, Progress.of(run)
 
 
-def _find_newest_sound(directory: Path) -> Path | None:
+def _find_newest_sound(directory: Path, tested: Container[Path]) -> Path | None:
     damaged: dict[Path, str] = {}
     for folder in reversed(list_checkpoints(directory)):
-        if damage := find_damage(folder) or _find_damage_in_meta(folder):
+        if damage := _test(folder, tested) or _find_damage_in_meta(folder):
             damaged[folder] = damage
             continue
         for newer, damage in damaged.items():
@@ -185,6 +190,10 @@ def _find_newest_sound(directory: Path) -> Path | None:
             f"with --config {directory.with_name('config.yaml')} and another --output_dir."
         )
     return None
+
+
+def _test(folder: Path, tested: Container[Path]) -> str | None:
+    return None if folder.resolve() in tested else find_damage(folder)
 
 
 def _find_damage_in_meta(folder: Path) -> str | None:

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 PROJECT = Path(__file__).parent.parent
 GIT_STATE_FILE = "git_state.json"
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+HUB_INDEX = "model.safetensors.index.json"  # of weights in several files
 
 _locks: dict[Path, int] = {}
 
@@ -102,8 +103,11 @@ def is_live(run_dir: Path) -> bool:
 
 
 def find_weights(path: Path) -> Path:
-    """The file that `path` is, or that of a folder, a checkpoint or a run's best checkpoint."""
-    for file in (path, path / "model.pt", *(path / name for name in HUB_FILES)):
+    """The file that `path` is, or that of a folder, a checkpoint or a run's best checkpoint.
+
+    A sharded checkpoint gives the name model.pt too, though it has no such file.
+    """
+    for file in (path, path / "model.pt", *(path / name for name in (*HUB_FILES, HUB_INDEX))):
         if file.is_file() and not resolve_checkpoint(file).is_dir():  # links can be text files
             return file
     return pick_checkpoint(path) / "model.pt"

@@ -13,6 +13,7 @@ from utils.loading import Loaders
 from utils.nonfinite import BadGradient, Guard
 from utils.reporting import Reporter
 from utils.resume import Progress
+from utils.sharded_checkpoint import find_own_parts
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Saver:
     keep_every: int | None
     guard: Guard
     measure_reference: Callable[[], Mapping[str, Any]]
+    sharded: bool = False
     is_requested: bool = field(default=False, init=False)
     """Set it, alike on all ranks, to have the next `save_if_due` save."""
 
@@ -58,8 +60,11 @@ class Saver:
 
     def save_if_due(self) -> None:
         step = self.progress.step
-        if self.in_background and step > self._first_step and get_rank() == self.writer_rank:
-            self._writer.reserve(self.state)
+        if self.in_background and step > self._first_step:
+            if self.sharded:
+                self._writer.reserve_for(lambda: find_own_parts(self.state))
+            elif get_rank() == self.writer_rank:
+                self._writer.reserve(self.state)
         is_scheduled = step % self.every_steps == 0 or step in self._milestones()
         is_best = step == self.progress.best_step
         # A stop saved this step before its evaluation, which may have been made since.
@@ -100,6 +105,7 @@ class Saver:
             spared={*progress.history.kept_steps, *self._milestones()},
             writer_rank=self.writer_rank,
             background=self._writer if self.in_background else None,
+            sharded=self.sharded,
         )
         progress.is_revised = False
         self._note_saved()

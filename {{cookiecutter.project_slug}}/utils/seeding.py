@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -48,11 +48,25 @@ def seed_device(device: torch.device, *keys: int | str) -> None:
 @contextlib.contextmanager
 def preserve_rng() -> Iterator[None]:
     """Leave Python's, NumPy's and torch's generators as this block found them."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    rewind = remember_rng()
     try:
-        with torch.random.fork_rng(gpus, device_type="cuda"):
-            yield
+        yield
     finally:
+        rewind()
+
+
+def remember_rng() -> Callable[[], None]:
+    """A function that puts those generators back to where they are now."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    cpu_state = torch.get_rng_state()
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    gpu_states = {gpu: torch.cuda.get_rng_state(gpu) for gpu in gpus}
+
+    def rewind() -> None:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+        torch.set_rng_state(cpu_state)
+        for gpu, state in gpu_states.items():
+            torch.cuda.set_rng_state(state, gpu)
+
+    return rewind

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from utils.empty_models import stand_in_weights
 from utils.modules import eval_mode
 from utils.parallel import unwrap_model
 from utils.seeding import preserve_rng
+from utils.sharding import is_empty
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +41,15 @@ def print_networks(
 def count_macs(model: nn.Module, example: Any) -> int | None:
     """Of one forward pass. None if the model cannot be traced."""
     try:
-        return _trace(model, example, max_depth=1)[0]
+        with stand_in_weights(model):
+            return _trace(model, example, max_depth=1)[0]
     except Exception:
         return None
 
 
 def _log_table(model: nn.Module, example: Any, max_depth: int) -> int | None:
+    if is_empty(model):
+        return None
     try:
         macs, table = _trace(model, example, max_depth)
     except Exception as error:  # tracing fails in many ways, and a table is not worth a run

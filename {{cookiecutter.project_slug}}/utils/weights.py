@@ -1,6 +1,7 @@
 """Start a new run from the weights of another run, a checkpoint or a state-dict file."""
 
 import argparse
+import json
 import logging
 import re
 import zipfile
@@ -13,12 +14,15 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from utils.checkpoint import read_file
-from utils.checkpoint_files import check_checksums
-from utils.errors import UsageError
+from utils.checkpoint import read_weights
+from utils.checkpoint_files import OpenCheckpoint, check_checksums
+from utils.errors import UsageError, check_choice
 from utils.parallel import trans_state_dict
-from utils.runs import find_weights
+from utils.runs import HUB_INDEX, find_weights
 from utils.saved_run import hold_checkpoint
+from utils.shard_files import StoredTensor
+from utils.sharded_checkpoint import check_together
+from utils.sharding import is_shard, is_sharded, shard_like
 
 log = logging.getLogger(__name__)
 
@@ -38,17 +42,19 @@ def load_weights(
     """Load the tensors that fit by name and shape, and report the rest. A run gives its best.
 
     `key` picks one of several sets of weights in a file. `adapt` may change them first.
+    For a sharded model, every rank must call it.
     """
     own = model.state_dict(keep_vars=True)
-    file, tensors = _read_weights(Path(path), key)
+    file, tensors = _read_weights(Path(path), key, on_all_ranks=is_sharded(model))
     found = _match_prefix(tensors, own, file)
+    found = {name: _read_needed_rows(value, own.get(name)) for name, value in found.items()}
     if adapt:
         found = adapt(model, found, file)
     fitting = {k: v for k, v in found.items() if k in own and own[k].shape == v.shape}
     if not any(value.ndim for value in fitting.values()):
         example = f" It has names like {next(iter(found))}." if found else ""
         raise UsageError(f"no weight in {file} fits this model by name and shape.{example}")
-    model.load_state_dict(fitting, strict=False)
+    model.load_state_dict({k: shard_like(v, own[k]) for k, v in fitting.items()}, strict=False)
     log.info("Loaded %d of the model's %d tensors from %s", len(fitting), len(own), file)
 
     loaded = {id(own[name]) for name in fitting}  # a file may hold tied weights only once
@@ -64,7 +70,15 @@ def _report(what: str, keys: Collection[str]) -> None:
         log.warning("%s: %s%s", what, ", ".join(sorted(keys)[:6]), more)
 
 
-def _read_weights(path: Path, key: str | None) -> tuple[Path, Weights]:
+def _read_needed_rows(value: Any, own: Tensor | None) -> Tensor:
+    if not isinstance(value, StoredTensor):
+        return value
+    if own is not None and is_shard(own) and own.shape == value.shape:
+        return value.read_into(torch.empty_like(own))
+    return value.read()
+
+
+def _read_weights(path: Path, key: str | None, on_all_ranks: bool) -> tuple[Path, dict[str, Any]]:
     """Of a run or a checkpoint, those that its figures belong to."""
     file = find_weights(path)
     meta = file.with_name("meta.json")
@@ -72,23 +86,40 @@ def _read_weights(path: Path, key: str | None) -> tuple[Path, Weights]:
     was_just_pruned = not file.parent.exists()
     if file == path or not (is_checkpoint or was_just_pruned):
         return file, _pick_tensors(_read_file(file), key, file)
+    checkpoint = hold_checkpoint(path)
+    if checkpoint.shards:
+        return _read_sharded(checkpoint, key, on_all_ranks)
     if key:
         raise UsageError(f"--init_key is for a file. For this run's raw weights, name {file}.")
-    checkpoint = hold_checkpoint(path)
     raw = checkpoint.folder / "model.pt"
     if "ema" not in checkpoint.meta["contents"]:
-        return raw, read_file(checkpoint, "model.pt")
+        return raw, read_weights(checkpoint, "model", mmap=True)
     if checkpoint.folder.exists() and not raw.with_name("trainer.pt").exists():
         raise UsageError(
             f"{checkpoint.folder} has lost trainer.pt, which holds the moving average that the run "
             f"evaluated. For the raw weights, name {raw}."
         )
     log.info("Taking the moving average, which the run evaluated. %s has the raw weights.", raw)
-    return checkpoint.folder / "trainer.pt", read_file(checkpoint, "trainer.pt", mmap=True)["ema"]
+    return checkpoint.folder / "trainer.pt", read_weights(checkpoint, "ema", mmap=True)
+
+
+def _read_sharded(
+    checkpoint: OpenCheckpoint, key: str | None, on_all_ranks: bool
+) -> tuple[Path, dict[str, Any]]:
+    choices = [name for name in ("ema", "model") if name in checkpoint.meta["contents"]]
+    check_choice("--init_key for a sharded checkpoint", key or "model", choices)
+    if not key and "ema" in choices:
+        log.info("Taking the moving average, which the run evaluated. --init_key model does not.")
+    if on_all_ranks:
+        check_together(checkpoint)
+    weights = read_weights(checkpoint, key or choices[0], check=not on_all_ranks)
+    return checkpoint.folder / "trainer.pt", weights
 
 
 def _read_file(file: Path) -> Any:
-    if zipfile.is_zipfile(file):
+    if file.name == HUB_INDEX:
+        return {k: v for part in _list_parts(file) for k, v in _read_file(part).items()}
+    if is_archive := zipfile.is_zipfile(file):
         check_checksums(file)
     try:
         with file.open("rb") as opened:
@@ -97,9 +128,20 @@ def _read_file(file: Path) -> Any:
             opened.seek(0)
             # Many scripts save their flags beside the weights; a Namespace runs no code.
             with torch.serialization.safe_globals([argparse.Namespace]):
+                if is_archive:  # mapped, so that a rank reads only its own rows
+                    mapped = f"/dev/fd/{opened.fileno()}"  # torch would go by the file's suffix
+                    return torch.load(mapped, map_location="cpu", weights_only=True, mmap=True)
                 return torch.load(opened, map_location="cpu", weights_only=True)
     except Exception as error:  # other formats, broken files and pickled code all end here
         raise UsageError(f"{file} cannot be loaded safely: {_why_not(file, error)}") from error
+
+
+def _list_parts(index: Path) -> list[Path]:
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        return [index.with_name(name) for name in sorted(names)]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"{index} is no index of weights: {error!r}") from error
 
 
 def _pick_tensors(content: Any, key: str | None, file: Path) -> Weights:
@@ -107,6 +149,8 @@ def _pick_tensors(content: Any, key: str | None, file: Path) -> Weights:
     if not isinstance(content, Mapping):
         raise UsageError(f"{file} holds a {type(content).__name__}, not a state dict.")
     everything = dict(_flatten(content))
+    if any(isinstance(value, Tensor) and value.is_meta for value in everything.values()):
+        raise UsageError(f"{file} has shapes, but no values. Name its checkpoint's folder.")
     place = _find_place(everything, key.rstrip("."), file) if key else ""
     while not key and (inner := [k for k in CONTAINERS if isinstance(content.get(k), Mapping)]):
         content, place = content[inner[0]], f"{place}{inner[0]}."

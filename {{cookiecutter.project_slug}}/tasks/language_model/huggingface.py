@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -14,6 +15,8 @@ from tasks.language_model.settings import Settings
 from utils.errors import UsageError, unknown
 from utils.modules import load_hf
 from utils.shared_disks import private_folder, publish
+
+LARGEST_FILE = "2GB"  # a larger model is exported in parts
 
 
 def load_tokenizer(name: str, data_dir: str | None = None) -> Any:
@@ -104,11 +107,13 @@ def load_model(
             f"the tokenizer has {vocabulary} tokens, but {settings.model} only {text.vocab_size}."
         )
     # Published weights often have 16 bits, in which small updates round to nothing.
-    if with_weights or settings.lora_rank:  # no checkpoint holds LoRA's base
-        dtype = torch.bfloat16 if settings.base_dtype == "bf16" else torch.float32
-        model = load_hf(auto, settings.model, config=configuration, dtype=dtype)
+    dtype = torch.bfloat16 if settings.base_dtype == "bf16" else torch.float32
+    if with_weights:
+        # Its threads would read all weights ahead, while a sharded start keeps only some rows.
+        with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+            model = load_hf(auto, settings.model, config=configuration, dtype=dtype)
     else:
-        model = auto.from_config(configuration, dtype=torch.float32)
+        model = auto.from_config(configuration, dtype=dtype)
     if settings.lora_rank:
         add_adapters(model, settings)
     if settings.activation_checkpointing:
@@ -136,7 +141,7 @@ def position_limit(configuration: Any) -> int | None:
 
 def save_to_folder(model: Any, tokenizer: Any, folder: Path) -> nn.Module:
     """As the hub has it, and loaded back from there."""
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size=LARGEST_FILE)
     tokenizer.save_pretrained(folder)
     return _transformers().AutoModelForCausalLM.from_pretrained(folder)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError, import_optional, unknown
-from utils.frozen_base import DIGEST_KEY, leave_base_out
+from utils.frozen_base import DIGEST_KEY
 
 
 def import_peft() -> Any:
@@ -29,7 +29,6 @@ def add_adapters(model: nn.Module, settings: Settings) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad:  # in 16 bits, small updates would round to nothing
             parameter.data = parameter.data.float()
-    leave_base_out(model, settings.model)
 
 
 def lora_configuration(settings: Settings) -> Any:

@@ -46,7 +46,9 @@ from tasks.language_model.settings import Settings, corpora_of_mixture, settings
 from tasks.language_model.sources import find_files
 from tasks.language_model.tokenizer import Bytes, Characters, HuggingFace, Tokenizer
 from utils.data import Shuffled
+from utils.empty_models import stand_in_weights
 from utils.errors import UsageError
+from utils.frozen_base import leave_base_out
 
 log = logging.getLogger(__name__)
 
@@ -123,12 +125,25 @@ class LanguageModel(Task):
             model = self.build_gpt()
         else:
             with_weights = self.is_pretrained and not (self.is_reopened or self.is_restoring)
+            if self.settings.lora_rank:  # no checkpoint holds LoRA's base
+                with_weights = self.building != "empty"
             model = load_model(self.settings, self.configuration, self.tokenizer.size, with_weights)
-        offer_targets(model, partial(self.logits, model))
-        if self.records and not self.is_reopened:
-            self.widest_row = self.choose_widest_row(model)
-            report_padding(self.records, self.widest_row)
+        if self.building == "shards":  # only its weights are wanted
+            return model
+
+        if self.settings.lora_rank:
+            leave_base_out(model, self.settings.model)
+        with stand_in_weights(model):
+            offer_targets(model, partial(self.logits, model))
+            if self.records and not self.is_reopened:
+                self.widest_row = self.choose_widest_row(model)
+                report_padding(self.records, self.widest_row)
         return model
+
+    def can_start_sharded(self) -> bool:
+        """A subclass that builds its own model must say so itself."""
+        methods = ("build_model", "build_gpt")
+        return all(getattr(type(self), name) is getattr(LanguageModel, name) for name in methods)
 
     def build_gpt(self) -> nn.Module:
         try:
@@ -183,8 +198,9 @@ class LanguageModel(Task):
             yield from audit_texts(own)
         task = cls(settings)
         task.build_dataset("train")  # which gives the data report
-        if task.records:
-            task.build_model()  # which adds the share of real tokens
+        if task.records:  # building the model adds the share of real tokens
+            build = task.build_empty_model if task.can_start_sharded() else task.build_model
+            build()
 
     def fingerprint(self, dataset: Split) -> str:
         digests = ", ".join(part.corpus.digest for part in parts_of(dataset))

@@ -1,0 +1,86 @@
+"""Models without weights: their parameters are on the meta device, and their buffers are real."""
+
+import contextlib
+import math
+import mmap
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+@contextlib.contextmanager
+def empty_parameters() -> Iterator[None]:
+    """Modules that are built in this block get parameters on the meta device.
+
+    `torch.device("meta")` would also lose what no checkpoint holds, such as rotary frequencies.
+    """
+    replacements = WeakIdKeyDictionary()  # so that a parameter of two modules stays one
+
+    def replace(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.is_meta:
+            return None
+        if parameter not in replacements:
+            empty = nn.Parameter(
+                torch.empty_like(parameter, device="meta"), parameter.requires_grad
+            )
+            vars(empty).update(vars(parameter))
+            replacements[parameter] = empty
+        return replacements[parameter]
+
+    with register_module_parameter_registration_hook(replace):
+        yield
+
+
+@contextlib.contextmanager
+def stand_in_weights(model: nn.Module) -> Iterator[None]:
+    """Let an empty model run on the CPU, to try how it behaves. Any other stays as it is.
+
+    All its matrices are views of the same random numbers, so they take the memory of the largest.
+    """
+    empty = [parameter for parameter in model.parameters() if parameter.is_meta]
+    noise = {}
+    for dtype in {parameter.dtype for parameter in empty}:
+        size = max(parameter.numel() for parameter in empty if parameter.dtype == dtype)
+        noise[dtype] = torch.empty(size, dtype=dtype)
+        noise[dtype].normal_(std=0.02, generator=torch.Generator().manual_seed(0))
+
+    def stand_in(like: Tensor) -> nn.Parameter:
+        values = noise[like.dtype][: math.prod(like.shape)].view(like.shape)
+        return nn.Parameter(
+            values if like.ndim > 1 else torch.ones_like(values), like.requires_grad
+        )
+
+    stand_ins = {parameter: stand_in(parameter) for parameter in empty}
+    _replace_parameters(model, stand_ins)
+    try:
+        yield
+    finally:
+        _replace_parameters(model, {new: old for old, new in stand_ins.items()})
+
+
+def keep_weights_on_disk(model: nn.Module, folder: Path) -> None:
+    """Give an empty model room in a nameless file there, so that it need not fit into memory."""
+    sizes = {p: mmap.PAGESIZE * math.ceil(p.nbytes / mmap.PAGESIZE) for p in model.parameters()}
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for size in sizes.values():  # a full disk raises here, where it would kill us later
+            file.write(bytes(size))
+        file.flush()
+        pages = mmap.mmap(file.fileno(), 0)
+    mapped, offset = {}, 0
+    for empty, size in sizes.items():
+        values = torch.frombuffer(pages, dtype=empty.dtype, count=empty.numel(), offset=offset)
+        mapped[empty] = nn.Parameter(values.view(empty.shape), empty.requires_grad)
+        offset += size
+    _replace_parameters(model, mapped)
+
+
+def _replace_parameters(model: nn.Module, new: Mapping[nn.Parameter, nn.Parameter]) -> None:
+    for module in model.modules():
+        for name, parameter in module._parameters.items():
+            if parameter in new:
+                module._parameters[name] = new[parameter]
