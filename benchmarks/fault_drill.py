@@ -1,6 +1,7 @@
 """Hit one run with seeded random signals and kills, and compare it with the unbroken run.
 
 python benchmarks/fault_drill.py --faults 50 --processes 2
+python benchmarks/fault_drill.py --faults 50 --processes 2 --sharded
 python benchmarks/fault_drill.py --stories 100
 """
 
@@ -17,6 +18,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from generated import generate_project
 
@@ -55,6 +57,15 @@ def losses(run: Path) -> list[tuple[int, float]]:
     return [(row["step"], row["train/loss"]) for row in rows]
 
 
+def read_weights(run: Path) -> dict[str, torch.Tensor]:
+    """Of a sharded checkpoint, the optimizer's tensors too."""
+    latest = run / "checkpoints/latest"
+    if (latest / "model.pt").exists():
+        return torch.load(latest / "model.pt")
+    dcp_to_torch_save(latest, run / "whole.pt")
+    return torch.load(run / "whole.pt")
+
+
 def tell_stories(count: int, seed: int) -> int:
     """The tests' state machine, at length."""
     test = Path(__file__).resolve().parents[1] / "tests/test_life_of_runs.py"
@@ -68,6 +79,7 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--sharded", action="store_true", help="FSDP2, with sharded checkpoints")
     parser.add_argument(
         "--stories", type=int, help="instead: this many series of rollbacks, branches and copies"
     )
@@ -76,6 +88,8 @@ def main() -> None:
         sys.exit(tell_stories(arguments.stories, arguments.seed))
     chance, struck = random.Random(arguments.seed), Counter[str]()
     flags = [*FLAGS.split(), "--steps", str(STEPS_PER_FAULT * arguments.faults)]
+    if arguments.sharded:
+        flags = ["--parallel", "fsdp", "--checkpoint_format", "sharded", *flags]
 
     with tempfile.TemporaryDirectory() as folder:
         project = generate_project(Path(folder))
@@ -106,9 +120,7 @@ def main() -> None:
             ranks = start(project, arguments.processes, [*flags, "--output_dir", str(run)])
             if any(rank.wait() for rank in ranks):
                 sys.exit(f"the {run.name} run failed")
-        ours, theirs = (
-            torch.load(run / "checkpoints/latest/model.pt") for run in (broken, unbroken)
-        )
+        ours, theirs = read_weights(broken), read_weights(unbroken)
         distance = max((ours[key] - theirs[key]).abs().max().item() for key in ours)
         same_losses = losses(broken) == losses(unbroken)
         print(f"faults in the first {reached} of {flags[-1]} steps: {dict(struck)}")

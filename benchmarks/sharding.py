@@ -1,57 +1,153 @@
-"""Measure each rank's memory under DDP and FSDP2, for a GPT of 100 M parameters with AdamW.
+"""Measure FSDP2 on CPU processes: how long a save stops training, and each rank's peak memory.
 
-python benchmarks/sharding.py
+python benchmarks/sharding.py saves
+python benchmarks/sharding.py memory
 """
 
-import os
+import argparse
+import json
+import shutil
+import statistics
+import subprocess
+import sys
 import tempfile
-from datetime import datetime
 from pathlib import Path
+from typing import Any
 
-from generated import generate_project, train
+import torch
 
-# Appended to the project's task: it notes what is resident between two steps.
+from generated import generate_project, train, write_tokenizer
+
+# Appended to the project's task. It notes the peak of resident memory in each phase, with mapped
+# files and shared pages, and the seconds of each save once the write before it is done.
 PROBE = """
-    def after_update(self, model, step):
-        import os, re, pathlib
-        status = pathlib.Path("/proc/self/status").read_text()
-        with open(f"memory_{os.environ['RANK']}", "a") as file:
-            print(re.search(r"RssAnon:\\s*(\\d+)", status)[1], file=file)
+
+import atexit, json, os, re, time
+from utils.saving import Saver
+
+_found = {"peaks": {}, "saves": []}
+
+def end_phase(name):
+    peak = int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    _found["peaks"][name] = max(peak, _found["peaks"].get(name, 0))
+    Path("/proc/self/clear_refs").write_text("5")
+
+def enter(saver):
+    end_phase("resume" if saver.progress.step else "start")
+    return saver
+
+def save(saver, save=Saver.save):
+    saver._writer._join()
+    end_phase("save" if _found["saves"] else "step")
+    torch.distributed.barrier()
+    began, before = time.perf_counter(), saver._saved_step
+    save(saver)
+    if saver._saved_step != before:
+        _found["saves"].append(time.perf_counter() - began)
+
+@atexit.register
+def report():
+    end_phase("save" if _found["saves"] else "export")
+    Path(f"found_{os.getpid()}.json").write_text(json.dumps(_found))
+
+Saver.__enter__, Saver.save = enter, save
 """
-SIZES = {"tiny": "{layers: 1, width: 16, heads: 1}", "large": "{layers: 8, width: 1024, heads: 8}"}
+FLAGS = [
+    *("--task.context_length", 8, "--task.max_val_tokens", 9, "--task.sample_length", 0),
+    *("--batch_size", 4, "--micro_batch_size", 1, "--device", "cpu", "--keep_checkpoints", 1),
+]
+GPT_101M = ["--task.model_args", "{layers: 8, width: 1024, heads: 8}"]
+TINY_GPT = ["--task.model_args", "{layers: 1, width: 16, heads: 1}"]
+PHASES = ["start", "step", "save", "resume", "export"]
+STATE_BYTES, COPY_BYTES = 16, 12  # of a parameter with AdamW; the copy has no gradient
 
 
-def resident(project: Path, size: str, mode: str, processes: int) -> tuple[float, float]:
-    """The fullest rank's private GB after the second step, and the seconds that a save takes."""
-    run = project / f"runs/{size}_{mode}_{processes}"
-    flags: list[object] = ["--task.model_args", SIZES[size], "--task.context_length", 8]
-    flags += ["--steps", 2, "--background_save", "false"]  # whose copy only DDP would hold
-    flags += ["--batch_size", 4, "--micro_batch_size", 1, "--task.max_val_tokens", 9]
-    flags += ["--task.sample_length", 0, "--parallel", mode, "--device", "cpu"]
-    train(project, run, *flags, processes=processes)
-    files = list(project.glob("memory_*"))
-    most = max(int(file.read_text().split()[-1]) for file in files) * 1024 / 1e9
+def collect(project: Path) -> list[dict[str, Any]]:
+    files = list(project.glob("found_*.json"))
+    found = [json.loads(file.read_text()) for file in files]
     for file in files:
         file.unlink()
-    # The last two lines of the log are the evaluation's and the one after the save.
-    lines = (run / "run.log").read_text().splitlines()[-2:]
-    before, after = (datetime.strptime(line[:23], "%Y-%m-%d %H:%M:%S,%f") for line in lines)
-    return most, (after - before).total_seconds()
+    return found
+
+
+def measure_saves(project: Path) -> None:
+    for processes in (2, 4):
+        medians = {}
+        for kind in ("whole", "sharded"):
+            flags = [*FLAGS, *GPT_101M, "--parallel", "fsdp", "--checkpoint_format", kind]
+            flags += ["--steps", 99, "--stop_at", 6, "--save_every", 1]
+            train(project, project / "run", *flags, processes=processes)
+            shutil.rmtree(project / "run")
+            # The slowest rank's.
+            first, *later = map(max, zip(*(r["saves"] for r in collect(project)), strict=True))
+            medians[kind] = statistics.median(later)
+            print(f"{kind} on {processes}: {medians[kind]:.2f} s a save, the first {first:.2f} s")
+        print(f"ratio on {processes}: {medians['sharded'] / medians['whole']:.2f}", flush=True)
+
+
+def write_llama(folder: Path, width: int, layers: int, vocabulary: int) -> list[object]:
+    """Published in bf16, as most are. It gives the flags that name it."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes: dict[str, Any] = {"hidden_size": width, "intermediate_size": width * 11 // 4}
+    sizes |= {"num_hidden_layers": layers, "num_attention_heads": 8, "vocab_size": vocabulary}
+    model: Any = LlamaForCausalLM(LlamaConfig(**sizes))
+    model.to(torch.bfloat16).save_pretrained(folder)
+    return ["--task.model", write_tokenizer(folder, vocabulary)]
+
+
+def find_peaks(
+    project: Path, model: list[object], export: str, processes: int
+) -> tuple[dict[str, int], int]:
+    """The fullest rank's bytes in each phase, and the model's parameters."""
+    run, output = project / "run", project / "exported"
+    flags = [*FLAGS, *model, "--parallel", "fsdp", "--checkpoint_format", "sharded"]
+    flags += ["--steps", 99, "--save_every", 2]
+    for stop_at in (3, 4):
+        train(project, run, *flags, "--stop_at", stop_at, processes=processes)
+    command = ["export.py", str(run), "--format", export, "--output", str(output / "model")]
+    subprocess.run([sys.executable, *command, "--quiet"], cwd=project, check=True)
+
+    outline = torch.load(run / "checkpoints/latest/trainer.pt", weights_only=True)
+    shutil.rmtree(run)
+    shutil.rmtree(output)
+    found = [rank["peaks"] for rank in collect(project)]
+    peaks = {phase: max(rank.get(phase, 0) for rank in found) for phase in PHASES}
+    return peaks, sum(tensor.numel() for tensor in set(outline["model"].values()))
+
+
+def measure_memory(project: Path) -> None:
+    words = " ".join(f"w{number % 97}" for number in range(4000))
+    (project / "words.txt").write_text(words)
+    data = ["--task.data", project / "words.txt"]
+    tiny_llama = write_llama(project / "tiny", 16, 1, 100) + data
+    llama = write_llama(project / "llama", 1024, 26, 32_000) + data
+    models: dict[str, Any] = {
+        "GPT": (TINY_GPT, GPT_101M, "safetensors"),
+        "Llama": (tiny_llama, llama, "hub"),
+    }
+    print("model, ranks, limit,", ", ".join(PHASES), "(GB above a tiny model's)")
+    for name, (tiny, large, export) in models.items():
+        libraries, _ = find_peaks(project, tiny, export, 2)
+        for processes in (2, 4):
+            peaks, parameters = find_peaks(project, large, export, processes)
+            limit = (1.5 * STATE_BYTES + COPY_BYTES) * parameters / processes
+            own = [limit, *(peaks[phase] - libraries[phase] for phase in PHASES)]
+            figures = ", ".join(f"{size / 1e9:.2f}" for size in own)
+            print(f"{name} of {parameters / 1e6:.0f} M, {processes}, {figures}", flush=True)
+        print(f"the libraries: {max(libraries.values()) / 1e9:.2f} GB", flush=True)
 
 
 def main() -> None:
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors go back to the system
+    measures = {"saves": measure_saves, "memory": measure_memory}
+    parser = argparse.ArgumentParser(description="Measure FSDP2's saves or its memory.")
+    parser.add_argument("what", choices=measures)
+    measure = measures[parser.parse_args().what]
     with tempfile.TemporaryDirectory() as folder:
         project = generate_project(Path(folder), task="language_model")
         with (project / "tasks/language_model/task.py").open("a") as file:
             file.write(PROBE)
-        libraries, _ = resident(project, "tiny", "ddp", 2)
-        print(f"with a tiny model: {libraries:.2f} GB, which is taken off below")
-        for mode, processes in [("ddp", 2), ("fsdp", 2), ("fsdp", 4)]:
-            memory, seconds = resident(project, "large", mode, processes)
-            print(
-                f"{mode} on {processes}: {memory - libraries:.2f} GB a rank, save {seconds:.1f} s"
-            )
+        measure(project)
 
 
 if __name__ == "__main__":

@@ -69,3 +69,39 @@ def test_renamed_classes_and_changed_validation_data(project, train, run, tmp_pa
     table.write_text(text.replace("images/ant/0.png,ant\n", ""))
     output = script(project, "evaluate.py", run, "--split", "val").expect().output
     assert "no longer what the run had" in output and json.loads(output.splitlines()[-1])
+
+
+COUNTS_PASSES = """
+def example_input(self):
+    return torch.zeros(1, 8)
+
+def after_update(self, model, step):
+    if step == 1:
+        model.register_forward_pre_hook(lambda *_: None if model.training else print("a pass"))
+    print(f"after step {step}")
+"""
+CALLS_TWICE = """
+def evaluate(self, model, batch):
+    return {"loss": (model(batch[0]) + model(-batch[0])).square().sum()}
+"""
+
+
+@pytest.mark.parametrize(("methods", "passes"), [("", 1), (CALLS_TWICE, 3)], ids=["once", "twice"])
+def test_under_fsdp_a_save_gathers_the_model_once_and_sees_as_much(own_task, run, methods, passes):
+    task = own_task(COUNTS_PASSES + methods)
+    flags = ["--parallel", "fsdp", "--checkpoint_format", "sharded", "--save_every", 1]
+    output = task.train(run, *flags, "--stop_at", 3, ranks=2).expect().output
+    assert output.count("a pass") == 2 * (4 * passes + (passes == 1))
+    task.train(run, "--stop_at", 4).expect_clean()
+    shutil.rmtree(run / "checkpoints/step_00000004")
+
+    code = task.file.read_text()
+    edits = {
+        ("nn.Tanh()", "nn.GELU()"): "the model gives other outputs",
+        ('{"loss": ', '{"loss": 2 * '): "a few validation samples give another result",
+        ("return inputs,", "return inputs + (split == 'train'),"): "training samples give another",
+    }
+    for edit, words in edits.items():
+        task.file.write_text(code.replace(*edit))
+        shutil.rmtree(task.file.with_name("__pycache__"), ignore_errors=True)
+        assert words in task.train(run, "--stop_at", 4).output

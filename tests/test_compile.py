@@ -91,6 +91,19 @@ def test_a_compiled_run_resumes_exactly(train, resume, run, tmp_path, parallel):
     assert "stem.0.weight" in weights(run)
 
 
+def test_empty_recomputed_blocks_in_bf16_are_compiled_once(train_text, run, tmp_path):
+    flags = [*TINY_GPT, "--parallel", "fsdp", "--precision", "bf16", "--steps", 3]
+    flags += ["--task.activation_checkpointing", "--checkpoint_format", "sharded"]
+    flags += ["--task.model_args", "{layers: 3, width: 16, heads: 1}", "--task.sample_length", 0]
+    train_text(tmp_path / "plain", *flags, ranks=2).expect()
+    quick = [_compile_without_a_c_compiler]
+    output = train_text(run, *flags, "--compile", ranks=2, before=quick).expect().output
+    print(output)
+    assert 0 < output.count("compiled a graph") <= 2 * 3  # for training and two sizes to evaluate
+    loss = rows(run)[-1]["val/loss"]
+    assert loss == pytest.approx(rows(tmp_path / "plain")[-1]["val/loss"], rel=1e-3)
+
+
 def _print_cache_use():
     from torch._dynamo.utils import counters
 

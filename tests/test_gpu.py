@@ -79,10 +79,11 @@ def test_the_defaults_learn(train, run, flags):
 
 @pytest.mark.parametrize("kind", ["gpt", "pretrained"])
 @pytest.mark.parametrize("mode", ["ddp", "fsdp"])
-def test_a_language_model_resumes_exactly(train_text, hf_model, run, tmp_path, kind, mode):
+@pytest.mark.parametrize("form", ["whole", "sharded"])
+def test_a_language_model_resumes_exactly(train_text, hf_model, run, tmp_path, kind, mode, form):
     flags = [*TINY_GPT, "--dropout", 0.1] if kind == "gpt" else [*TINY_HF, "--task.model", hf_model]
     flags += ["--device", "cuda", "--deterministic", "--parallel", mode, "--ema_decay", 0.9]
-    flags += ["--task.activation_checkpointing", "--num_workers", 1]
+    flags += ["--task.activation_checkpointing", "--num_workers", 1, "--checkpoint_format", form]
     train_text(tmp_path / "unbroken", *flags, ranks=1).expect_clean()
     train_text(run, *flags, "--stop_at", 7, ranks=1).expect()
     train_text(run, ranks=1).expect()

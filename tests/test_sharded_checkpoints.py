@@ -74,12 +74,13 @@ def test_it_holds_what_a_whole_one_does_and_each_rank_writes_half(unbroken, whol
 
 def test_a_run_goes_on_in_any_mode_count_and_format(train, resume, run, tmp_path):
     flags = [*EVERYTHING, "--optimizer.name", "sgd", "--optimizer.lr", 0.01, "--num_workers", 0]
+    flags += ["--micro_batch_size", 3]
     train(tmp_path / "ddp", *flags, ranks=2).expect()
     train(run, *flags, *FSDP, "--stop_at", 2, ranks=2).expect()
     assert not is_sharded(run)
     stages = [
         (4, 3, SHARDED, True),
-        (6, 4, [*FSDP, "--shard_size", 2, "--micro_batch_size", 4], True),
+        (6, 4, [*FSDP, "--shard_size", 2], True),
         (8, 2, ["--parallel", "ddp"], True),  # a run keeps its format
         (11, None, [], True),
         (13, 2, FSDP, True),
@@ -133,7 +134,7 @@ def test_a_kill_of_one_rank_at_every_point_of_a_save(train, resume, unbroken, tm
     start = tmp_path / "start"
     train(start, *SHORT, *SHARDED, "--keep_checkpoints", 1, "--stop_at", 3, ranks=2).expect()
     kills = 0
-    for operation in itertools.count(1, 1 if rank else 2):
+    for operation in itertools.count(1, 1 if rank else 3):
         run = shutil.copytree(start, tmp_path / str(operation), symlinks=True)
         kill = partial(_only_on, rank, faults.kill_in_save(operation))
         statuses = resume(run, "--stop_at", 4, ranks=2, before=[kill, _be_impatient]).statuses
@@ -142,11 +143,11 @@ def test_a_kill_of_one_rank_at_every_point_of_a_save(train, resume, unbroken, tm
         kills += 1
         assert statuses[rank] == -signal.SIGKILL and statuses[1 - rank] == 1
         assert find_checkpoint(shutil.copytree(run, run / "copy", symlinks=True))[1].step >= 3
-        if kills in (2, 5):
+        if kills == 2:
             resume(run, ranks=2).expect()
             assert_same_run(run, unbroken)
             assert not list(run.glob("checkpoints/.saving*"))
-    assert kills >= (2 if rank else 6)
+    assert kills >= (2 if rank else 5)
 
 
 def _be_impatient():

@@ -12,6 +12,7 @@ from support.faults import before_call
 from support.processes import on_ranks
 from support.projects import assert_same_run, meta, parameter_distance, rows, script, weights
 from support.texts import TINY_GPT, TINY_HF, unequal_pairs, write_lines
+from utils.distributed import gather_objects
 from utils.empty_models import empty_parameters
 from utils.first_weights import fill_shards
 from utils.parallel import wrap_model
@@ -90,9 +91,10 @@ def _compare_with_plain_models(world, folder):
     for name, options in ARCHITECTURES.items():
         configuration = AutoConfig.for_model(name, **sizes, **options)
         draw = partial(AutoModelForCausalLM.from_config, configuration, dtype=torch.float32)
-        place = folder / f"{name}_{world.rank}"
+        place = folder / name
         torch.manual_seed(1)
-        draw().save_pretrained(place, max_shard_size="10KB")
+        draw().save_pretrained(place, max_shard_size="10KB")  # which only rank 0 does
+        gather_objects(None)
         for build in (draw, partial(AutoModelForCausalLM.from_pretrained, place)):
             torch.manual_seed(0)
             plain, next_number = build().eval(), torch.rand(1)

@@ -186,7 +186,7 @@ def report(self, layer, inputs, output):
 def after_update(self, model, step):
     model(torch.zeros(1, 8)).sum().backward()  # outside the loop's autocast
     weight = model[0].weight
-    print("kept", weight.dtype, weight.grad.dtype, weight.to_local().shape)
+    print("kept", weight.dtype, weight.grad.dtype, local_part(weight).shape)
     model.zero_grad()
 
 def example_input(self):
@@ -195,7 +195,8 @@ def example_input(self):
 
 
 def test_bf16_gathers_in_bf16_but_a_released_run_keeps_fp32(own_task, run, tmp_path):
-    task, flags = own_task(REPORTS_TYPES), [*FSDP, "--precision", "bf16", "--steps", 4]
+    task = own_task(REPORTS_TYPES, "from utils.sharding import local_part")
+    flags = [*FSDP, "--precision", "bf16", "--steps", 4, "--micro_batch_size", 3]
     output = task.train(run, *flags, "--shard_size", 2, "--stop_at", 2, ranks=4).expect().output
     assert "gathered torch.bfloat16 for torch.float32" in output
     assert "gathered torch.float32" not in output

@@ -66,6 +66,20 @@ def test_warned_once_and_preempted_once_ends_as_the_unbroken_job(tmp_path, image
     assert_same_run(job.run, tmp_path / "unbroken")
 
 
+def test_a_preempted_job_goes_on_from_its_shards(tmp_path, images, train):
+    project = gated_project(tmp_path, 3, nodes=2, parallel="fsdp", slurm_partition="grace")
+    flags = [*EVERYTHING, "--steps", 6, "--checkpoint_format", "sharded"]
+    job = Job(project, [], [*flags, "--task.data", images])
+    job.wait_until_held(3)
+    preempt_all()
+    output = job.expect("COMPLETED", restarts=1)
+    assert "2 on 2 node(s)" in output and "Stopped at step 3" in output
+    assert "Traceback" not in output and len(meta(job.run)["shards"]) == 3
+
+    train(tmp_path / "unbroken", *flags, "--parallel", "fsdp", ranks=2).expect()
+    assert_same_run(job.run, tmp_path / "unbroken")
+
+
 def test_a_cancelled_job_saves_and_stays_cancelled(tmp_path, images):
     project = gated_project(tmp_path, 2, gpus_per_node=1)
     job = Job(project, ["--gpus-per-node", 2], [*EVERYTHING, "--task.data", images])

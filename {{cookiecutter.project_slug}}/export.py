@@ -24,6 +24,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from config import Config
+from sharded_start import empty_model_is_enough
 from tasks.base import Export
 from trained import Trained, open_run
 from utils import exporting
@@ -51,7 +52,9 @@ def write(kind: str, run: Trained, export: Export, path: Path) -> Callable[[Tens
     elif kind == "adapter":
         twin = run.task.save_adapter(run.model, path)
     else:
-        twin = exporting.save_safetensors(run.model, run.task.build_model(), facts, path)
+        is_enough = empty_model_is_enough(run.task, run.config, run.meta)
+        blank = run.task.build_empty_model() if is_enough else run.task.build_model()
+        twin = exporting.save_safetensors(run.model, blank, facts, path)
     return run.task.describe_export(twin.eval()).module
 
 

@@ -6,7 +6,6 @@ import json
 import logging
 import math
 import os
-import re
 import shutil
 import signal
 import sys
@@ -26,6 +25,9 @@ from config import Config
 from contract.checks import check_task
 from contract.probe import build_probe
 from contract.state import Recording, check_resume, record
+from estimates import Estimate, Sizes, find_sizes, fits_here, time_the_disk
+from hardware import BATCH_SCRIPT as BATCH_SCRIPT
+from hardware import find_hardware
 from resuming import create_reference, note_changes
 from tasks.base import find_task_class
 from utils.checkpoint import load_checkpoint, read_weights
@@ -45,12 +47,11 @@ from utils.resume import Progress
 from utils.runs import unlock_run_dirs
 from utils.saved_run import SavedRun, pick_checkpoint
 from utils.shard_files import read_whole
+from utils.sharding import count_shards
 from utils.shared_disks import discard
 from utils.signals import EXIT_STATUS, stop_signals
 
 log = logging.getLogger("preflight")
-
-BATCH_SCRIPT = Path(__file__).parent / "scripts" / "slurm.sbatch"
 
 
 class TooFewSamples(Exception):
@@ -71,13 +72,9 @@ def check_run(cfg: Config, train: Callable[[Config], int]) -> int:
                 number, lambda received, _: sys.exit(EXIT_STATUS[signal.Signals(received)])
             )
     init_logger(stdout_only=True, quiet=cfg.quiet)
-    warnings = MemoryHandler(capacity=0)  # with no target it never lets go
-    warnings.setLevel(logging.WARNING)
-    logging.getLogger("tasks").addHandler(warnings)
+    warnings = {name: _keep_warnings(name) for name in ("tasks", "estimates")}
     problems: dict[str, None] = {}
-    checks = [check_batches(cfg), check_data(cfg), check_contract(cfg), check_trial(cfg, train)]
-    checks += [check_checkpoint(cfg), check_memory(cfg, train)]
-    for findings in checks:
+    for findings in _list_checks(cfg, train):
         try:
             for problem in findings:
                 problems[problem] = None
@@ -89,9 +86,45 @@ def check_run(cfg: Config, train: Callable[[Config], int]) -> int:
     if problems:
         listed = "".join(f"\n  - {problem}" for problem in problems)
         raise UsageError(f"{len(problems)} problem(s) would stop or corrupt the run:{listed}")
-    doubts = ", but read the warnings about the data above" if warnings.buffer else ""
+    doubts = ""
+    if warnings["estimates"].buffer:
+        doubts = ", but read the warnings above"
+    elif warnings["tasks"].buffer:
+        doubts = ", but read the warnings about the data above"
     log.info("No problems found%s.", doubts)
     return 0
+
+
+def _keep_warnings(logger: str) -> MemoryHandler:
+    handler = MemoryHandler(capacity=0)  # with no target it never lets go
+    handler.setLevel(logging.WARNING)
+    logging.getLogger(logger).addHandler(handler)
+    return handler
+
+
+def _list_checks(cfg: Config, train: Callable[[Config], int]) -> Iterator[Iterator[str]]:
+    """Each is run before the next is asked for."""
+    yield check_batches(cfg)
+    yield check_data(cfg)
+    try:
+        with _mute_tasks():
+            sizes = find_sizes(cfg, find_hardware(BATCH_SCRIPT))
+    except Exception as error:  # if the task is at fault, the trials say how
+        log.info("No estimate of memory, because of %s.", type(error).__name__)
+        sizes = None
+    if sizes:
+        yield check_estimates(cfg, sizes)
+    if sizes and not fits_here(sizes, _tries_on_cpu(cfg)):
+        logging.getLogger("estimates").warning(
+            "This machine cannot hold the whole model, so neither the task's rules nor a step, a "
+            "save or a resume are tried. Run --check once more, with a smaller model of its kind."
+        )
+        yield check_room(cfg, sizes.checkpoint)
+        return
+    yield check_contract(cfg)
+    yield check_trial(cfg, train)
+    yield check_checkpoint(cfg)
+    yield check_memory(cfg, train)
 
 
 def check_batches(cfg: Config) -> Iterator[str]:
@@ -109,6 +142,11 @@ def check_batches(cfg: Config) -> Iterator[str]:
         yield f"device {cfg.device} with batch_norm {cfg.batch_norm} needs GPUs; {where} has none."
     if cfg.logger_rank >= nodes * tasks:
         yield f"logger_rank is {cfg.logger_rank}, but {where} starts {nodes * tasks} process(es)."
+    if cfg.parallel == "fsdp":
+        try:
+            count_shards(cfg.shard_size, nodes * tasks)
+        except UsageError as error:
+            yield str(error)
     drives_all = nodes * tasks == 1 and cfg.parallel in ("auto", "dp") and not cfg.bitwise
     try:
         plan = plan_batches(
@@ -127,18 +165,8 @@ def check_batches(cfg: Config) -> Iterator[str]:
 
 def read_hardware() -> tuple[int, int, int]:
     """The nodes, and each one's tasks and GPUs: the batch script's, or else this machine's."""
-    if not BATCH_SCRIPT.exists():
-        return 1, max(1, torch.cuda.device_count()), torch.cuda.device_count()
-    options = " ".join(re.findall(r"^#SBATCH([^#\n]*)", BATCH_SCRIPT.read_text(), re.MULTILINE))
-
-    def number(name: str) -> int:
-        found = re.findall(rf" (?:{name})[= :]*(?:[\w.-]+:)?(\d+)", options)
-        return int(found[-1]) if found else 0
-
-    nodes = number("--nodes|-N") or 1
-    tasks = number("--ntasks-per-node") or max(1, number("--ntasks|-n") // nodes)
-    gpus = number("--gpus-per-node|--gres[= ]gpu") or tasks * number("--gpus-per-task")
-    return nodes, tasks, gpus or number("--gpus|-G") // nodes
+    hardware = find_hardware(BATCH_SCRIPT)
+    return hardware.nodes, hardware.tasks, hardware.gpus
 
 
 def check_data(cfg: Config) -> Iterator[str]:
@@ -153,6 +181,14 @@ def check_data(cfg: Config) -> Iterator[str]:
         log.warning("A run will skip those %d unreadable sample(s).", skipped)
 
 
+def check_estimates(cfg: Config, sizes: Sizes) -> Iterator[str]:
+    estimate = Estimate(cfg, find_hardware(BATCH_SCRIPT), sizes)
+    yield from estimate.check_device()
+    yield from estimate.check_host()
+    if _is_writable(disk := _find_disk(cfg)):
+        estimate.note_save_time(time_the_disk(disk, sizes.checkpoint))
+
+
 def check_contract(cfg: Config) -> Iterator[str]:
     log.info("Fetching the model, and testing the task on a few samples")
     device = pick_device("cpu" if _tries_on_cpu(cfg) else cfg.device, Launch())
@@ -162,10 +198,8 @@ def check_contract(cfg: Config) -> Iterator[str]:
 
 def check_trial(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
     """Train, evaluate, save and resume, on the disk that the run would use."""
-    run_dir = Path(cfg.output_dir or "runs").absolute()
-    disk = next(folder for folder in (run_dir, *run_dir.parents) if folder.exists())
-    if not disk.is_dir() or not os.access(disk, os.W_OK):
-        yield f"cannot write the run to {disk}."
+    disk = _find_disk(cfg)
+    if not _is_writable(disk):
         disk = Path(tempfile.gettempdir())
     log.info("Trying two steps, an evaluation, a checkpoint and a resume")
     with tempfile.TemporaryDirectory(
@@ -179,8 +213,16 @@ def check_trial(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
             yield from _make_the_second_step_twice(cfg, train, Path(folder), whole_splits=True)
         trial = list_checkpoints(Path(folder, "run/checkpoints"))[-1]
         size = _bytes_in(trial)
+    yield from check_room(cfg, size)
 
-    earlier = list_checkpoints(run_dir / "checkpoints")
+
+def check_room(cfg: Config, size: int) -> Iterator[str]:
+    """For checkpoints of so many bytes."""
+    disk = _find_disk(cfg)
+    if not _is_writable(disk):
+        yield f"cannot write the run to {disk}."
+        return
+    earlier = list_checkpoints(Path(cfg.output_dir or "runs", "checkpoints"))
     # Beside those that are kept: the best, and the one that is being written.
     milestones = (cfg.steps or 0) // cfg.keep_every if cfg.keep_every else 0
     needed = size * max(1, cfg.keep_checkpoints + milestones + 2 - len(earlier))
@@ -190,7 +232,17 @@ def check_trial(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
     if needed > free:
         yield f"{room}. Lower --keep_checkpoints, or use another --output_dir."
     else:
-        log.info("That worked; %s.", room)
+        log.info("There is room: %s.", room)
+
+
+def _find_disk(cfg: Config) -> Path:
+    """The run's folder, or the nearest above it that exists."""
+    run_dir = Path(cfg.output_dir or "runs").absolute()
+    return next(folder for folder in (run_dir, *run_dir.parents) if folder.exists())
+
+
+def _is_writable(folder: Path) -> bool:
+    return folder.is_dir() and os.access(folder, os.W_OK)
 
 
 def check_checkpoint(cfg: Config) -> Iterator[str]:
@@ -312,7 +364,7 @@ def _trial_settings(cfg: Config, folder: Path, whole_splits: bool) -> Config:
     trial.logger_rank = trial.num_workers = 0
     trial.quiet = trial.stdout_only = True
     trial.tracker.name = "none"
-    trial.patience = trial.branch_from = trial.keep_every = None
+    trial.patience = trial.branch_from = trial.keep_every = trial.shard_size = None
     trial.saved = {}
     if whole_splits:
         trial.check = False

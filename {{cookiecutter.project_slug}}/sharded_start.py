@@ -1,6 +1,8 @@
 """Start under FSDP2 without the whole model: build it empty, shard it, and then fill the shards."""
 
 import copy
+from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
@@ -12,6 +14,11 @@ from utils.frozen_base import frozen_base, note_digest
 
 def can_start_empty(cfg: Config, task: Task, parallel: str) -> bool:
     return parallel == "fsdp" and cfg.sharded_start and task.can_start_sharded()
+
+
+def empty_model_is_enough(task: Task, cfg: Config, meta: Mapping[str, Any]) -> bool:
+    """Whether a sharded checkpoint with this meta.json can fill one by itself."""
+    return "shards" in meta and "base" not in meta and can_start_empty(cfg, task, "fsdp")
 
 
 def fill_model(task: Task, model: nn.Module, resuming: bool) -> None:

@@ -17,7 +17,7 @@ from cli import as_words, names_for_task
 from config import Config
 from contract.reference import Reference
 from run_cli import read_settings
-from sharded_start import can_start_empty, fill_model
+from sharded_start import can_start_empty, empty_model_is_enough, fill_model
 from tasks.base import Task, create_task
 from utils.checkpoint import load_item, read_open_states
 from utils.checkpoint_files import OpenCheckpoint
@@ -82,7 +82,7 @@ def open_run(
 ) -> Trained:
     """The model is on the device and in eval mode, and whole unless `sharded`. Notes go to stderr.
 
-    With `scratch`, the weights of a sharded checkpoint stay in a file in that folder if they can.
+    On the CPU, a sharded checkpoint's weights can stay in a file in the folder `scratch`.
     """
     world = init_training(
         cfg.device,
@@ -105,8 +105,8 @@ def open_run(
     build = partial(_build_whole, device=world.device)
     if sharded and world.world_size > 1:
         build = partial(_build_sharded, cfg=cfg, device=world.device)
-    elif scratch and checkpoint.shards and "base" not in checkpoint.meta and cfg.sharded_start:
-        build = partial(_build_on_disk, folder=scratch)
+    elif scratch:
+        build = partial(_build_on_disk, cfg=cfg, meta=checkpoint.meta, folder=scratch)
     return _restore(checkpoint, cfg, world, arguments.weights, build)
 
 
@@ -123,8 +123,8 @@ def _build_sharded(task: Task, cfg: Config, device: torch.device) -> nn.Module:
     return model
 
 
-def _build_on_disk(task: Task, folder: Path) -> nn.Module:
-    if not task.can_start_sharded():
+def _build_on_disk(task: Task, cfg: Config, meta: dict[str, Any], folder: Path) -> nn.Module:
+    if not empty_model_is_enough(task, cfg, meta):
         return task.build_model()
     model = task.build_empty_model()
     try:

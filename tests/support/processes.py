@@ -26,7 +26,7 @@ SERVER.set_forkserver_preload(
         *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.utils.tensorboard"),
         *("timm", "fvcore.nn", "transformers.models.llama.modeling_llama", "pytest"),
         *("transformers.models.auto.tokenization_auto", "jsonargparse", "docstring_parser"),
-        *("peft", "loky"),
+        *("peft", "loky", "clevercsv", "bs4", "ijson", "torch.distributed.checkpoint"),
     ]
 )
 
@@ -145,6 +145,7 @@ def start_training(project, flags, ranks=None, before=(), script="train.py"):
 def _train(url, project, flags, before, script):
     os.chdir(project)
     sys.path.insert(0, str(project))
+    sys.dont_write_bytecode = False  # the server may have been started with that flag
     sys.argv = [script, *flags, "--dist_url", url]
     for function in before:
         function()

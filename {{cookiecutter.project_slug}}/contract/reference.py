@@ -3,6 +3,7 @@
 model   the model's outputs for a random input, which needs no data
 val     what `evaluate` gives for a few samples of the first validation split
 train   the same for a few training samples
+batch   in place of `train` under FSDP2, where a pass gathers the whole model: those samples' batch
 
 Beside them, `outline` has digests that do not depend on the weights, so that runs can be compared.
 """
@@ -21,10 +22,11 @@ from torch.utils._pytree import tree_leaves
 from contract.probe import Probe, stand_in, without_tf32
 from tasks.base import Rows, Task
 from utils.caching import short_hash
+from utils.distributed import gather_objects, get_rank
 from utils.evaluation import all_in_eval_mode
 from utils.parallel import unwrap_model
 from utils.seeding import preserve_rng, seed_device
-from utils.sharding import gathers_in_bf16, reshard
+from utils.sharding import gathers_in_bf16, is_sharded, record_gathers, reshard
 
 Results = dict[str, dict[str, Any]]
 """By part: `samples`, and for each of its `values` a few numbers."""
@@ -35,6 +37,7 @@ ROUNDINGS_ALLOWED = 10
 SMALLEST_DIFFERENCE = 1e-5
 NUMBERS = Tensor | np.ndarray | np.number | int | float
 
+STORED_FOR = {"model": "model", "val": "val", "train": "train", "batch": "train"}
 CHANGES = {
     "model": "the model gives other outputs",
     "val": "a few validation samples give another result",
@@ -53,22 +56,42 @@ class Reference:
         self.samples = min(MOST_SAMPLES, batch_size)
         self.probe = Probe(task, self.model, datasets)  # which loads each sample only once
         self.repeatable: dict[str, list[str]] = {}
+        self.shares_a_pass = False
 
     def measure(self) -> Results:
-        results = {}
-        for part in ["model", *self.datasets]:
-            values = self._measure(part, self.samples, self.probe)
-            if part not in self.repeatable:  # an unseeded generator would pass for a change
-                again = self._measure(
-                    part, self.samples, Probe(self.task, self.model, self.datasets)
-                )
-                self.repeatable[part] = [key for key in values if self._agree(values, again, key)]
+        results, measured = {}, self._measure_all(self.probe)
+        if not self.repeatable:  # an unseeded generator would pass for a change
+            again = self._measure_all(Probe(self.task, self.model, self.datasets))
+            self.repeatable = {
+                part: [key for key in values if self._agree(values, again[part], key)]
+                for part, values in measured.items()
+            }
+        for part, values in measured.items():
             values = {key: values[key] for key in self.repeatable[part] if key in values}
             if values:
                 results[part] = {"samples": self.samples, "values": values}
                 if gathers_in_bf16(self.model):  # whoever compares in fp32 must allow for that
                     results[part]["rounding"] = self.probe.rounding
         return results | {"outline": self._outline}
+
+    def _measure_all(self, probe: Probe) -> dict[str, dict[str, list[float]]]:
+        def measure(part: str) -> dict[str, list[float]]:
+            return self._measure(part, self.samples, probe)
+
+        if not is_sharded(self.model) or not self.datasets:
+            return {part: measure(part) for part in ["model", *self.datasets]}
+
+        # If both parts run the same blocks, some ranks make one while the others make the other.
+        if self.shares_a_pass:
+            model, val, *_ = gather_objects(measure("val" if get_rank() % 2 else "model"))
+        else:
+            with record_gathers(self.model) as for_model:
+                model = measure("model")
+            with record_gathers(self.model) as for_val:
+                val = measure("val")
+            are_alike = gather_objects(for_model == for_val)
+            self.shares_a_pass = len(are_alike) > 1 and all(are_alike)
+        return {"model": model, "val": val, "batch": measure("batch")}
 
     @cached_property
     def _outline(self) -> dict[str, str]:
@@ -85,12 +108,14 @@ class Reference:
     def find_changes(self, stored: Results) -> dict[str, str]:
         """The parts that no longer give what a checkpoint stored, each with an example."""
         changes = {}
-        for part in (part for part in ["model", *self.datasets] if part in stored):
+        for part, what in STORED_FOR.items():
+            if part not in stored or what not in ["model", *self.datasets]:
+                continue
             before, rounding = stored[part]["values"], stored[part].get("rounding", 0)
             today = self._measure(part, stored[part]["samples"], self.probe)
             for key in before:
                 if key in today and not self._agree(before, today, key, rounding):
-                    changes[part] = f"{CHANGES[part]} ({key} {_example(before[key], today[key])})"
+                    changes[what] = f"{CHANGES[what]} ({key} {_example(before[key], today[key])})"
                     break
         return changes
 
@@ -101,9 +126,11 @@ class Reference:
             probe.task = stand_in(self.task)
             if part == "model":
                 found = _without_device_draws(probe.device, lambda: _outputs(probe))
+            elif part == "batch":
+                found = probe.call(_tensors_of, "train", range(samples)).value
             else:
                 found = probe.call(_evaluator(probe), part, range(samples)).value
-            if gathers_in_bf16(self.model):  # a count of right answers may flip with the rounding
+            if gathers_in_bf16(self.model) and part != "batch":  # rounding may flip a right answer
                 found = {key: value for key, value in found.items() if not _is_count(value)}
             values = {key: _some_numbers(value) for key, value in found.items()}
         return {key: numbers for key, numbers in values.items() if all(map(math.isfinite, numbers))}
@@ -135,6 +162,11 @@ class Reference:
 def _outputs(probe: Probe) -> dict[str, Tensor]:
     export = probe.task.describe_export(probe.model)
     return {"output": export.module(export.make_batch(1).to(probe.device))}
+
+
+def _tensors_of(batch: Any) -> dict[str, Tensor]:
+    tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.numel()]
+    return {f"tensor {number}": tensor for number, tensor in enumerate(tensors)}
 
 
 def _evaluator(probe: Probe) -> Callable[[Any], Mapping[str, Any]]:

@@ -5,9 +5,11 @@ import json
 import pytest
 import torch
 
+from utils.checkpoint import read_states
+
 
 def weights(run):
-    return torch.load(run / "checkpoints/latest/model.pt")
+    return read_states(run / "checkpoints/latest")["model"]
 
 
 def column(run, key):

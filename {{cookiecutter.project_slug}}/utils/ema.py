@@ -24,11 +24,11 @@ class MovingAverage(ModelEmaV3):
     @torch.no_grad()
     def set(self, model: nn.Module) -> None:
         """Begin anew from the model's weights. Under FSDP2, that includes a frozen base."""
-        super().set(model)
-        for name in self.of_the_base:
-            self.module.get_parameter(name).copy_(model.get_parameter(name))
         if base := frozen_base(model):
             vars(self.module)["frozen_base"] = base
+            for name in base.keys:
+                self.module.get_parameter(name).copy_(model.get_parameter(name))
+        super().set(model)
 
     @torch.no_grad()
     def update(

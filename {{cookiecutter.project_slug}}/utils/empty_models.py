@@ -6,6 +6,7 @@ import mmap
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ def empty_parameters() -> Iterator[None]:
     """
     replacements = WeakIdKeyDictionary()  # so that a parameter of two modules stays one
 
-    def replace(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def replace(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:
             return None
         if parameter not in replacements:
@@ -56,11 +57,11 @@ def stand_in_weights(model: nn.Module) -> Iterator[None]:
         )
 
     stand_ins = {parameter: stand_in(parameter) for parameter in empty}
-    _replace_parameters(model, stand_ins)
+    replace_parameters(model, stand_ins)
     try:
         yield
     finally:
-        _replace_parameters(model, {new: old for old, new in stand_ins.items()})
+        replace_parameters(model, {new: old for old, new in stand_ins.items()})
 
 
 def keep_weights_on_disk(model: nn.Module, folder: Path) -> None:
@@ -76,11 +77,11 @@ def keep_weights_on_disk(model: nn.Module, folder: Path) -> None:
         values = torch.frombuffer(pages, dtype=empty.dtype, count=empty.numel(), offset=offset)
         mapped[empty] = nn.Parameter(values.view(empty.shape), empty.requires_grad)
         offset += size
-    _replace_parameters(model, mapped)
+    replace_parameters(model, mapped)
 
 
-def _replace_parameters(model: nn.Module, new: Mapping[nn.Parameter, nn.Parameter]) -> None:
+def replace_parameters(model: nn.Module, new: Mapping[nn.Parameter, nn.Parameter]) -> None:
     for module in model.modules():
         for name, parameter in module._parameters.items():
-            if parameter in new:
+            if parameter is not None and parameter in new:
                 module._parameters[name] = new[parameter]

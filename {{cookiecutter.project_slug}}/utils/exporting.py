@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from utils.errors import UsageError
+from utils.sharding import is_empty
 
 ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
@@ -29,12 +30,12 @@ class Untraceable(Exception):
 def save_safetensors(
     model: nn.Module, blank: nn.Module, facts: Mapping[str, Any], path: Path
 ) -> nn.Module:
-    # Copies, because the format takes neither tied nor channels-last tensors.
-    state = {
-        k: v.clone(memory_format=torch.contiguous_format) for k, v in model.state_dict().items()
-    }
+    state, seen = {}, set()
+    for key, value in model.state_dict().items():  # the format takes no tied or channels-last one
+        state[key] = (value.clone() if value.untyped_storage() in seen else value).contiguous()
+        seen.add(value.untyped_storage())
     safetensors.torch.save_file(state, path, {"format": "pt", "facts": json.dumps(facts)})
-    blank.load_state_dict(safetensors.torch.load_file(path))
+    blank.load_state_dict(safetensors.torch.load_file(path), assign=is_empty(blank))
     return blank
 
 

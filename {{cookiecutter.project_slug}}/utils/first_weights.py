@@ -112,7 +112,7 @@ class _Matrix:
     """None while it is whole."""
 
     def on(self, storage: UntypedStorage) -> Tensor:
-        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, 0, self.shape)
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage).view(self.shape)
 
 
 class _OwnRows(TorchDispatchMode):

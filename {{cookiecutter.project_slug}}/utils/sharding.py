@@ -4,6 +4,7 @@ A block's parameters are gathered only while it runs. That is a collective, so a
 the same blocks, equally often and in the same order. The helpers below pass plain tensors through.
 """
 
+import contextlib
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -155,6 +156,16 @@ def reshard(model: nn.Module) -> None:
     """After forward passes with no backward pass, which leave the outermost parameters whole."""
     if isinstance(model, FSDPModule):
         model.reshard()
+
+
+@contextlib.contextmanager
+def record_gathers(model: nn.Module) -> Iterator[list[nn.Module]]:
+    """The sharded modules that are called in this block, in their order."""
+    called: list[nn.Module] = []
+    with contextlib.ExitStack() as hooks:
+        for module in filter(is_sharded, model.modules()):
+            hooks.enter_context(module.register_forward_pre_hook(lambda m, _: called.append(m)))
+        yield called
 
 
 def is_shard(tensor: object) -> bool:
