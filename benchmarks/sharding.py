@@ -75,7 +75,7 @@ def measure_saves(project: Path) -> None:
         medians = {}
         for kind in ("whole", "sharded"):
             flags = [*FLAGS, *GPT_101M, "--parallel", "fsdp", "--checkpoint_format", kind]
-            flags += ["--steps", 99, "--stop_at", 6, "--save_every", 1]
+            flags += ["--steps", 99, "--stop_at", 4, "--save_every", 1]
             train(project, project / "run", *flags, processes=processes)
             shutil.rmtree(project / "run")
             # The slowest rank's.

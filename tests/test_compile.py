@@ -98,8 +98,10 @@ def test_empty_recomputed_blocks_in_bf16_are_compiled_once(train_text, run, tmp_
     train_text(tmp_path / "plain", *flags, ranks=2).expect()
     quick = [_compile_without_a_c_compiler]
     output = train_text(run, *flags, "--compile", ranks=2, before=quick).expect().output
-    print(output)
-    assert 0 < output.count("compiled a graph") <= 2 * 3  # for training and two sizes to evaluate
+    graphs = output.count("compiled a graph")
+    flags += ["--task.model_args", "{layers: 1, width: 16, heads: 1}", "--compile"]
+    output = train_text(tmp_path / "one", *flags, ranks=2, before=quick).expect().output
+    assert 0 < graphs == output.count("compiled a graph")
     loss = rows(run)[-1]["val/loss"]
     assert loss == pytest.approx(rows(tmp_path / "plain")[-1]["val/loss"], rel=1e-3)
 

@@ -1,6 +1,7 @@
 """What --check says of memory and of the time of a save."""
 
 import logging
+import os
 import re
 
 import pytest
@@ -14,7 +15,7 @@ from estimates import Estimate, Sizes
 from hardware import GIB, Hardware, find_hardware
 from support.processes import start_training
 from support.projects import generate
-from support.texts import write_hf_model
+from support.texts import TINY_HF
 from utils.dry_step import count_activation_bytes, count_optimizer_bytes
 from utils.optim import create_optimizer
 
@@ -52,7 +53,9 @@ def test_activations_are_those_of_a_real_pass(recomputes):
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     peak = torch.tensor(changes).cumsum(0).max().item()
-    assert count_activation_bytes(model, compute_loss) == pytest.approx(peak, rel=0.06)
+    assert count_activation_bytes(model, compute_loss) == pytest.approx(
+        peak, rel=0.1
+    )  # and RNG states
 
 
 @pytest.mark.parametrize("name", ["adamw", "sgd", "muon", "lion"])
@@ -78,38 +81,42 @@ def test_a_slow_save_is_compared_with_both_signals(caplog, form, megabytes, warn
     assert len(caplog.records) == warnings
 
 
-LLAMA_70B = (
-    "{hidden_size: 8192, intermediate_size: 28672, num_hidden_layers: 80, head_dim: 128, "
-    "num_attention_heads: 64, num_key_value_heads: 8}"
+ONE_BILLION = (
+    "{hidden_size: 4096, intermediate_size: 16384, num_hidden_layers: 5, head_dim: 128, "
+    "num_attention_heads: 32, num_key_value_heads: 32}"
 )
 
 
-def test_seventy_billion_parameters_are_checked_on_a_small_machine(tmp_path, corpus):
-    answers = {"task": "language_model", "nodes": 8, "gpus_per_node": 8, "parallel": "fsdp"}
-    project = generate(tmp_path, **answers, slurm_mem="256G")
+def _as_a_small_machine():
+    sysconf = os.sysconf
+    os.sysconf = lambda name: 2**20 if name == "SC_PHYS_PAGES" else sysconf(name)
+
+
+def test_a_model_too_large_for_the_login_node_is_estimated(tmp_path, corpus, hf_model):
+    answers = {"task": "language_model", "nodes": 2, "gpus_per_node": 4, "parallel": "fsdp"}
+    project = generate(tmp_path, **answers, slurm_mem="12G")
     script = project / "scripts/slurm.sbatch"
-    script.write_text(script.read_text().replace("--gpus-per-node=8", "--gpus-per-node=a100:8"))
-    flags = ["--check", "--task.data", corpus, "--task.model", write_hf_model(tmp_path / "llama")]
-    flags += ["--task.pretrained", "false", "--task.model_args", LLAMA_70B, "--batch_size", 64]
-    flags += ["--task.context_length", 16]
+    script.write_text(script.read_text().replace("--gpus-per-node=4", "--gpus-per-node=t4:4"))
+    flags = ["--check", "--task.data", corpus, *TINY_HF, "--task.model", hf_model]
+    flags += ["--task.pretrained", "false", "--device", "auto", "--batch_size", 64]
 
     def check(*more):
-        return " ".join(start_training(project, [*flags, *more]).wait().output.split())
+        result = start_training(project, [*flags, *more], before=[_as_a_small_machine]).wait()
+        return " ".join(result.output.split())
 
-    output = check()
-    parameters = 80 * (2 * 8192 * 8192 + 2 * 8192 * 1024 + 3 * 8192 * 28672)
+    output = check("--task.model_args", ONE_BILLION)
+    parameters = 5 * (4 * 4096 * 4096 + 3 * 4096 * 16384)
     state = float(re.search(r"Each GPU needs .*? and optimizer ([\d.]+)", output)[1])
-    assert state == pytest.approx(16 * parameters / 64 / GIB, abs=0.1)
+    assert state == pytest.approx(16 * parameters / 8 / GIB, abs=0.1)
     copy = float(re.search(r"A host needs .*? the copy to save ([\d.]+)", output)[1])
-    assert copy == pytest.approx(12 * parameters / 8 / GIB, abs=0.1)
+    assert copy == pytest.approx(12 * parameters / 2 / GIB, abs=0.1)
     assert "cannot hold the whole model" in output and "not counted" not in output
 
-    listed = check("--shard_size", 8, "--checkpoint_format", "whole").partition("error:")[2]
-    assert "has at most 80.0 GiB. Shard over more GPUs." in listed
-    assert "slurm.sbatch gives it 256.0 GiB" in listed
-    assert "cannot form groups of --shard_size 7" in check(
-        "--shard_size", 7, "--task.model_args", "{}"
-    )
+    too_much = ["--task.model_args", ONE_BILLION, "--shard_size", 1, "--checkpoint_format", "whole"]
+    listed = check(*too_much).partition("error:")[2]
+    assert "has at most 16.0 GiB. Shard over more GPUs." in listed
+    assert "slurm.sbatch gives it 12.0 GiB" in listed
+    assert "8 processes cannot form groups of --shard_size 7" in check("--shard_size", 7)
     assert not (project / "runs").exists()
 
 

@@ -1,17 +1,21 @@
 """Models without weights: their parameters are on the meta device, and their buffers are real."""
 
 import contextlib
+import itertools
 import math
 import mmap
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
+
+from utils.sharding import find_blocks
 
 
 @contextlib.contextmanager
@@ -59,9 +63,28 @@ def stand_in_weights(model: nn.Module) -> Iterator[None]:
     stand_ins = {parameter: stand_in(parameter) for parameter in empty}
     replace_parameters(model, stand_ins)
     try:
-        yield
+        with _skipping_repeats(find_blocks(model) if empty else []):
+            yield
     finally:
         replace_parameters(model, {new: old for old, new in stand_ins.items()})
+
+
+@contextlib.contextmanager
+def _skipping_repeats(blocks: list[nn.Module]) -> Iterator[None]:
+    """A block that is like the one before it repeats its output. Eighty would take minutes."""
+    outputs: list[Any] = []
+
+    def repeat(*arguments: Any, **options: Any) -> Any:
+        return outputs[-1]
+
+    with contextlib.ExitStack() as stack:
+        for block in blocks:
+            hook = block.register_forward_hook(lambda _, inputs, output: outputs.append(output))
+            stack.enter_context(hook)
+        for before, block in itertools.pairwise(blocks):
+            if repr(block) == repr(before):
+                stack.enter_context(mock.patch.object(block, "forward", repeat))
+        yield
 
 
 def keep_weights_on_disk(model: nn.Module, folder: Path) -> None:

@@ -112,7 +112,8 @@ def keeps_records_apart(
 @contextlib.contextmanager
 def _without_zeros(model: nn.Module) -> Iterator[None]:
     """A layer that starts at zero would hide what passes through it later."""
-    zeros = [p.data for p in model.parameters() if p.requires_grad and not p.any()]
+    begin_at_zero = [p for p in model.parameters() if not p.flatten()[:1].any()]  # a quick sieve
+    zeros = [p.data for p in begin_at_zero if p.requires_grad and not p.any()]
     generator = torch.Generator().manual_seed(0)
     for weight in zeros:
         weight.normal_(std=0.02, generator=generator)
