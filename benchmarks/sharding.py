@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from generated import generate_project, train, write_tokenizer
+from generated import TEMPLATE, generate_project, train, write_tokenizer
 
 # Appended to the project's task. It notes the peak of resident memory in each phase, with mapped
 # files and shared pages, and the seconds of each save once the write before it is done.
@@ -52,6 +52,23 @@ def report():
 
 Saver.__enter__, Saver.save = enter, save
 """
+# The first release has no Saver.
+PROBE_OF_THE_RELEASE = """
+
+import __main__, json, os, time
+
+_saves = []
+
+def save(*arguments, save=__main__.save_checkpoint, **options):
+    torch.distributed.barrier()
+    began = time.perf_counter()
+    save(*arguments, **options)
+    _saves.append(time.perf_counter() - began)
+    Path(f"found_{os.getpid()}.json").write_text(json.dumps({"saves": _saves}))
+
+__main__.save_checkpoint = save
+"""
+RELEASE = "0b059d4"
 FLAGS = [
     *("--task.context_length", 8, "--task.max_val_tokens", 9, "--task.sample_length", 0),
     *("--batch_size", 4, "--micro_batch_size", 1, "--device", "cpu", "--keep_checkpoints", 1),
@@ -70,19 +87,43 @@ def collect(project: Path) -> list[dict[str, Any]]:
     return found
 
 
+def generate_with_probe(folder: Path, template: Path, probe: str) -> Path:
+    project = generate_project(folder, template, task="language_model")
+    with (project / "tasks/language_model/task.py").open("a") as file:
+        file.write(probe)
+    return project
+
+
+def time_saves(project: Path, more_flags: list[str], processes: int) -> list[float]:
+    """The slowest rank's seconds in each."""
+    flags = [*FLAGS, *GPT_101M, "--parallel", "fsdp", *more_flags]
+    flags += ["--steps", 99, "--stop_at", 6, "--save_every", 1]
+    train(project, project / "run", *flags, processes=processes)
+    shutil.rmtree(project / "run")
+    return list(map(max, zip(*(rank["saves"] for rank in collect(project)), strict=True)))
+
+
 def measure_saves(project: Path) -> None:
+    archive = project.with_name("release.zip")
+    command = ["git", "archive", "--prefix", "template/", "-o", str(archive), RELEASE]
+    subprocess.run(command, cwd=TEMPLATE, check=True)
+    contenders = {
+        "sharded": (project, ["--checkpoint_format", "sharded"]),
+        "whole": (project, ["--checkpoint_format", "whole"]),
+        "the first release": (
+            generate_with_probe(project.with_name("release"), archive, PROBE_OF_THE_RELEASE),
+            [],
+        ),
+    }
     for processes in (2, 4):
         medians = {}
-        for kind in ("whole", "sharded"):
-            flags = [*FLAGS, *GPT_101M, "--parallel", "fsdp", "--checkpoint_format", kind]
-            flags += ["--steps", 99, "--stop_at", 4, "--save_every", 1]
-            train(project, project / "run", *flags, processes=processes)
-            shutil.rmtree(project / "run")
-            # The slowest rank's.
-            first, *later = map(max, zip(*(r["saves"] for r in collect(project)), strict=True))
-            medians[kind] = statistics.median(later)
-            print(f"{kind} on {processes}: {medians[kind]:.2f} s a save, the first {first:.2f} s")
-        print(f"ratio on {processes}: {medians['sharded'] / medians['whole']:.2f}", flush=True)
+        for name, (where, flags) in contenders.items():
+            first, *later = time_saves(where, flags, processes)
+            medians[name] = statistics.median(later)
+            print(
+                f"{name} on {processes}: {medians[name]:.2f} s a save, the first {first:.2f} s; "
+                f"sharded takes {medians['sharded'] / medians[name]:.2f} of that"
+            )
 
 
 def write_llama(folder: Path, width: int, layers: int, vocabulary: int) -> list[object]:
@@ -144,10 +185,7 @@ def main() -> None:
     parser.add_argument("what", choices=measures)
     measure = measures[parser.parse_args().what]
     with tempfile.TemporaryDirectory() as folder:
-        project = generate_project(Path(folder), task="language_model")
-        with (project / "tasks/language_model/task.py").open("a") as file:
-            file.write(PROBE)
-        measure(project)
+        measure(generate_with_probe(Path(folder), TEMPLATE, PROBE))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """What --check says of memory and of the time of a save."""
 
 import logging
-import os
 import re
 
 import pytest
@@ -13,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from config import Config
 from estimates import Estimate, Sizes
 from hardware import GIB, Hardware, find_hardware
+from support.faults import have_4_gib_of_memory
 from support.processes import start_training
 from support.projects import generate
 from support.texts import TINY_HF
@@ -53,9 +53,8 @@ def test_activations_are_those_of_a_real_pass(recomputes):
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     peak = torch.tensor(changes).cumsum(0).max().item()
-    assert count_activation_bytes(model, compute_loss) == pytest.approx(
-        peak, rel=0.1
-    )  # and RNG states
+    # The real peak also has the generator's state that each recomputed block keeps.
+    assert count_activation_bytes(model, compute_loss) == pytest.approx(peak, rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["adamw", "sgd", "muon", "lion"])
@@ -87,11 +86,6 @@ ONE_BILLION = (
 )
 
 
-def _as_a_small_machine():
-    sysconf = os.sysconf
-    os.sysconf = lambda name: 2**20 if name == "SC_PHYS_PAGES" else sysconf(name)
-
-
 def test_a_model_too_large_for_the_login_node_is_estimated(tmp_path, corpus, hf_model):
     answers = {"task": "language_model", "nodes": 2, "gpus_per_node": 4, "parallel": "fsdp"}
     project = generate(tmp_path, **answers, slurm_mem="12G")
@@ -101,7 +95,7 @@ def test_a_model_too_large_for_the_login_node_is_estimated(tmp_path, corpus, hf_
     flags += ["--task.pretrained", "false", "--device", "auto", "--batch_size", 64]
 
     def check(*more):
-        result = start_training(project, [*flags, *more], before=[_as_a_small_machine]).wait()
+        result = start_training(project, [*flags, *more], before=[have_4_gib_of_memory]).wait()
         return " ".join(result.output.split())
 
     output = check("--task.model_args", ONE_BILLION)

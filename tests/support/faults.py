@@ -121,3 +121,8 @@ def zero_some_bytes(file):
         name_and_extra = sum(struct.unpack("<HH", opened.read(4)))
         opened.seek(name_and_extra, os.SEEK_CUR)
         opened.write(bytes(64))
+
+
+def have_4_gib_of_memory():
+    pages, sysconf = 2**32 // os.sysconf("SC_PAGE_SIZE"), os.sysconf
+    os.sysconf = lambda name: pages if name == "SC_PHYS_PAGES" else sysconf(name)
