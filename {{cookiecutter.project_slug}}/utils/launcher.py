@@ -92,10 +92,19 @@ def cpus_per_process(launch: Launch) -> int:
 
 def keep_freed_memory() -> None:
     """glibc would hand each batch's memory back, and then fault it in again page by page."""
+    _tune_malloc(keep_bytes=512 << 20, map_from_bytes=32 << 20)
+
+
+def hand_back_freed_memory() -> None:
+    """Slower, but large tensors that come and go leave no holes among those that stay."""
+    _tune_malloc(keep_bytes=1 << 20, map_from_bytes=1 << 20)
+
+
+def _tune_malloc(keep_bytes: int, map_from_bytes: int) -> None:
     if platform.libc_ver()[0] == "glibc" and not any(n.startswith("MALLOC_") for n in os.environ):
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 512 << 20)
-        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, keep_bytes)
+        libc.mallopt(mmap_threshold, map_from_bytes)
 
 
 def _expand_task_counts(counts: str) -> list[int]:

@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_map_only
 
 from utils.distributed import get_world_size, join_group
 from utils.errors import UsageError
+from utils.launcher import hand_back_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,8 @@ def shard_model(model: nn.Module, device: torch.device, sharding: Sharding | Non
                 f"--parallel fsdp cannot shard the scalar parameter {name}. Give it the shape (1,)."
             )
         parameter.data = parameter.data.contiguous()  # FSDP2 refuses channels-last
+    if device.type == "cpu":
+        hand_back_freed_memory()
     sharding = sharding or Sharding(device)
     policy = MixedPrecisionPolicy()
     if sharding.gather_in_bf16 and _can_gather_in_bf16(model):
