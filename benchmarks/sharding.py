@@ -162,7 +162,8 @@ def measure_memory(project: Path) -> None:
     (project / "words.txt").write_text(words)
     data = ["--task.data", project / "words.txt"]
     tiny_llama = write_llama(project / "tiny", 16, 1, 100) + data
-    llama = write_llama(project / "llama", 1024, 26, 32_000) + data
+    # The embedding and the output layer are an eighth of it, as in Llama 3's 8 B.
+    llama = write_llama(project / "llama", 1024, 14, 13_000) + data
     models: dict[str, Any] = {
         "GPT": (TINY_GPT, GPT_101M, "safetensors"),
         "Llama": (tiny_llama, llama, "hub"),
@@ -174,7 +175,7 @@ def measure_memory(project: Path) -> None:
             peaks, parameters = find_peaks(project, large, export, processes)
             limit = (1.5 * STATE_BYTES + COPY_BYTES) * parameters / processes
             own = [limit, *(peaks[phase] - libraries[phase] for phase in PHASES)]
-            figures = ", ".join(f"{size / 1e9:.2f}" for size in own)
+            figures = ", ".join(f"{size / 1e9:.3f}" for size in own)
             print(f"{name} of {parameters / 1e6:.0f} M, {processes}, {figures}", flush=True)
         print(f"the libraries: {max(libraries.values()) / 1e9:.2f} GB", flush=True)
 

@@ -81,8 +81,6 @@ def shard_model(model: nn.Module, device: torch.device, sharding: Sharding | Non
                 f"--parallel fsdp cannot shard the scalar parameter {name}. Give it the shape (1,)."
             )
         parameter.data = parameter.data.contiguous()  # FSDP2 refuses channels-last
-    if device.type == "cpu":
-        hand_back_freed_memory()
     sharding = sharding or Sharding(device)
     policy = MixedPrecisionPolicy()
     if sharding.gather_in_bf16 and _can_gather_in_bf16(model):
@@ -93,6 +91,8 @@ def shard_model(model: nn.Module, device: torch.device, sharding: Sharding | Non
     for module in [*find_blocks(model), model]:
         module.register_forward_hook(_copy_views)
         fully_shard(module, mesh=sharding.mesh, mp_policy=policy)
+    if device.type == "cpu":
+        _spare_host_memory(model)
     if is_empty(model):
         _allocate(model, device)
     for buffer in model.buffers():  # as DDP does
@@ -104,6 +104,14 @@ def _can_gather_in_bf16(model: nn.Module) -> bool:
         log.info("Gathering the weights in fp32, which BatchNorm's running statistics need.")
         return False
     return True
+
+
+def _spare_host_memory(model: nn.Module) -> None:
+    """A CPU does not compute while it gathers, so to fetch the next block early only takes room."""
+    hand_back_freed_memory()
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.set_modules_to_backward_prefetch([module])  # an empty list means the next one
 
 
 def gathers_in_bf16(model: nn.Module) -> bool:
