@@ -232,3 +232,22 @@ def test_bf16_with_recomputed_blocks_resumes_exactly(
 def test_batch_norm_is_gathered_in_fp32(train, run):
     output = train(run, *TINY, *FSDP, "--precision", "bf16", "--steps", 2, ranks=2).expect().output
     assert "Gathering the weights in fp32" in output
+
+
+REPORTS_MEMORY = """
+def after_update(self, model, step):
+    large, kept = [], []
+    for _ in range(8):
+        large.append(torch.ones(2_000_000))
+        kept.append(torch.ones(2_000_000))
+    before = psutil.Process().memory_info().rss
+    large.clear()
+    print("handed back:", before - psutil.Process().memory_info().rss > 50e6)
+    print("in huge pages:", all(tensor.data_ptr() % 4096 == 0 for tensor in kept))
+"""
+
+
+def test_on_the_cpu_a_rank_keeps_no_freed_memory(own_task, run):
+    task = own_task(REPORTS_MEMORY, "import psutil")
+    output = task.train(run, *FSDP, "--steps", 1, ranks=2).expect().output
+    assert output.count("handed back: True") == output.count("in huge pages: True") == 2

@@ -22,6 +22,7 @@ from utils.culprits import Culprits
 from utils.data import BatchPlan, plan_batches
 from utils.data_report import listen_to_tasks, write_report
 from utils.distributed import NoOp, World, agree_on_step, init_training, run_on_rank
+from utils.launcher import use_huge_pages
 from utils.loading import Loaders, Passes
 from utils.logs import init_logger
 from utils.metrics import Speedometer, WeightedAvgStats
@@ -47,6 +48,8 @@ def start_processes(cfg: Config) -> tuple[World, str, BatchPlan]:
         from bitwise import fix_settings
 
         fix_settings(cfg)
+    if cfg.parallel == "fsdp":
+        use_huge_pages()
     world = init_training(
         cfg.device,
         deterministic=cfg.deterministic,

@@ -100,6 +100,11 @@ def hand_back_freed_memory() -> None:
     _tune_malloc(keep_bytes=1 << 20, map_from_bytes=1 << 20)
 
 
+def use_huge_pages() -> None:
+    """Large tensors get new memory several times as fast. torch looks when it makes its first."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def _tune_malloc(keep_bytes: int, map_from_bytes: int) -> None:
     if platform.libc_ver()[0] == "glibc" and not any(n.startswith("MALLOC_") for n in os.environ):
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
