@@ -1,6 +1,8 @@
 """--parallel fsdp, against DDP and against one process."""
 
+import os
 import shutil
+import subprocess
 from signal import SIGTERM, SIGUSR1
 
 import pytest
@@ -242,12 +244,17 @@ def after_update(self, model, step):
         kept.append(torch.ones(2_000_000))
     before = psutil.Process().memory_info().rss
     large.clear()
-    print("handed back:", before - psutil.Process().memory_info().rss > 50e6)
-    print("in huge pages:", all(tensor.data_ptr() % 4096 == 0 for tensor in kept))
+    freed = before - psutil.Process().memory_info().rss
+    aligned = all(tensor.data_ptr() % 4096 == 0 for tensor in kept)
+    print(f"handed back: {freed > 50e6}, in huge pages: {aligned}")
 """
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="FSDP2 needs a newer torch")
 def test_on_the_cpu_a_rank_keeps_no_freed_memory(own_task, run):
     task = own_task(REPORTS_MEMORY, "import psutil")
-    output = task.train(run, *FSDP, "--steps", 1, ranks=2).expect().output
+    flags = ["--task.name", task.name, "--output_dir", run, "--steps", "1", "--device", "cpu"]
+    # Not from the fork server, which has made its first tensor.
+    command, environment = ["scripts/torchrun.sh", *FSDP, *flags], os.environ | {"NPROC": "2"}
+    output = subprocess.check_output(command, cwd=task.project, env=environment, text=True)
     assert output.count("handed back: True") == output.count("in huge pages: True") == 2
