@@ -152,6 +152,7 @@ def build_model(self):
         ("nn.init.orthogonal_(model[0].weight); model[1].weight.mul_(0.5)", False),
         ("model[0].weight.is_meta or model[0].weight.detach().numpy().fill(0.1)", False),
         ("model[0].weight.div_(model[0].weight.norm())", True),
+        ("model[0].weight.is_meta or model[0].weight.tolist()", True),
         ("model.drawn.copy_(model[0].weight.std()) if self.building != 'empty' else 0", True),
     ],
 )
@@ -167,6 +168,7 @@ def test_an_own_task_opts_in_with_one_method(own_task, tmp_path, line, needs_who
     ("line", "words"),
     [
         ("model[3].noise = torch.randn(3)", "3.noise is random"),
+        ("model.scale = 1 if self.building == 'empty' else 2", "model.scale has another value"),
         ("self.building == 'empty' or model.append(nn.Linear(3, 3))", "gives another 4.bias"),
     ],
 )
@@ -174,6 +176,27 @@ def test_what_a_resume_would_get_wrong_is_refused(own_task, run, line, words):
     task = own_task(OPTED_IN + OWN_MODEL.format(line))
     task.train(run, *FSDP, ranks=2).expect_mistake(words, "--sharded_start false")
     task.train(run, *FSDP, "--sharded_start", "false", ranks=2).expect()
+
+
+def test_code_that_needs_values_is_told_about_the_empty_model(own_task, run):
+    task = own_task(OPTED_IN + OWN_MODEL.format("model[0].weight.std().item()"))
+    assert 'self.building == "empty"' in task.train(run, *FSDP, ranks=1).expect(1).output
+
+
+def test_a_start_from_a_hub_folder_gets_the_weights_that_transformers_renames(
+    train_text, hf_model, tmp_path
+):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    folder = shutil.copytree(hf_model, tmp_path / "mixtral")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 290}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 3}
+    published = AutoModelForCausalLM.from_config(AutoConfig.for_model("mixtral", **sizes))
+    published.save_pretrained(folder)
+    flags = [*TINY_HF, "--task.model", folder, "--task.pretrained", "false", "--init_from", folder]
+    flags += ["--optimizer.name", "sgd", "--optimizer.lr", 1e-20, "--steps", 1]
+    train_text(tmp_path / "run", *flags, *FSDP, ranks=2, before=EMPTY).expect()
+    torch.testing.assert_close(weights(tmp_path / "run"), dict(published.state_dict()))
 
 
 def _export_in_small_parts():

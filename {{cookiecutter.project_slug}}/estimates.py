@@ -104,6 +104,7 @@ def find_sizes(cfg: Config, hardware: Hardware) -> Sizes:
 
 def _or_none(count: Callable[[], int]) -> int | None:
     """Code that needs values fails on fake tensors. The trial run reports real faults."""
+    logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # it prints tracebacks
     try:
         return count()
     except Exception:
@@ -189,7 +190,7 @@ class Estimate:
 
     def check_device(self) -> Iterator[str]:
         if self.sizes.activations is None:
-            log.info("Activations are not counted, as the loss does not run without values.")
+            log.info("Activations are not counted, as the loss does not run on fake tensors.")
         if not uses_gpus(self.cfg, self.hardware):
             return
         need, limit = self.on_a_device(), self.hardware.gpu_bytes

@@ -196,6 +196,12 @@ class Task(ABC):
         try:
             with preserve_rng(), empty_parameters():
                 return self.build_model_to_restore()
+        except (RuntimeError, TypeError) as error:
+            error.add_note(
+                "This model was being built empty. Skip what needs its weights' values when "
+                'self.building == "empty", or say --sharded_start false.'
+            )
+            raise
         finally:
             del self.building
 

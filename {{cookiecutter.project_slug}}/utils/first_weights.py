@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -28,6 +29,7 @@ from utils.sharding import local_part, local_rows, rows_on
 log = logging.getLogger(__name__)
 
 REMEDY = "Or build the whole model in each process, with --sharded_start false."
+NUMBERS = int | float | np.number | np.ndarray
 
 
 def fill_shards(model: nn.Module, build: Callable[[], nn.Module]) -> None:
@@ -45,7 +47,7 @@ def _fill_from_own_rows(model: nn.Module, build: Callable[[], nn.Module]) -> boo
     try:
         with _keeping_own_rows(first_shard.device_mesh):
             _copy_rows(build(), model)
-    except torch.linalg.LinAlgError:  # it has met the NaN
+    except RuntimeError:  # it has met the NaN, or read the memory directly, as `tolist` does
         return False
     return not any(local_part(t).isnan().any() for t in [*model.parameters(), *model.buffers()])
 
@@ -76,6 +78,18 @@ def _check_is_the_same_model(source: nn.Module, model: nn.Module) -> None:
                 f"{name} is random or is made from the weights, but no checkpoint holds it. "
                 f"Register it as a persistent buffer. {REMEDY}"
             )
+    for path, module in model.named_modules():
+        for name, value in vars(source.get_submodule(path)).items():
+            is_library_flag = isinstance(value, bool) and (
+                name == "training" or name.startswith("_")
+            )
+            if is_library_flag or not isinstance(value, NUMBERS):
+                continue
+            if not np.array_equal(value, getattr(module, name, value)):
+                raise UsageError(
+                    f"{path or 'model'}.{name} has another value in the empty model, which gets "
+                    f"only parameters and buffers. Register it as a buffer. {REMEDY}"
+                )
 
 
 def _layout(model: nn.Module) -> set[tuple[str, torch.Size, str]]:

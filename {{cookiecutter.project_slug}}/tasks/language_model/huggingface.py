@@ -1,6 +1,7 @@
 """Hugging Face models and tokenizers. transformers is imported only when one is asked for."""
 
 import contextlib
+import json
 import os
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from tasks.language_model.lora import add_adapters
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError, unknown
 from utils.modules import load_hf
+from utils.runs import HUB_FILES, HUB_INDEX
 from utils.shared_disks import private_folder, publish
 
 LARGEST_FILE = "2GB"  # a larger model is exported in parts
@@ -124,6 +126,18 @@ def load_model(
         except ValueError as error:
             raise UsageError(f"no task.activation_checkpointing: {error}") from error
     return model
+
+
+def read_as_transformers_does(file: Path, configuration: Any) -> dict[str, torch.Tensor] | None:
+    """It renames some weights of a hub folder, and joins experts. None: no folder of this kind."""
+    saved = file.with_name("config.json")
+    if file.name not in (*HUB_FILES, HUB_INDEX) or not saved.is_file():
+        return None
+    if json.loads(saved.read_bytes()).get("model_type") != configuration.model_type:
+        return None
+    auto = _transformers().AutoModelForCausalLM
+    model, report = load_hf(auto, str(file.parent), output_loading_info=True)
+    return {k: v for k, v in model.state_dict().items() if k not in report["missing_keys"]}
 
 
 def load_generation_config(name: str) -> Any:

@@ -36,6 +36,7 @@ from tasks.language_model.huggingface import (
     load_configuration,
     load_model,
     position_limit,
+    read_as_transformers_does,
 )
 from tasks.language_model.loss_in_model import loss_in_model, offer_targets, takes_targets
 from tasks.language_model.mixture import Mixture
@@ -174,6 +175,8 @@ class LanguageModel(Task):
     ) -> dict[str, Tensor]:
         if self.settings.lora_rank:
             lora.check_adapters_fit(model, weights, file)
+        elif not self.is_gpt and weights.keys() - model.state_dict().keys():
+            return read_as_transformers_does(file, self.configuration) or weights
         return weights
 
     def recipe(self, model: nn.Module, optimizer: str) -> Recipe:
