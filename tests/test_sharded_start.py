@@ -152,7 +152,6 @@ def build_model(self):
         ("nn.init.orthogonal_(model[0].weight); model[1].weight.mul_(0.5)", False),
         ("model[0].weight.is_meta or model[0].weight.detach().numpy().fill(0.1)", False),
         ("model[0].weight.div_(model[0].weight.norm())", True),
-        ("model[0].weight.is_meta or model[0].weight.tolist()", True),
         ("model.drawn.copy_(model[0].weight.std()) if self.building != 'empty' else 0", True),
     ],
 )
@@ -178,9 +177,12 @@ def test_what_a_resume_would_get_wrong_is_refused(own_task, run, line, words):
     task.train(run, *FSDP, "--sharded_start", "false", ranks=2).expect()
 
 
-def test_code_that_needs_values_is_told_about_the_empty_model(own_task, run):
-    task = own_task(OPTED_IN + OWN_MODEL.format("model[0].weight.std().item()"))
-    assert 'self.building == "empty"' in task.train(run, *FSDP, ranks=1).expect(1).output
+@pytest.mark.parametrize(
+    "line", ["model[0].weight.std().item()", "model[0].weight.is_meta or model[0].weight.tolist()"]
+)
+def test_code_that_needs_values_is_told_the_way_out(own_task, run, line):
+    task = own_task(OPTED_IN + OWN_MODEL.format(line))
+    assert "--sharded_start false" in task.train(run, *FSDP, ranks=1).expect(1).output
 
 
 def test_a_start_from_a_hub_folder_gets_the_weights_that_transformers_renames(

@@ -47,14 +47,18 @@ def _fill_from_own_rows(model: nn.Module, build: Callable[[], nn.Module]) -> boo
     try:
         with _keeping_own_rows(first_shard.device_mesh):
             _copy_rows(build(), model)
-    except RuntimeError:  # it has met the NaN, or read the memory directly, as `tolist` does
+    except torch.linalg.LinAlgError:  # it has met the NaN
         return False
+    except RuntimeError as error:
+        error.add_note(f"Only this process's rows were in memory. Avoid `tolist`. {REMEDY}")
+        raise
     return not any(local_part(t).isnan().any() for t in [*model.parameters(), *model.buffers()])
 
 
 @torch.no_grad()
 def _copy_rows(source: nn.Module, model: nn.Module) -> None:
     _check_is_the_same_model(source, model)
+    _check_has_the_same_numbers(source, model)
     for name, shard in model.named_parameters():
         local_part(shard).copy_(source.get_parameter(name)[local_rows(shard)])
     for name, buffer in model.named_buffers():
@@ -78,12 +82,13 @@ def _check_is_the_same_model(source: nn.Module, model: nn.Module) -> None:
                 f"{name} is random or is made from the weights, but no checkpoint holds it. "
                 f"Register it as a persistent buffer. {REMEDY}"
             )
+
+
+def _check_has_the_same_numbers(source: nn.Module, model: nn.Module) -> None:
     for path, module in model.named_modules():
         for name, value in vars(source.get_submodule(path)).items():
-            is_library_flag = isinstance(value, bool) and (
-                name == "training" or name.startswith("_")
-            )
-            if is_library_flag or not isinstance(value, NUMBERS):
+            is_private_flag = isinstance(value, bool) and name.startswith("_")  # transformers' own
+            if name == "training" or is_private_flag or not isinstance(value, NUMBERS):
                 continue
             if not np.array_equal(value, getattr(module, name, value)):
                 raise UsageError(
