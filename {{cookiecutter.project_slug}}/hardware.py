@@ -51,7 +51,8 @@ def this_machine() -> Hardware:
 def find_hardware(script: Path = BATCH_SCRIPT) -> Hardware:
     if not script.exists():
         return this_machine()
-    options = " ".join(re.findall(r"^#SBATCH([^#\n]*)", script.read_text(), re.MULTILINE))
+    text = script.read_text("utf-8", errors="replace")
+    options = " ".join(re.findall(r"^#SBATCH([^#\n]*)", text, re.MULTILINE))
 
     def number(name: str) -> int:
         found = re.findall(rf" (?:{name})[= :]*(?:[\w.-]+:)?(\d+)", options)
