@@ -23,6 +23,7 @@ from utils.checkpoint import Stateful
 from utils.empty_models import empty_parameters
 from utils.errors import UsageError, unknown
 from utils.evaluation import Autocast
+from utils.first_weights import note_numbers
 from utils.loading import Passes, plain_passes
 from utils.resume import Progress
 from utils.scanning import scan
@@ -195,7 +196,7 @@ class Task(ABC):
         self.building = "empty"
         try:
             with preserve_rng(), empty_parameters():
-                return self.build_model_to_restore()
+                return note_numbers(self.build_model_to_restore())
         except (RuntimeError, TypeError) as error:
             error.add_note(
                 "This model was being built empty. Skip what needs its weights' values when "

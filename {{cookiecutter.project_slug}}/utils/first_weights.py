@@ -85,16 +85,27 @@ def _check_is_the_same_model(source: nn.Module, model: nn.Module) -> None:
 
 
 def _check_has_the_same_numbers(source: nn.Module, model: nn.Module) -> None:
-    for path, module in model.named_modules():
-        for name, value in vars(source.get_submodule(path)).items():
+    as_built = vars(model).get("numbers_as_built", {})
+    for name, value in _plain_numbers(source):
+        if not np.array_equal(value, as_built.get(name, value)):
+            raise UsageError(
+                f"{name} has another value in the empty model, which gets only parameters and "
+                f"buffers. Register it as a buffer. {REMEDY}"
+            )
+
+
+def note_numbers(model: nn.Module) -> nn.Module:
+    """Of an empty model, before settings such as --dropout change some."""
+    vars(model)["numbers_as_built"] = dict(_plain_numbers(model))
+    return model
+
+
+def _plain_numbers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    for path, module in model.named_modules(prefix="model"):
+        for name, value in vars(module).items():
             is_private_flag = isinstance(value, bool) and name.startswith("_")  # transformers' own
-            if name == "training" or is_private_flag or not isinstance(value, NUMBERS):
-                continue
-            if not np.array_equal(value, getattr(module, name, value)):
-                raise UsageError(
-                    f"{path or 'model'}.{name} has another value in the empty model, which gets "
-                    f"only parameters and buffers. Register it as a buffer. {REMEDY}"
-                )
+            if isinstance(value, NUMBERS) and name != "training" and not is_private_flag:
+                yield f"{path}.{name}", value
 
 
 def _layout(model: nn.Module) -> set[tuple[str, torch.Size, str]]:
