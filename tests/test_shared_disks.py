@@ -88,7 +88,7 @@ def _fail_reads(name, number, times):
             raise OSError(number, os.strerror(number))
 
     def failing_open(file, *arguments, **options):
-        if left and Path(str(file)).match(f"step_*/{name}"):
+        if left and Path(str(file)).resolve().match(f"step_*/{name}"):  # it may be in /dev/fd
             left.pop()
             return Failing(file)
         return real_open(file, *arguments, **options)
