@@ -77,3 +77,12 @@ def test_transformers(behind_a_proxy, text_project, corpus, hf_model, tmp_path):
     flags = ["--task.data", corpus, "--task.model", "lab/tiny", "--task.context_length", 16]
     flags += ["--task.data_dir", tmp_path / "data"]
     assert_resumes_without_the_cache(behind_a_proxy, text_project, tmp_path, flags)
+
+
+def test_no_kernels_are_fetched_when_training_begins(read_text, corpus, hf_model, monkeypatch):
+    from transformers import PreTrainedModel
+
+    asked = []
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda _, on, *rest: asked.append(on))
+    read_text(corpus, model=str(hf_model)).build_model().train()
+    assert asked == [False]

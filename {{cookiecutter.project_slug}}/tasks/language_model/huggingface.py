@@ -97,7 +97,6 @@ def load_configuration(settings: Settings) -> Any:
 def load_model(
     settings: Settings, configuration: Any, vocabulary: int, with_weights: bool
 ) -> nn.Module:
-    auto = _transformers().AutoModelForCausalLM
     text = configuration.get_text_config()
     if settings.pretrained is False:
         text.vocab_size = vocabulary
@@ -113,9 +112,9 @@ def load_model(
     if with_weights:
         # Its threads would read all weights ahead, while a sharded start keeps only some rows.
         with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
-            model = load_hf(auto, settings.model, config=configuration, dtype=dtype)
+            model = _load_pretrained(settings.model, config=configuration, dtype=dtype)
     else:
-        model = auto.from_config(configuration, dtype=dtype)
+        model = _transformers().AutoModelForCausalLM.from_config(configuration, dtype=dtype)
     if settings.lora_rank:
         add_adapters(model, settings)
     if settings.activation_checkpointing:
@@ -128,6 +127,11 @@ def load_model(
     return model
 
 
+def _load_pretrained(name: str, **options: Any) -> Any:
+    """On CUDA, `model.train()` would fetch kernels from the hub, which an offline node cannot."""
+    return load_hf(_transformers().AutoModelForCausalLM, name, use_kernels=False, **options)
+
+
 def read_as_transformers_does(file: Path, configuration: Any) -> dict[str, torch.Tensor] | None:
     """It renames some weights of a hub folder, and joins experts. None: no folder of this kind."""
     saved = file.with_name("config.json")
@@ -135,8 +139,7 @@ def read_as_transformers_does(file: Path, configuration: Any) -> dict[str, torch
         return None
     if json.loads(saved.read_bytes()).get("model_type") != configuration.model_type:
         return None
-    auto = _transformers().AutoModelForCausalLM
-    model, report = load_hf(auto, str(file.parent), output_loading_info=True)
+    model, report = _load_pretrained(str(file.parent), output_loading_info=True)
     return {k: v for k, v in model.state_dict().items() if k not in report["missing_keys"]}
 
 
@@ -157,7 +160,7 @@ def save_to_folder(model: Any, tokenizer: Any, folder: Path) -> nn.Module:
     """As the hub has it, and loaded back from there."""
     model.save_pretrained(folder, max_shard_size=LARGEST_FILE)
     tokenizer.save_pretrained(folder)
-    return _transformers().AutoModelForCausalLM.from_pretrained(folder)
+    return _load_pretrained(str(folder))
 
 
 class LogitsOnly(nn.Module):
