@@ -94,6 +94,13 @@ def test_saved_settings_read_back_whole_without_those_of_the_moment(load, run):
     assert (again.stop_at, again.accumulation_steps, again.output_dir) == (None, None, None)
 
 
+@pytest.mark.parametrize("weights", ["{rare: 5}", "{'a, b': 2, 7: 0.5}", "[1, 5]", "balanced"])
+def test_a_setting_that_is_a_map_or_a_list_resumes(load, run, weights):
+    config = cli.load_config(["--task.class_weights", weights])
+    save_run(config, run)
+    assert load(f"--output_dir {run}").task.class_weights == config.task.class_weights
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

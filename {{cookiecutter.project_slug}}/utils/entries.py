@@ -140,4 +140,7 @@ def _check_keys(node: yaml.Node | None, source: str, depth: int = 0) -> None:
 def _text(node: yaml.Node) -> str:
     if node.tag.endswith(":null"):
         return "null"
-    return node.value if isinstance(node, yaml.ScalarNode) else yaml.serialize(node).strip()
+    if isinstance(node, yaml.CollectionNode):
+        node.flow_style = True  # as in a flag, where a map without braces would pass for a list
+        return yaml.serialize(node).strip()
+    return node.value
