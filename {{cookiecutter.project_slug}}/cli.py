@@ -173,6 +173,13 @@ def find_output_dir(arguments: Sequence[str]) -> str | None:
     return _last("output_dir", *_layers(arguments))
 
 
+def find_task_paths(arguments: Sequence[str]) -> set[Path]:
+    """The files and folders that the task's settings name, such as its data."""
+    entries = [entry for layer in _layers(arguments) for entry in layer]
+    words = [word for entry in entries if entry.key.startswith("task.") for word in entry.words]
+    return {Path(word).resolve() for word in map(os.path.expanduser, words) if os.path.exists(word)}
+
+
 def _layers(arguments: Sequence[str]) -> list[list[Entry]]:
     """The entries of the defaults, of each --config file, and of the flags."""
     flags = split_flags([word for word in arguments if word not in ("-h", "--help")])

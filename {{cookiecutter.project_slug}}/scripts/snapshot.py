@@ -5,27 +5,27 @@ index N (0 without an array), each ended by a NUL. The last of them is the run f
 `submitted_SECONDS` tells this job from an older one that had its id.
 """
 
+import contextlib
 import json
 import os
 import shlex
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(PROJECT))
 
-from cli import find_output_dir, load_config
+from cli import find_output_dir, find_task_paths, load_config
 from utils.entries import split_flags
 from utils.errors import UsageError, missing_path
 from utils.runs import GIT_STATE_FILE, git_state
 from utils.slurm import submit_time
 
-CODE_SUFFIXES = {".py", ".yaml", ".yml", ".toml", ".json", ".txt", ".sh", ".cpp", ".cu", ".h"}
 LARGEST_CODE_FILE = 5 << 20
-NOT_CODE = {"data", "runs", "tests"}
+NOT_CODE = {"data", "runs", "tests", "mlflow.db"}  # at the project's top
 
 
 def main(snapshot: Path, flags: list[str]) -> None:
@@ -43,7 +43,7 @@ def main(snapshot: Path, flags: list[str]) -> None:
     temporary = snapshot.with_name(f".{snapshot.name}-{uuid.uuid4().hex}")
     (temporary / "flags").mkdir(parents=True)
     try:
-        for file in code_files():
+        for file in code_files(find_data(commands.values())):
             (temporary / file.relative_to(PROJECT)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, temporary / file.relative_to(PROJECT))
         (temporary / GIT_STATE_FILE).write_text(json.dumps(git_state()))
@@ -127,15 +127,35 @@ def read_sweep(path: Path) -> list[list[str]]:
     return lines
 
 
-def code_files() -> Iterator[Path]:
-    """The source files at the top, in configs/, and below any folder that holds Python code."""
+def find_data(commands: Iterable[list[str]]) -> set[Path]:
+    data: set[Path] = set()
+    for command in commands:
+        with contextlib.suppress(UsageError):  # train.py names it, for that index alone
+            data |= find_task_paths(command)
+    return {path for path in data if PROJECT in path.parents}
+
+
+def code_files(data: set[Path]) -> Iterator[Path]:
+    """The small files at the top, in configs/, and below any folder that holds Python code."""
     for path in PROJECT.iterdir():
-        is_code = path.name == "configs" or (path.is_dir() and any(path.glob("*.py")))
-        below = path.rglob("*") if is_code and path.name not in NOT_CODE else []
-        for file in [path, *below]:
-            small = file.is_file() and file.stat().st_size <= LARGEST_CODE_FILE
-            if small and file.suffix in CODE_SUFFIXES:
-                yield file
+        if path.name in NOT_CODE or path.match("slurm-*.out"):
+            continue
+        holds_python = any(path.glob("*.py")) or any(path.glob("*/*.py"))
+        if path.is_file() or path.name == "configs" or holds_python:
+            for file in small_files(path):
+                if file.suffix == ".py" or data.isdisjoint([file, *file.parents]):
+                    yield file
+
+
+def small_files(path: Path) -> Iterator[Path]:
+    is_run_or_venv = (path / "starts.jsonl").exists() or (path / "pyvenv.cfg").exists()
+    if path.name.startswith((".", "__pycache__")) or is_run_or_venv:
+        return
+    if path.is_dir() and not (path.is_symlink() and path.resolve() in path.parents):
+        for child in path.iterdir():
+            yield from small_files(child)
+    elif path.is_file() and path.stat().st_size <= LARGEST_CODE_FILE:
+        yield path
 
 
 def with_frozen_configs(command: list[str], temporary: Path, snapshot: Path) -> list[str]:

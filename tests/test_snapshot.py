@@ -1,0 +1,27 @@
+"""What scripts/snapshot.py freezes of a project."""
+
+import subprocess
+import sys
+
+from support.data_sets import put
+from support.projects import generate
+
+CODE = ["prompt.jinja", "src/lib/net.py", "src/lib/kernel.cuh", "src/Makefile", "books/fetch.py"]
+NOT_CODE = [
+    *(".env", "tasks/.env", "tasks/.secrets/key.py", "tasks/__pycache__/base.pyc"),
+    *("books/a.txt", "held.txt", "data/prepare.py", "photos/cat/1.png", "slurm-7.out"),
+    *("runs/run_1/run.log", "src/trial/starts.jsonl", "src/trial/config.yaml"),
+    *("venv/pyvenv.cfg", "venv/bin/tool.py"),
+]
+
+
+def test_it_holds_every_small_file_of_the_code_and_nothing_else(tmp_path):
+    project = generate(tmp_path, task="language_model")
+    put(project, {name: ["text"] for name in CODE + NOT_CODE} | {"src/large": bytes(6 << 20)})
+    flags = ["--task.data", "books", "--task.val_data", "held.txt"]
+    subprocess.run(
+        [sys.executable, "scripts/snapshot.py", "runs/job", *flags], cwd=project, check=True
+    )
+    for name in [*CODE, "tasks/language_model/plain_chat.jinja", "configs/default.yaml"]:
+        assert (project / "runs/job" / name).read_bytes() == (project / name).read_bytes()
+    assert not [name for name in [*NOT_CODE, "src/large"] if (project / "runs/job" / name).exists()]
