@@ -11,14 +11,7 @@ import pytest
 import torch
 
 from support.faults import in_update, send
-from support.projects import (
-    EVERYTHING,
-    TINY,
-    assert_same_run,
-    logged,
-    rows,
-    weights,
-)
+from support.projects import EVERYTHING, TINY, assert_same_run, logged, rows, weights
 from support.texts import TINY_GPT, TINY_HF
 
 

@@ -25,9 +25,8 @@ from support.projects import (
 )
 from tasks.classification import decoding
 from tasks.classification.decoding import read_image
-from tasks.classification.folders import read_folder
 from tasks.classification.settings import Settings
-from tasks.classification.splits import load_splits
+from tasks.classification.splits import load_splits, read_data
 from utils.errors import UnreadableSample, UsageError
 
 ORANGE = (255, 102, 0)
@@ -157,7 +156,7 @@ def test_what_may_pass_or_is_ambiguous_is_not_guessed_at(tmp_path, monkeypatch):
 
 
 def contents(folder):
-    classes, splits = read_folder(folder)
+    classes, splits = read_data(Settings(data=str(folder)))
     return classes, {name: split.fingerprint() for name, split in splits.items()}
 
 
@@ -187,7 +186,7 @@ def test_litter_links_and_spelling_change_nothing(tmp_path, monkeypatch):
     assert settings.data == str(root)
     shutil.move(tmp_path / "elsewhere", tmp_path / "unmounted")
     with pytest.raises(UsageError, match="f g is a link to"):
-        read_folder(root)
+        read_data(Settings(data=str(root)))
 
 
 class _Reversed(list):
@@ -202,7 +201,7 @@ def test_nested_and_oddly_named_images_count_and_others_are_counted(tmp_path, ca
     write_images(tmp_path, {"train": 1, "valid": 1, "car": 1, "car/2024/may": 1})
     for name in ("car/no extension", "car/a.Jfif", "car/a.NEF", os.fsdecode(b"car/\xe9.png")):
         (tmp_path / name).write_bytes(encoded())
-    classes, splits = read_folder(tmp_path)
+    classes, splits = read_data(Settings(data=str(tmp_path)))
     assert classes == ["car", "train", "valid"] and splits["train"].labels.tolist() == [0] * 5 + [
         1,
         2,

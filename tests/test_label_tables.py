@@ -14,8 +14,7 @@ from support.projects import TINY, parameter_distance, trainer, write_images
 from tasks.classification.holdout import hold_out
 from tasks.classification.images import Split
 from tasks.classification.settings import Settings
-from tasks.classification.splits import load_splits
-from tasks.classification.tables import read_table
+from tasks.classification.splits import load_splits, read_data
 from utils.errors import UsageError
 
 LABELS = {"a1": "007", "a2": "NA", "b1": "café, noir", "é 2": "007"}
@@ -32,7 +31,7 @@ def read(tmp_path):
     def read(content, name="train.csv", **settings):
         content = content.encode() if isinstance(content, str) else content
         (tmp_path / name).write_bytes(content.replace(b"ROOT", bytes(tmp_path)))
-        classes, splits = read_table(tmp_path / name, Settings(**settings))
+        classes, splits = read_data(Settings(data=str(tmp_path / name), **settings))
         return {
             part: [
                 (str(s.path(i).relative_to(tmp_path)), classes[s.labels[i]]) for i in range(len(s))

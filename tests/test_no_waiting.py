@@ -9,11 +9,7 @@ import torch.distributed as dist
 
 from support.device_reads import watch_reads
 from support.faults import in_update, send
-from support.projects import (
-    EVERYTHING,
-    TINY,
-    rows,
-)
+from support.projects import EVERYTHING, TINY, rows
 from support.texts import TINY_GPT, unequal_pairs, write_lines
 
 STEADY = ["--steps", 12, "--eval_every", 12, "--save_every", 12, "--log_every", 2]

@@ -6,12 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from support.projects import (
-    TINY,
-    rows,
-    script,
-    weights,
-)
+from support.projects import TINY, rows, script, weights
 from support.texts import TINY_GPT
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from config import FIXED_FOR_A_RUN, NOT_SAVED, Config
-from loop_support import check_loop
 from saved_settings import as_entries, is_of_a_run, read_run_folder, with_older_values
 from tasks.settings import find_settings_class, task_keys
 from utils.entries import Entry, split_file, split_flags
@@ -37,23 +36,19 @@ a branch, each --config FILE, flags. In a file, --optimizer.lr is `lr` nested un
 def read_command_line() -> Config:
     """The settings of this start. On --help, or on a mistake, print and exit."""
     try:
-        config = load_config(sys.argv[1:])
-        if loop := getattr(sys.modules["__main__"], "__file__", None):
-            check_loop(Path(loop), config)
-        return config
+        return load_config(sys.argv[1:])
     except UsageError as error:
         refuse(error)
 
 
-def read_flags(flags: Sequence[object], loop: str) -> Config:
-    """The settings of a `train.run`, whose loop is in the file `loop`. A mistake raises."""
+def read_flags(flags: Sequence[object]) -> Config:
+    """The settings of a `train.run`. A mistake raises."""
     words = as_words(flags)
     if {"-h", "--help"} & set(words):
         raise UsageError("for the help, run `python train.py --help`.")
     # In a SLURM job, all trials of a search would otherwise be one run.
     config = load_config(words, use_job_folder=False)
-    config.command = shlex.join(["python", Path(loop).name, *words])
-    check_loop(Path(loop), config)
+    config.command = shlex.join(["python", "train.py", *words])
     return config
 
 

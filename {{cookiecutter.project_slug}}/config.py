@@ -36,7 +36,7 @@ class OptimizerConfig:
     lr_scales: dict[str, NonNegative] = field(default_factory=dict)
     """Factors on lr for parts of the model, such as '{layer4: 2, fc: 10}'. They join the
     task's own, which speed up the new head of a pretrained model."""
-    layer_decay: AboveZero | None = field(default=None, kw_only=True)
+    layer_decay: AboveZero | None = None
     """Each layer's rate as a share of the next one's; 0.75 is usual in fine-tuning. null: off."""
     lr_scaling: Literal["none", "linear", "sqrt"] = "none"
     """Scale lr by batch_size / base_batch_size, or by the root of that."""
@@ -112,14 +112,14 @@ class Config:
     """The length in updates."""
     check: bool = False
     """Train nothing, but look for all that would stop or corrupt the run. It needs no GPU."""
-    branch_from: str | None = field(default=None, kw_only=True)
+    branch_from: str | None = None
     """Start a new run at this checkpoint, with its optimizer, step, place in the data and
     settings. The parent stays as it is. A run folder stands for its best checkpoint."""
-    accept_changes: bool = field(default=False, kw_only=True)
+    accept_changes: bool = False
     """Use a checkpoint though today's code or data gives other results than it stored."""
     stop_at: Count | None = None
     """Save and exit after this step, without changing the schedule."""
-    overfit: Count | None = field(default=None, kw_only=True)
+    overfit: Count | None = None
     """To debug: train and validate on this many training samples, each with one fixed
     augmentation. The loss should fall to about zero. null: off."""
     seed: Index = 0
@@ -137,7 +137,7 @@ class Config:
     unreadable: Literal["skip", "stop"] = "skip"
     """For a broken sample, such as a truncated image. skip names and counts it, trains on the
     next one in its place, and evaluates without it."""
-    nonfinite: Literal["stop", "skip"] = field(default="stop", kw_only=True)
+    nonfinite: Literal["stop", "skip"] = "stop"
     """For a gradient that is NaN or infinite, which is never applied. stop saves the step before
     and names the samples. skip drops that update, and counts it."""
 
@@ -155,12 +155,12 @@ class Config:
     they go to the files alone, and the progress bar shows the loss."""
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints stay. The best stays too."""
-    keep_every: Count | None = field(default=None, kw_only=True)
+    keep_every: Count | None = None
     """Save at each multiple of this step, and never prune those checkpoints. null: none."""
     background_save: bool = True
     """Write checkpoints while training goes on, from a copy in CPU memory. Under fsdp, only
     sharded ones."""
-    checkpoint_format: Literal["auto", "whole", "sharded"] = field(default="auto", kw_only=True)
+    checkpoint_format: Literal["auto", "whole", "sharded"] = "auto"
     """whole: one rank writes model.pt and trainer.pt. sharded: every rank writes its own part.
     auto: sharded under fsdp if a checkpoint takes more than 2 GB; a resume keeps its format."""
     best_metric: str | None = None
@@ -173,7 +173,7 @@ class Config:
     """Start from the weights of a run (its best), a checkpoint, a hub folder, or a .pt, .pth or
     .safetensors file. It takes a run's moving average if that was evaluated. Step and optimizer
     start afresh. Ignored once the run has a checkpoint of its own."""
-    init_key: str | None = field(default=None, kw_only=True)
+    init_key: str | None = None
     """Which weights to take if that file holds several, such as state_dict_ema. null: those under
     model, state_dict or model_state_dict."""
     weight_init: WeightInit = "default"
@@ -182,7 +182,7 @@ class Config:
     """Replaces the rate of every dropout module. null: the model's own."""
     freeze: list[str] = field(default_factory=list)
     """Parts of the model that stay as they are, by dotted name, such as conv1,layer1.0."""
-    unfreeze_at: Count | None = field(default=None, kw_only=True)
+    unfreeze_at: Count | None = None
     """After this many steps, the parts in freeze are trained too. null: never."""
     batch_norm: Literal["auto", "reduce", "broadcast", "sync", "frozen"] = "auto"
     """BatchNorm's running statistics: those that one process would get from all micro-batches; rank
@@ -195,18 +195,18 @@ class Config:
     parallel: Literal["auto", "ddp", "dp", "fsdp"] = "auto"
     """auto: DDP under a launcher, and DataParallel for plain python with several GPUs. fsdp
     shards the model and the optimizer over a launcher's processes."""
-    shard_size: Count | None = field(default=None, kw_only=True)
+    shard_size: Count | None = None
     """For fsdp: shard within groups of this many processes, such as a node's, and replicate across
     the groups. null: shard over all."""
-    sharded_start: bool = field(default=True, kw_only=True)
+    sharded_start: bool = True
     """For fsdp: no process builds the whole model, if the task can do without."""
-    gather_precision: Literal["auto", "fp32"] = field(default="auto", kw_only=True)
+    gather_precision: Literal["auto", "fp32"] = "auto"
     """For fsdp: the type in which weights are gathered. auto: bf16 if precision is, else fp32."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """auto: bf16 on GPUs that have it, fp16 on older ones, fp32 on the CPU."""
     deterministic: bool = False
     """Only kernels that repeat bit for bit. Slower; on GPUs, an exact resume needs it."""
-    bitwise: bool = field(default=False, kw_only=True)
+    bitwise: bool = False
     """The very same bits on any number of processes. It implies deterministic, and one CPU thread
     unless you give num_threads."""
     tf32: bool = True
@@ -214,9 +214,9 @@ class Config:
     compile: bool = False
     """Run the model and the loss through torch.compile. What is compiled is kept in
     .compile_cache/ for the next start, or in TORCHINDUCTOR_CACHE_DIR if you set that."""
-    compile_mode: CompileMode = field(default="default", kw_only=True)
+    compile_mode: CompileMode = "default"
     """reduce-overhead adds CUDA graphs, for small models. max-autotune also tries many kernels."""
-    peak_tflops: Positive | None = field(default=None, kw_only=True)
+    peak_tflops: Positive | None = None
     """One device's peak arithmetic, of which train/mfu is the share. null: that of a known GPU."""
     num_workers: Index | Literal["auto"] = "auto"
     """Loader processes for each training process. auto: with a GPU, one for each of the

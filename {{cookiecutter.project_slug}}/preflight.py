@@ -26,8 +26,7 @@ from contract.checks import check_task
 from contract.probe import build_probe
 from contract.state import Recording, check_resume, record
 from estimates import Estimate, Sizes, find_sizes, fits_here, time_the_disk
-from hardware import BATCH_SCRIPT as BATCH_SCRIPT
-from hardware import find_hardware
+from hardware import BATCH_SCRIPT, find_hardware
 from resuming import create_reference, note_changes
 from tasks.base import find_task_class
 from utils.checkpoint import load_checkpoint, read_weights

@@ -11,7 +11,6 @@ from pathlib import Path
 from cli import GROUPS, names_for_task, refuse
 from config import FOR_AFTER_TRAINING, OF_THE_MACHINE, Config
 from saved_settings import as_entries, with_older_values
-from tasks.requests import positive as positive
 from tasks.settings import find_settings_class, task_keys
 from utils.checkpoint_files import OpenCheckpoint, damaged
 from utils.entries import split_flags
@@ -39,12 +38,11 @@ def parse_run_command(parser: argparse.ArgumentParser) -> tuple[argparse.Namespa
     arguments, flags = parser.parse_known_args()
     script = getattr(sys.modules["__main__"], "__file__", None)
     try:
-        arguments.held = hold_checkpoint(Path(os.path.expanduser(arguments.run)))
+        arguments.checkpoint = hold_checkpoint(Path(os.path.expanduser(arguments.run)))
         read_by_script = settings_read_in(Path(script)) if script else set()
-        config = read_settings(arguments.held, flags, read_by_script, options=vars(arguments))
+        config = read_settings(arguments.checkpoint, flags, read_by_script, options=vars(arguments))
     except UsageError as error:
         refuse(error)
-    arguments.checkpoint = arguments.held.folder
     return arguments, config
 
 
@@ -72,7 +70,7 @@ def read_settings(
             raise UsageError(f"--{key} is for train.py, and would do nothing here.{hint}")
         if f"task.{key}" in allowed:
             raise UsageError(f"unknown setting {key!r}. Did you mean 'task.{key}'?")
-        raise unknown("setting", key, [*allowed, *(set(options) - {"run", "held"})])
+        raise unknown("setting", key, [*allowed, *(set(options) - {"run", "checkpoint"})])
     given = schema.read(entries)
 
     left_behind = [*OF_THE_MACHINE, *task_keys(task.OF_THE_MACHINE)]

@@ -342,7 +342,7 @@ def run(flags: Sequence[object] = ()) -> dict[str, float]:
     """Train from Python, as in `run(["--steps", 100])`, and return the last evaluation's row."""
     from utils.in_process import borrowed_process
 
-    cfg = read_flags(flags, loop=__file__)
+    cfg = read_flags(flags)
     with borrowed_process() as stop:
         train_or_check(cfg, stop)
     return read_last_evaluation(Path(cfg.output_dir)) if cfg.output_dir else {}

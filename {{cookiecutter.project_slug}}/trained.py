@@ -136,9 +136,7 @@ def _build_on_disk(task: Task, cfg: Config, meta: dict[str, Any], folder: Path) 
 
 def _agree_on_checkpoint(arguments: Namespace) -> OpenCheckpoint:
     """Each rank has picked its own, and a live run may have saved a better one in between."""
-    checkpoint = getattr(arguments, "held", None)
-    if checkpoint is None or checkpoint.folder != arguments.checkpoint:
-        checkpoint = OpenCheckpoint(arguments.checkpoint)
+    checkpoint = arguments.checkpoint
     for _ in range(MOST_ATTEMPTS):
         if len(set(gather_objects(checkpoint.meta["step"]))) == 1:
             return checkpoint

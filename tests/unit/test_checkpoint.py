@@ -7,13 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from utils.checkpoint import (
-    list_checkpoints,
-    load_checkpoint,
-    resolve_checkpoint,
-    save_checkpoint,
-    symlink_force,
-)
+from utils.checkpoint import load_checkpoint, save_checkpoint, symlink_force
+from utils.checkpoint_files import list_checkpoints, resolve_checkpoint
 from utils.errors import RunError, UsageError
 from utils.optim import set_optim
 from utils.weights import load_weights

@@ -3,7 +3,8 @@ import timm
 import torch
 from torch import nn
 
-from utils.optim import load_optimizer_state, set_optim
+from utils.optim import set_optim
+from utils.optimizer_state import load_optimizer_state
 from utils.precision import get_loss_scaler
 
 

@@ -12,7 +12,8 @@ from support.processes import on_ranks
 from tasks.language_model.network import GPT
 from utils.errors import UsageError
 from utils.muon import find_hidden_matrices
-from utils.optim import ELEMENTWISE_OPTIMIZERS, create_optimizer, load_optimizer_state
+from utils.optim import ELEMENTWISE_OPTIMIZERS, create_optimizer
+from utils.optimizer_state import load_optimizer_state
 from utils.parallel import wrap_model
 from utils.seeding import seed_cpu
 from utils.sharding import whole_tensor

@@ -76,10 +76,6 @@ class TaskSettings:
     def follow_flags(self, given: Collection[str]) -> None:
         """Runs first, with the names of the settings that the user gave, even at their default."""
 
-    def unneeded_methods(self) -> tuple[str, ...]:
-        """Methods of the task that, with these settings, do no more than those of `Task`."""
-        return ()
-
     def check(self) -> None:
         """Raise UsageError for what is wrong at a glance. It runs before torch is imported."""
 

@@ -19,24 +19,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from utils.background import BackgroundWriter
-from utils.checkpoint_files import FORMAT_VERSION as FORMAT_VERSION
 from utils.checkpoint_files import (
+    FORMAT_VERSION,
     PARTIAL_FORMAT_VERSION,
     OpenCheckpoint,
     damaged,
     resolve_checkpoint,
+    step_folder,
 )
-from utils.checkpoint_files import list_checkpoints as list_checkpoints
-from utils.checkpoint_files import read_meta as read_meta
-from utils.checkpoint_files import step_folder as step_folder
 from utils.checkpoint_folder import write_folder
 from utils.distributed import gather_objects, get_rank, run_on_rank
 from utils.errors import RunError, UsageError
 from utils.frozen_base import frozen_base
 from utils.optimizer_state import load_optimizer_state
-from utils.ownership import prune
+from utils.ownership import prune, update_links
 from utils.ownership import symlink_force as symlink_force
-from utils.ownership import update_links as update_links
 from utils.parallel import plain_key, unwrap_model
 from utils.shard_files import StoredTensor, read_whole
 from utils.sharded_checkpoint import check_together, fill_outline, save_sharded

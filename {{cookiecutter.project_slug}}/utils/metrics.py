@@ -118,10 +118,6 @@ class Speedometer:
         self._units += units
         self._wait += wait_seconds
 
-    def read(self) -> dict[str, float]:
-        """It waits for the GPU."""
-        return self._read_at(Moment())
-
     def finish_lap(self) -> Callable[[], dict[str, float]]:
         """Restart without waiting for the GPU, and give a function that reads the lap later."""
         lap = copy.copy(self)

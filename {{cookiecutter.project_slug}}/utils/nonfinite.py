@@ -6,7 +6,6 @@ To stop, all updates after a bad one are dropped too, and what the CPU has count
 """
 
 import copy
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
@@ -25,8 +24,6 @@ from utils.late import Moment, send_to_host
 from utils.loading import Step
 from utils.metrics import widen
 from utils.resume import Progress
-
-log = logging.getLogger(__name__)
 
 MOST_SKIPS_IN_A_ROW = 20
 MOST_UNSETTLED_UPDATES = 100

@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from utils.errors import UsageError, check_choice
 from utils.modules import get_params
-from utils.optimizer_state import load_optimizer_state as load_optimizer_state
 from utils.optimizer_state import note_initial_values
 from utils.parallel import plain_key, unwrap_model
 from utils.schedulers import WarmupScheduler, get_scheduler

@@ -62,14 +62,13 @@ def wrap_model(
     device: torch.device | None = None,
     sync_bn: bool = False,
     find_unused_parameters: bool = False,
-    compile: bool = False,
     sharding: Sharding | None = None,
 ) -> nn.Module:
     """Move a model to `device`, if given, and wrap it. Freeze parts before, and optimize after."""
     device = device or next(model.parameters()).device
     mode, _ = choose_parallel(mode, device)
-    if sync_bn or compile:
-        refuse_under_data_parallel(mode, "--batch_norm sync" if sync_bn else "--compile")
+    if sync_bn:
+        refuse_under_data_parallel(mode, "--batch_norm sync")
     if mode == "fsdp" and find_unused_parameters:
         raise UsageError(
             "--find_unused_parameters does not work with --parallel fsdp, where all ranks must "
@@ -78,14 +77,9 @@ def wrap_model(
     if sync_bn and mode in ("ddp", "fsdp"):
         model = _convert_to_sync_bn(model, device)
     place_model(model, mode, device, sharding)
-    wrapped = model
-    if mode == "dp":
-        wrapped = _DataParallel(model)
-    elif mode == "ddp":
-        wrapped = _distribute(model, find_unused_parameters)
-    if compile:
-        compile_model(model)
-    return wrapped
+    if mode == "ddp":
+        return _distribute(model, find_unused_parameters)
+    return _DataParallel(model) if mode == "dp" else model
 
 
 def refuse_under_data_parallel(mode: str, setting: str) -> None:

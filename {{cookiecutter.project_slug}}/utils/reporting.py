@@ -59,7 +59,7 @@ class Reporter:
         self.total_steps = total_steps
         self.waiting_since: float | None = None
         self.has_hinted = False
-        self.cure_for_waiting = "Try more --num_workers and CPUs, or a local disk."
+        self.cure_for_waiting = ""
         self.unsent: list[tuple[int, dict[str, float]]] = []
         self.sent_at = time.monotonic()
         drop_rows_after(finished_step, run_dir)

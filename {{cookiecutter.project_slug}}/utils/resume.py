@@ -1,6 +1,5 @@
 """Where a run stands, and which checkpoint it goes on from."""
 
-import logging
 import math
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
@@ -15,8 +14,6 @@ from utils.history import History
 from utils.ownership import adopt_copies, check_output_dir, set_aside, update_links
 from utils.runs import lock_run_dir
 from utils.saved_run import SavedRun
-
-log = logging.getLogger(__name__)
 
 
 @dataclass

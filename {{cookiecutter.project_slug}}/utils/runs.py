@@ -20,12 +20,11 @@ from typing import Any
 import yaml
 from safetensors import SafetensorError, safe_open
 
-from utils.checkpoint_files import checkpoints_by_step
-from utils.checkpoint_files import resolve_checkpoint as resolve_checkpoint
+from utils.checkpoint_files import checkpoints_by_step, resolve_checkpoint
 from utils.errors import UsageError
 from utils.files import write_atomically
 from utils.ownership import NONE_YET, check_output_dir
-from utils.saved_run import pick_checkpoint as pick_checkpoint
+from utils.saved_run import pick_checkpoint
 from utils.slurm import submit_time
 
 log = logging.getLogger(__name__)

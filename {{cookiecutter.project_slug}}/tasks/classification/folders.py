@@ -5,33 +5,14 @@ import os
 from pathlib import Path
 
 from tasks.classification.decoding import EXTENSIONS, FOREIGN_EXTENSIONS, is_image, suffix
-from tasks.classification.images import Split, make_splits
-from tasks.classification.reading.labels import number_classes
+from tasks.classification.images import make_splits
 from tasks.classification.reading.listings import Listing
-from tasks.classification.settings import Settings
 from utils.errors import UsageError, unknown
 from utils.listing import SPLIT_NAMES, is_folder, list_entries, normal_name, walk_files
 
 log = logging.getLogger(__name__)
 
 TABLE_HINT = "If the labels are in a table, give that file as --task.data."
-
-
-def read_folder(root: Path, known: list[str] | None = None) -> tuple[list[str], dict[str, Split]]:
-    """The class names, `known` or else the training images', and the splits that are there."""
-    listings = {}
-    for split, folder in find_splits(root, needs_train=not known).items():
-        if (
-            listing := list_training_folder(folder, known)
-            if split == "train"
-            else list_classes(folder)
-        ):
-            listings[split] = listing
-        elif split == "val":
-            raise UsageError(f"{folder} has no images in class folders.")
-    if not listings:
-        raise UsageError(f"{root} has no images in class folders. {TABLE_HINT}")
-    return number_classes(listings, Settings(), known)
 
 
 def list_classes(folder: Path) -> Listing | None:

@@ -46,14 +46,14 @@ class Settings(TaskSettings):
     """A folder with train/, val/ and perhaps test/; a folder of class folders; a table of images
     and labels, or a folder with one for each split; a folder of tar or Parquet shards; or
     fashion_mnist, mnist, cifar10 or cifar100. null: a small sample of drawn shapes."""
-    val_data: str | None = field(default=None, kw_only=True)
+    val_data: str | None = None
     """A table, a list of images, shards or a folder to validate on. Training leaves its images
     out. null: the data's own validation split, or else a part of its training split."""
-    test_data: str | None = field(default=None, kw_only=True)
+    test_data: str | None = None
     """The same for the test split. null: the data's own, if it has one."""
-    layout: Literal["auto", "folders", "tables"] = field(default="auto", kw_only=True)
+    layout: Literal["auto", "folders", "tables"] = "auto"
     """Where the labels come from, if the data's folder has both class folders and tables."""
-    exclude: str | None = field(default=None, kw_only=True)
+    exclude: str | None = None
     """Leave out each image whose path matches this regular expression, such as _mask."""
     data_dir: str = "data"
     """Where the sample and the caches are written, and data sets by name are kept."""
@@ -71,9 +71,7 @@ class Settings(TaskSettings):
     """Picks the held-out images. seed never does, so runs stay comparable."""
     balanced_sampling: bool = False
     """Draw every class equally often. With tags, an image counts for its rarest."""
-    class_weights: dict[str, NonNegative] | list[NonNegative] | Literal["balanced"] | None = field(
-        default=None, kw_only=True
-    )
+    class_weights: dict[str, NonNegative] | list[NonNegative] | Literal["balanced"] | None = None
     """Factors on the training loss: balanced; some by name, as '{rare: 5}'; or all, in the classes'
     order. With tags, they weigh the images that have the tag."""
 
@@ -88,26 +86,24 @@ class Settings(TaskSettings):
     group_column: str | None = None
     """Its column of groups, which no split cuts through; or none. null: one called group,
     patient or subject."""
-    split_map: dict[str, str] = field(default_factory=dict, kw_only=True)
+    split_map: dict[str, str] = field(default_factory=dict)
     """The split that each value of the split column stands for, as '{0: train, 1: val}'."""
-    encoding: str | None = field(default=None, kw_only=True)
+    encoding: str | None = None
     """A table's encoding, such as cp1251 or shift_jis. null: Unicode, or else Windows-1252."""
-    delimiter: Literal["comma", "semicolon", "tab", "bar", "space"] | None = field(
-        default=None, kw_only=True
-    )
+    delimiter: Literal["comma", "semicolon", "tab", "bar", "space"] | None = None
     """What parts a table's cells. null: the one that fits."""
 
-    label_separator: str | None = field(default=None, kw_only=True)
+    label_separator: str | None = None
     """For several tags an image: what parts them in a label, such as '|' or space."""
-    label_columns: list[str] | None = field(default=None, kw_only=True)
+    label_columns: list[str] | None = None
     """For several tags an image: a table's columns of 0 and 1, one for each tag; or all."""
-    label_pattern: str | None = field(default=None, kw_only=True)
+    label_pattern: str | None = None
     """A regular expression for the part of each label that is the class, such as '^[a-z]+'."""
-    label_map: dict[str, str] = field(default_factory=dict, kw_only=True)
+    label_map: dict[str, str] = field(default_factory=dict)
     """Rename or merge labels, as '{Cat: cat}'. With label_columns it maps cells, as '{-1: 0}'."""
-    label_bins: list[float] | None = field(default=None, kw_only=True)
+    label_bins: list[float] | None = None
     """Cut labels that are measured numbers into classes, at these values."""
-    class_order: Literal["auto", "text", "natural"] = field(default="auto", kw_only=True)
+    class_order: Literal["auto", "text", "natural"] = "auto"
     """text puts 10 before 2, as torchvision does; natural puts it after, as timm does. auto: the
     order that shards or label_columns state, and else text."""
 
@@ -120,13 +116,11 @@ class Settings(TaskSettings):
     """Subtracted from each channel, from 0 to 1. null: the pretrained model's, else the data's."""
     std: list[Positive] | None = None
     """Each channel is divided by it. null: the pretrained model's, else the data's."""
-    crop_pct: Positive | None = field(default=None, kw_only=True)
+    crop_pct: Positive | None = None
     """The share of the resized image that evaluation keeps. null: the model's own."""
-    crop_mode: Literal["center", "squash", "border"] | None = field(default=None, kw_only=True)
+    crop_mode: Literal["center", "squash", "border"] | None = None
     """Evaluation crops, stretches or pads an image to the input's shape. null: the model's way."""
-    interpolation: Literal["bicubic", "bilinear", "nearest"] | None = field(
-        default=None, kw_only=True
-    )
+    interpolation: Literal["bicubic", "bilinear", "nearest"] | None = None
     """How images are resized. null: the model's way."""
 
     crop: Literal["auto", "resized", "padded", "none"] = "auto"
@@ -136,7 +130,7 @@ class Settings(TaskSettings):
     """The smallest share of the image that a resized crop takes."""
     hflip: Share | None = None
     """The chance of a left-right flip. null: 0.5, but 0 for mnist."""
-    whole_batches: bool = field(default=True, kw_only=True)
+    whole_batches: bool = True
     """Make the padded crop and the flip for a whole batch at once, on the device, if the input is
     square and no other step follows. Much quicker, with other draws."""
     randaugment: str | None = None

@@ -8,31 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from tasks.classification.images import Split
-from tasks.classification.reading.columns import COLUMNS as COLUMNS
 from tasks.classification.reading.columns import Table, choose_roles, find_path_column
 from tasks.classification.reading.finder import Finder
-from tasks.classification.reading.labels import number_classes
-from tasks.classification.reading.listings import Listing, check_groups
-from tasks.classification.reading.rows import Row as Row
-from tasks.classification.reading.rows import Rows
-from tasks.classification.reading.table_files import LINES_BEFORE_HEADER as LINES_BEFORE_HEADER
+from tasks.classification.reading.listings import Listing
+from tasks.classification.reading.rows import Row, Rows
 from tasks.classification.reading.table_files import open_table
 from tasks.classification.settings import Settings
 from utils.errors import UsageError
 from utils.listing import normal_name
 
 log = logging.getLogger(__name__)
-
-
-def read_table(
-    table: Path, settings: Settings, known: list[str] | None = None
-) -> tuple[list[str], dict[str, Split]]:
-    """The classes and splits that a folder of the same images would give, in any order of rows."""
-    listings = ImageTable(table, settings).list_splits()
-    if not known and "train" not in listings:
-        raise UsageError(f"{table} has no rows to train on.")
-    check_groups(listings)
-    return number_classes(listings, settings, known)
 
 
 class ImageTable:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from tasks.language_model.corpus import holds_tokens
+from tasks.language_model.passages import read_passages
 from tasks.language_model.settings import Settings
-from tasks.language_model.sources import find_files, read_passages
+from tasks.language_model.sources import find_files
 from utils.errors import UsageError
 
 SHORTEST_LEAK = 20  # characters; "Yes." may well be in both

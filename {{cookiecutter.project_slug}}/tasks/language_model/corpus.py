@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from tasks.language_model.encoding import CHARACTERS_AT_ONCE as CHARACTERS_AT_ONCE
 from tasks.language_model.encoding import Encoder, Piece
 from tasks.language_model.fields import choose_fields
 from tasks.language_model.passages import Notes, Reader, read_passages

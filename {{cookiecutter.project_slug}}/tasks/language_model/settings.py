@@ -50,32 +50,32 @@ class Settings(TaskSettings):
     """The tokens that the model sees at once."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, to save memory."""
-    packing: bool = field(default=True, kw_only=True)
+    packing: bool = True
     """Let a micro-batch's pairs or chats share rows, in place of padding. None sees another."""
     tokenizer: str | None = None
     """bytes, characters, or a Hugging Face tokenizer by name or folder. null: bytes for gpt, else
     the model's own."""
     alphabet: str | None = None
     """For the tokenizer `characters`: all of them, in the order of their ids. null: the data's."""
-    chat_template: str | None = field(default=None, kw_only=True)
+    chat_template: str | None = None
     """A .jinja file, or `plain` for "User: ..." and "Assistant: ...". null: the tokenizer's."""
 
-    lora_rank: Count | None = field(default=None, kw_only=True)
+    lora_rank: Count | None = None
     """Freeze the model, and train LoRA adapters of this rank, such as 16. null: train it all."""
-    lora_alpha: Positive | None = field(default=None, kw_only=True)
+    lora_alpha: Positive | None = None
     """An adapter's output is scaled by alpha / rank. null: twice the rank."""
-    lora_dropout: BelowOne = field(default=0.0, kw_only=True)
+    lora_dropout: BelowOne = 0.0
     """Dropout on the adapters' inputs."""
-    lora_targets: list[str] | None = field(default=None, kw_only=True)
+    lora_targets: list[str] | None = None
     """The layers that get an adapter, such as q_proj,v_proj. null: all linear ones but the head."""
-    base_dtype: Literal["fp32", "bf16"] | None = field(default=None, kw_only=True)
+    base_dtype: Literal["fp32", "bf16"] | None = None
     """How LoRA keeps the frozen weights. bf16 takes half the memory. null: fp32."""
 
     data: str | None = None
     """A file or folder: plain text, JSON Lines, JSON, CSV or Parquet, or tokens in .bin or .npy.
     In a folder, files or folders called train, val and test are those splits. null: Python's help
     texts."""
-    mixture: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    mixture: dict[str, Any] = field(default_factory=dict)
     """In place of task.data, several corpora with their weights: '{wiki/: 3, code.jsonl: 1}'. A
     corpus may have its own name, val_data and fields: '{code/: {weight: 1, text_field: body}}'."""
     val_data: str | None = None
@@ -84,9 +84,9 @@ class Settings(TaskSettings):
     """Without validation data: the share at the end of the data that is held out."""
     max_val_tokens: Count = 1_000_000
     """The most that is held out, however large the data."""
-    encoding: str | None = field(default=None, kw_only=True)
+    encoding: str | None = None
     """The files' encoding, such as cp1252 or shift_jis. null: UTF-8, UTF-16 or UTF-32."""
-    records: Literal["auto", "text", "pairs", "chats"] = field(default="auto", kw_only=True)
+    records: Literal["auto", "text", "pairs", "chats"] = "auto"
     """What a record holds. auto: by the fields that you name, or else by the first record's."""
     text_field: str = "text"
     """The field of a record that holds a document."""
@@ -95,14 +95,14 @@ class Settings(TaskSettings):
     instruction,input, are joined by a blank line."""
     completion_field: str = "completion"
     """The field that holds what follows the prompt."""
-    messages_field: str = field(default="messages", kw_only=True)
+    messages_field: str = "messages"
     """The field that holds a chat's turns, or several to join. ShareGPT's `conversations` is
     found too."""
-    pairs_as_chats: bool = field(default=False, kw_only=True)
+    pairs_as_chats: bool = False
     """Make each pair a user's turn and an assistant's turn, in the chat template."""
-    bin_dtype: Literal["uint16", "uint32"] | None = field(default=None, kw_only=True)
+    bin_dtype: Literal["uint16", "uint32"] | None = None
     """The type of the ids in a .bin file. null: uint16, unless the tokenizer needs more."""
-    reading_rules: Annotated[int, Bounds(1, 2, "1 or 2")] = field(default=2, kw_only=True)
+    reading_rules: Annotated[int, Bounds(1, 2, "1 or 2")] = 2
     """The version of the rules that turn files into tokens. A run keeps the one it began with."""
     data_dir: str = "data"
     """Where the tokenised data is kept."""
@@ -133,9 +133,6 @@ class Settings(TaskSettings):
             self.data = None
         if self.data and "data" in given and "mixture" not in given:
             self.mixture = {}
-
-    def unneeded_methods(self) -> tuple[str, ...]:
-        return () if self.mixture else ("validation_splits",)
 
     def check(self) -> None:
         if self.model == "gpt" and self.pretrained:

@@ -5,11 +5,7 @@ import re
 import uuid
 from pathlib import Path
 
-from tasks.language_model.passages import LAST_SAFE_CUT as LAST_SAFE_CUT
-from tasks.language_model.passages import Passage as Passage
-from tasks.language_model.passages import read_passages as read_passages
-from tasks.language_model.records import CSV, PARQUET
-from tasks.language_model.records import JSON_LINES as JSON_LINES
+from tasks.language_model.records import CSV, JSON_LINES, PARQUET
 from tasks.language_model.settings import Settings
 from tasks.language_model.token_files import TOKEN_FILE
 from utils.errors import UsageError
