@@ -23,7 +23,7 @@ from generated import TEMPLATE, generate_project, train, write_tokenizer
 PROBE = """
 
 import atexit, json, os, re, time
-from utils.saving import Saver
+from engine.folder.saving import Saver
 
 _found = {"peaks": {}, "saves": []}
 

@@ -35,11 +35,11 @@ def ours(
     project: Path, data: Path | str, flags: list[str], clock: Clock, batch: int = BATCH
 ) -> None:
     enter(project)
-    from cli import load_config
+    from engine.loop.loading import Loaders
+    from engine.settings.load import load_config
     from tasks.base import create_task
     from utils.data import SampleStream, plan_batches
     from utils.distributed import init_training
-    from utils.loading import Loaders
 
     task = create_task(load_config(["--task.data", str(data), *flags]).task)
     dataset = task.build_dataset("train")

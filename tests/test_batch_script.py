@@ -21,9 +21,9 @@ TRAIN = """
 import os, sys, time
 from pathlib import Path
 
-from cli import load_config, settings_to_save
+from engine.settings.load import load_config, settings_to_save
 from utils.launcher import find_launcher, granted_gpus
-from utils.runs import create_run_dir, record_start
+from engine.folder.run_dir import create_run_dir, record_start
 from utils.signals import EXIT_STATUS, StopRequest
 
 stop, cfg, launch = StopRequest(), load_config(sys.argv[1:]), find_launcher()

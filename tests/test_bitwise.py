@@ -6,10 +6,10 @@ from signal import SIGKILL
 import pytest
 import torch
 
+from engine.loop.totals import Totals
 from support.faults import in_update, send
 from support.projects import EVERYTHING, assert_same_run, meta, rows, script, weights
 from support.texts import TINY_GPT
-from utils.totals import Totals
 
 NORMS = """
 def build_model(self):

@@ -10,10 +10,10 @@ from functools import partial
 
 import pytest
 
+from engine.folder.progress import find_checkpoint
 from support import faults
 from support.processes import start_training, wait_for
 from support.projects import EVERYTHING, TINY, assert_same_run, meta, saved_steps, weights
-from utils.resume import find_checkpoint
 
 SHORT = [*EVERYTHING, "--steps", 6, "--eval_every", 2, "--save_every", 2, "--num_workers", 0]
 

@@ -10,13 +10,13 @@ from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
 from config import Config
-from estimates import Estimate, Sizes
-from hardware import GIB, Hardware, find_hardware
+from engine.checks.estimates import Estimate, Sizes
+from engine.checks.fake_step import count_activation_bytes, count_optimizer_bytes
+from engine.process.hardware import GIB, Hardware, find_hardware
 from support.faults import have_4_gib_of_memory
 from support.processes import start_training
 from support.projects import generate
 from support.texts import TINY_HF
-from utils.dry_step import count_activation_bytes, count_optimizer_bytes
 from utils.optim import create_optimizer
 
 

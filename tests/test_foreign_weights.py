@@ -8,11 +8,11 @@ import torch
 import yaml
 from timm.models.vision_transformer import checkpoint_filter_fn
 
+from engine.options.init_from import load_weights
 from support.projects import TEMPLATE, TINY, meta, rows, weights, write_images
 from tasks.classification.settings import Settings
 from tasks.classification.task import Classification
 from utils.errors import UsageError
-from utils.weights import load_weights
 
 
 def load(data, file, **options):

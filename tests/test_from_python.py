@@ -95,5 +95,5 @@ def test_parts_that_are_off_are_not_imported(custom_project, tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in output.splitlines()}
     optional = ["ema", "muon", "layer_decay", "grad_cache", "unfreezing", "overfitting"]
     optional += ["own_optimizer", "own_scheduler", "timm_optimizers", "in_process"]
-    assert "utils.saving" in imported
+    assert "engine.folder.saving" in imported
     assert not imported & {"timm", "preflight", *(f"utils.{name}" for name in optional)}

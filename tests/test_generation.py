@@ -36,7 +36,8 @@ LICENCES = {"MIT": "MIT License", "Apache-2.0": "Apache License", "BSD-3-Clause"
 
 def settings(project, *keys):
     """As the project's own code reads them."""
-    script = f"import cli, operator; print([*operator.attrgetter(*{keys})(cli.load_config([]))])"
+    script = "from engine.settings.load import load_config; from operator import attrgetter; "
+    script += f"print([*attrgetter(*{keys})(load_config([]))])"
     return ast.literal_eval(
         subprocess.check_output([sys.executable, "-c", script], cwd=project, text=True)
     )
@@ -229,7 +230,7 @@ def test_generation_needs_no_torch_and_python_is_copied_as_it_is(tmp_path, monke
 
 
 def test_imports_point_one_way():
-    layers = ["utils", "tasks", "contract", "config", "cli"]
+    layers = ["utils", "tasks", "engine", "train"]
     for height, folder in enumerate(layers[:3]):
         forbidden = set(layers[height + 1 :])
         for source in (SOURCES / folder).rglob("*.py"):

@@ -10,8 +10,8 @@ import sys
 import pytest
 import torch
 
-from cli import GROUPS
 from config import Config
+from engine.settings.load import GROUPS
 from support.processes import start_training
 from support.projects import TEMPLATE, files, generate, logged, meta, rows, script, weights
 from tasks.settings import find_settings_class

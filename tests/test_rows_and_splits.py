@@ -10,9 +10,9 @@ from sklearn.metrics import label_ranking_average_precision_score, roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier
 from torch import nn
 
+from engine.loop.totals import Rows, Totals
 from support.projects import assert_same_run, meta, rows, script, tensorboard_steps, weights
 from utils.errors import UsageError
-from utils.totals import Rows, Totals
 
 METRICS = """
     def evaluate(self, model, batch):

@@ -180,7 +180,7 @@ def test_a_flag_without_effect_is_named_and_not_recorded(task, originals, stoppe
 
 
 @pytest.mark.parametrize(
-    ("moment", "step"), [("utils.saved_run.OpenCheckpoint", 10), ("torch.load", 12)]
+    ("moment", "step"), [("engine.folder.saved_run.OpenCheckpoint", 10), ("torch.load", 12)]
 )
 def test_a_checkpoint_may_be_pruned_under_its_reader(task, finished, moment, step):
     prune = partial(shutil.rmtree, finished / "checkpoints/step_00000012")
@@ -204,7 +204,7 @@ def test_evaluate_refuses_flags_that_would_do_nothing(task, originals, flags, wo
 def test_an_export_that_meets_a_limit_on_file_size(task, originals, tmp_path, kind):
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (1500, 1500))
     flags = ["--format", kind, "--output", tmp_path / f"model.{kind}"]
-    before = [before_call(f"utils.exporting.save_{kind}", 1, limit)]
+    before = [before_call(f"engine.after.exporting.save_{kind}", 1, limit)]
     result = script(task.project, "export.py", originals / "unbroken", *flags, before=before)
     assert re.search("cannot write .* too large", result.expect_mistake().output)
     assert not list(tmp_path.iterdir())

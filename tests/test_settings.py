@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-import cli
 from config import Config
+from engine.settings import load as cli
 from tasks.classification.settings import Settings
 from utils.errors import UsageError
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from engine.folder.progress import find_checkpoint
 from support import faults
 from support.processes import wait_for
 from support.projects import (
@@ -30,9 +31,8 @@ from support.projects import (
     weights,
 )
 from utils.checkpoint import read_states
-from utils.checkpoint_files import OpenCheckpoint
 from utils.errors import UsageError
-from utils.resume import find_checkpoint
+from utils.storage.checkpoint_files import OpenCheckpoint
 
 FSDP = ["--parallel", "fsdp"]
 SHARDED = [*FSDP, "--checkpoint_format", "sharded"]
@@ -96,9 +96,9 @@ def test_a_run_goes_on_in_any_mode_count_and_format(train, resume, run, tmp_path
 
 
 def _call_all_large():
-    import utils.sharded_checkpoint
+    import utils.fsdp.checkpoint
 
-    utils.sharded_checkpoint.LARGEST_WHOLE_BYTES = 1000
+    utils.fsdp.checkpoint.LARGEST_WHOLE_BYTES = 1000
 
 
 def test_auto_shards_a_large_model_under_fsdp_alone_and_a_resume_keeps_that(
@@ -151,9 +151,9 @@ def test_a_kill_of_one_rank_at_every_point_of_a_save(train, resume, unbroken, tm
 
 
 def _be_impatient():
-    import utils.exits
+    import engine.process.exits
 
-    utils.exits.PATIENCE_SECONDS = 0
+    engine.process.exits.PATIENCE_SECONDS = 0
 
 
 def _hold_first_write():
@@ -177,7 +177,7 @@ def _limit_file_size():
 
 def _write_elsewhere():
     """As on a node with a disk of its own."""
-    import utils.sharded_checkpoint as saving
+    import utils.fsdp.checkpoint as saving
 
     write_parts, sha256_of = saving.write_parts, saving.sha256_of
     saving.write_parts = lambda parts, folder, group: write_parts(parts, folder / "node", group)
@@ -245,7 +245,7 @@ def test_an_index_runs_no_code_and_names_no_other_file(copy, tmp_path):
 
 def test_a_reader_outlives_the_pruning_of_its_checkpoint(copy, whole):
     from utils.checkpoint import read_weights
-    from utils.shard_files import read_whole
+    from utils.fsdp.shard_files import read_whole
 
     checkpoint = OpenCheckpoint((copy / "checkpoints/latest").resolve())
     shutil.rmtree(checkpoint.folder)

@@ -13,8 +13,8 @@ from support.processes import on_ranks
 from support.projects import assert_same_run, meta, parameter_distance, rows, script, weights
 from support.texts import TINY_GPT, TINY_HF, unequal_pairs, write_lines
 from utils.distributed import gather_objects
-from utils.empty_models import empty_parameters
-from utils.first_weights import fill_shards
+from utils.fsdp.empty_models import empty_parameters
+from utils.fsdp.first_weights import fill_shards
 from utils.parallel import wrap_model
 from utils.seeding import preserve_rng
 from utils.sharding import gather_state
@@ -41,7 +41,7 @@ def _fail():
 
 
 EMPTY = [_require_an_empty_model]
-NOT_FILLED = [*EMPTY, before_call("sharded_start.fill_shards", 1, _fail)]
+NOT_FILLED = [*EMPTY, before_call("engine.loop.model.fill_shards", 1, _fail)]
 
 
 @pytest.mark.parametrize("kind", ["gpt", "published", "from scratch", "lora", "packed"])

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from support.processes import on_ranks
 from support.projects import assert_same_run, files, saved_steps
-from utils import shared_disks
-from utils.caching import build_once
+from utils.reading.caching import build_once
+from utils.storage import shared_disks
 
 
 def _build_at_once(world, home, number):
@@ -78,9 +78,9 @@ def test_the_remains_of_open_files_stop_no_prune(task, run):
 
 
 def _fail_reads(name, number, times):
-    import utils.checkpoint_files
+    import utils.storage.checkpoint_files
 
-    utils.checkpoint_files.SECONDS_BEFORE_RETRIES = (0, 0)
+    utils.storage.checkpoint_files.SECONDS_BEFORE_RETRIES = (0, 0)
     real_open, left = io.open, list(range(times))
 
     class Failing(io.FileIO):

@@ -11,9 +11,9 @@ from support.texts import TINY_GPT
 
 
 def _hint_at_any_wait():
-    import utils.reporting
+    import engine.folder.reporting
 
-    utils.reporting.LARGE_WAIT = utils.reporting.SECONDS_BEFORE_HINT = 0
+    engine.folder.reporting.LARGE_WAIT = engine.folder.reporting.SECONDS_BEFORE_HINT = 0
 
 
 def test_a_run_tells_where_its_time_goes(train, run):
@@ -57,7 +57,7 @@ def test_the_share_of_the_peak_follows_from_the_macs_also_after_a_resume(own_tas
     ],
 )
 def test_a_gpus_peak_is_found_by_its_name(monkeypatch, name, peak):
-    from utils.peak import find_peak_tflops
+    from engine.loop.speed import find_peak_tflops
 
     monkeypatch.setattr("torch.cuda.get_device_name", lambda device: name)
     assert find_peak_tflops(torch.device("cuda"), "bf16") == peak
@@ -65,7 +65,7 @@ def test_a_gpus_peak_is_found_by_its_name(monkeypatch, name, peak):
 
 
 def _as_a_gpu_with_room_for(samples):
-    import preflight
+    from engine.checks import preflight
     from tasks.custom.task import Regression
 
     def loss(task, model, batch, step, loss=Regression.loss):

@@ -21,12 +21,12 @@ OFFLINE = {
 
 
 def _environment(variables):
-    import utils.tracking
+    import engine.options.tracking
 
     for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
         del os.environ[name]
     os.environ.update(OFFLINE | variables)
-    utils.tracking.SECONDS_TO_FINISH = int(variables.get("PATIENCE", 200))
+    engine.options.tracking.SECONDS_TO_FINISH = int(variables.get("PATIENCE", 200))
 
 
 def train(project, run, *flags, before=(), **variables):

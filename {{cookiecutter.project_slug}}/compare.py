@@ -14,10 +14,10 @@ from typing import Any
 
 from tabulate import tabulate
 
-from results import Run, find_runs, read_run
+from engine.after.results import Run, find_runs, read_run
+from engine.after.spreadsheets import write_csv
 from utils.errors import UsageError, missing_path
 from utils.files import new_output
-from utils.spreadsheets import write_csv
 
 DATA, LAYERS = "data fingerprint", "layers fingerprint"
 

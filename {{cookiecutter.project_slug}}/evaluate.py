@@ -6,7 +6,7 @@ python evaluate.py runs/run_1 --task.data other_data
 torchrun --nproc-per-node 8 evaluate.py runs/run_1 --parallel fsdp
 """
 
-from run_cli import parse_run_command, run_parser
+from engine.after.command_line import parse_run_command, run_parser
 
 if __name__ == "__main__":
     parser = run_parser(__doc__)
@@ -24,14 +24,14 @@ from typing import Any
 
 from PIL import Image
 
-from cli import names_for_task
 from config import Config
+from engine.loop.evaluation import evaluate, split_and_metric
+from engine.loop.loading import Loaders
+from engine.process.exits import run_and_exit
+from engine.settings.load import names_for_task
 from tasks.base import choose_best_metric
 from trained import Trained, find_changed_result, open_run
 from utils.errors import UsageError, check_choice
-from utils.evaluation import evaluate, split_and_metric
-from utils.exits import run_and_exit
-from utils.loading import Loaders
 
 log = logging.getLogger("evaluate")
 

@@ -4,7 +4,7 @@ python export.py runs/run_1 --format onnx --output model.onnx
 python export.py runs/run_1 --format hub --output my_model
 """
 
-from run_cli import parse_run_command, run_parser
+from engine.after.command_line import parse_run_command, run_parser
 
 if __name__ == "__main__":
     parser = run_parser(__doc__)
@@ -24,12 +24,12 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from config import Config
-from sharded_start import empty_model_is_enough
+from engine.after import exporting
+from engine.loop.model import empty_model_is_enough
+from engine.process.exits import run_and_exit
 from tasks.base import Export
 from trained import Trained, open_run
-from utils import exporting
 from utils.errors import RunError, UsageError
-from utils.exits import run_and_exit
 from utils.files import new_output
 
 log = logging.getLogger("export")

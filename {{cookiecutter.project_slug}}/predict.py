@@ -5,7 +5,7 @@ python predict.py runs/run_1 'Once upon a time'
 python predict.py runs/run_1 'What is a tensor?' --chat
 """
 
-from run_cli import parse_run_command, run_parser
+from engine.after.command_line import parse_run_command, run_parser
 from tasks.requests import add_options, read_options
 
 if __name__ == "__main__":
@@ -26,13 +26,13 @@ from typing import Any, TextIO
 import torch
 
 from config import Config
+from engine.after.spreadsheets import write_csv
+from engine.process.exits import run_and_exit
 from tasks.base import Request
 from trained import open_run
 from utils.errors import UsageError, check_choice
-from utils.exits import run_and_exit
 from utils.files import new_output
 from utils.seeding import seed_device
-from utils.spreadsheets import write_csv
 
 log = logging.getLogger("predict")
 

@@ -1,6 +1,6 @@
 """Train a model, on one device or on many. `python train.py --help` lists the settings."""
 
-from cli import read_command_line, read_flags
+from engine.settings.load import read_command_line, read_flags
 from utils.signals import StopRequest
 
 if __name__ == "__main__":
@@ -19,10 +19,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from config import Config
-from contract.watch import Watch
-from resuming import create_reference, find_start, note_changes, revise_progress
-from sharded_start import can_start_empty, fill_model
-from stages import (
+from engine.checks.watch import Watch
+from engine.folder.progress import Progress
+from engine.folder.reporting import log_banner, read_last_evaluation
+from engine.folder.resuming import create_reference, find_start, note_changes, revise_progress
+from engine.loop.evaluation import evaluate_splits, find_metric, preview
+from engine.loop.find_bad_samples import Culprits
+from engine.loop.loading import Step
+from engine.loop.model import can_start_empty, fill_model
+from engine.loop.training_log import TrainingLog
+from engine.options.init_from import load_weights
+from engine.options.profiling import get_profiler
+from engine.process.exits import run_and_exit
+from engine.run import (
     choose_sharding,
     compile_task,
     conclude,
@@ -40,25 +49,16 @@ from tasks.base import Task, choose_best_metric, choose_passes, choose_recipe, c
 from utils.batch_norm import explain_small_batches
 from utils.checkpoint import Stateful, add_state, load_checkpoint
 from utils.clipping import dispatch_clip_grad
-from utils.culprits import Culprits
 from utils.data import SampleStream
 from utils.distributed import agree_on_step, distribute_bn
-from utils.evaluation import evaluate_splits, find_metric, preview
-from utils.exits import run_and_exit
 from utils.init import init_modules
-from utils.loading import Step
 from utils.modules import freeze_batch_norm, freeze_parts, set_dropout
 from utils.optim import create_optimizer, describe_rate
 from utils.parallel import place_model, wrap_model
 from utils.precision import get_autocast, get_loss_scaler, resolve_precision
-from utils.profiling import get_profiler
-from utils.reporting import log_banner, read_last_evaluation
-from utils.resume import Progress
 from utils.schedulers import create_scheduler
 from utils.seeding import set_random_seed
 from utils.summary import get_net_params, print_networks
-from utils.training_log import TrainingLog
-from utils.weights import load_weights
 
 log = logging.getLogger("train")
 
@@ -74,7 +74,7 @@ def load_data(
     progress.history.data_before_folds = task.fingerprint_before_folds()
     stream = SampleStream(lambda generator: task.epoch_indices(train_set, generator), cfg.seed)
     if cfg.overfit:
-        from utils.overfitting import keep_first_samples
+        from engine.options.overfitting import keep_first_samples
 
         few, stream = keep_first_samples(train_set, stream, cfg.overfit)
         return few, stream, dict.fromkeys(val_sets, few)
@@ -121,7 +121,7 @@ def build_optimizer_and_scheduler(
     if optimizer is None:
         optimizer = create_optimizer(model, **asdict(cfg.optimizer), batch_size=cfg.batch_size)
     else:
-        from utils.own_optimizer import adopt_optimizer
+        from engine.options.own_optimizer import adopt_optimizer
 
         adopt_optimizer(optimizer, model, cfg.optimizer, cfg.given)
 
@@ -129,7 +129,7 @@ def build_optimizer_and_scheduler(
         cfg.scheduler.warmup_steps = min(total_steps // 10, 2000)
     scheduler = task.build_scheduler(optimizer, total_steps)
     if scheduler is not None:
-        from utils.own_scheduler import adopt_scheduler
+        from engine.options.own_scheduler import adopt_scheduler
 
         best = choose_best_metric(task, cfg.best_metric)
         return optimizer, adopt_scheduler(scheduler, optimizer, total_steps, best, cfg.given)
@@ -203,7 +203,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
     parameters = [p for p in model.parameters() if p.requires_grad]
     unfreezer = None
     if cfg.unfreeze_at:
-        from utils.unfreezing import Unfreezer
+        from engine.options.unfreezing import Unfreezer
 
         unfreezer = Unfreezer(model, cfg.freeze, cfg.unfreeze_at, parallel, progress.step)
     autocast = get_autocast(precision=precision, device=world.device)
@@ -332,7 +332,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
 
 def train_or_check(cfg: Config, stop: StopRequest) -> int:
     if cfg.check:
-        from preflight import check_run
+        from engine.checks.preflight import check_run
 
         return check_run(cfg, partial(main, stop=stop))
     return main(cfg, stop)
@@ -340,7 +340,7 @@ def train_or_check(cfg: Config, stop: StopRequest) -> int:
 
 def run(flags: Sequence[object] = ()) -> dict[str, float]:
     """Train from Python, as in `run(["--steps", 100])`, and return the last evaluation's row."""
-    from utils.in_process import borrowed_process
+    from engine.process.in_process import borrowed_process
 
     cfg = read_flags(flags)
     with borrowed_process() as stop:

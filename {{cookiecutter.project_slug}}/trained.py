@@ -13,24 +13,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from cli import as_words, names_for_task
 from config import Config
-from contract.reference import Reference
-from run_cli import read_settings
-from sharded_start import can_start_empty, empty_model_is_enough, fill_model
+from engine.after.command_line import read_settings
+from engine.checks.changed_code import Reference
+from engine.folder.saved_run import MOST_ATTEMPTS, hold_checkpoint
+from engine.loop.model import can_start_empty, empty_model_is_enough, fill_model
+from engine.settings.load import as_words, names_for_task
 from tasks.base import Task, create_task
 from utils.checkpoint import load_item, read_open_states
-from utils.checkpoint_files import OpenCheckpoint
 from utils.distributed import World, gather_objects, init_training, pick_device
-from utils.empty_models import keep_weights_on_disk
 from utils.errors import UsageError, check_choice
+from utils.fsdp.checkpoint import check_together
+from utils.fsdp.empty_models import keep_weights_on_disk
 from utils.launcher import Launch, cpus_per_process
 from utils.logs import init_logger
 from utils.precision import get_autocast
-from utils.saved_run import MOST_ATTEMPTS, hold_checkpoint
 from utils.seeding import preserve_rng, set_random_seed
-from utils.sharded_checkpoint import check_together
 from utils.sharding import is_shard, shard_model
+from utils.storage.checkpoint_files import OpenCheckpoint
 
 log = logging.getLogger(__name__)
 

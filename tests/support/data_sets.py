@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from cli import GROUPS
 from config import Config
+from engine.settings.load import GROUPS
+from engine.settings.parsing import split_flags
 from tasks.classification.settings import Settings
 from tasks.classification.splits import load_splits
-from utils.entries import split_flags
 from utils.settings import Schema
 
 

@@ -61,7 +61,7 @@ def await_saves():
 
 def in_evaluation(*actions):
     """In the first batch of this start's first evaluation."""
-    return before_call("utils.totals.Totals.add_batch", 1, *actions)
+    return before_call("engine.loop.totals.Totals.add_batch", 1, *actions)
 
 
 def in_start_up(*actions):
@@ -75,7 +75,7 @@ def in_save(*actions):
 
 def _in_save(actions):
     before_call("torch.save", 2, *actions)()
-    from utils.background import BackgroundWriter
+    from utils.storage.background import BackgroundWriter
 
     start = BackgroundWriter.start
     BackgroundWriter.start = lambda *arguments: (start(*arguments), await_saves())

@@ -4,7 +4,7 @@ import resource
 import pytest
 import torch
 
-from utils.background import BackgroundWriter
+from utils.storage.background import BackgroundWriter
 
 
 @pytest.mark.parametrize("size", [0, 3, 200])

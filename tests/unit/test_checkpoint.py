@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 
+from engine.options.init_from import load_weights
 from utils.checkpoint import load_checkpoint, save_checkpoint, symlink_force
-from utils.checkpoint_files import list_checkpoints, resolve_checkpoint
 from utils.errors import RunError, UsageError
 from utils.optim import set_optim
-from utils.weights import load_weights
+from utils.storage.checkpoint_files import list_checkpoints, resolve_checkpoint
 
 
 def new_state():

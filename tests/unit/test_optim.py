@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from utils.optim import set_optim
-from utils.optimizer_state import load_optimizer_state
 from utils.precision import get_loss_scaler
+from utils.storage.optimizer_state import load_optimizer_state
 
 
 def by_name(optimizer, key):

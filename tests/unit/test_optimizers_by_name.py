@@ -11,12 +11,12 @@ from torch import nn
 from support.processes import on_ranks
 from tasks.language_model.network import GPT
 from utils.errors import UsageError
-from utils.muon import find_hidden_matrices
 from utils.optim import ELEMENTWISE_OPTIMIZERS, create_optimizer
-from utils.optimizer_state import load_optimizer_state
+from utils.optimizers.muon import find_hidden_matrices
 from utils.parallel import wrap_model
 from utils.seeding import seed_cpu
 from utils.sharding import whole_tensor
+from utils.storage.optimizer_state import load_optimizer_state
 
 NEED_MORE = ("adahessian", "bnb", "fused")  # second derivatives, bitsandbytes and Apex
 NAMES = [name for name in timm.optim.list_optimizers() if not name.startswith(NEED_MORE)]

@@ -3,9 +3,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from engine.loop.loading import Batch, Step, accumulate
 from support.processes import on_ranks
 from utils.errors import UsageError
-from utils.loading import Batch, Step, accumulate
 from utils.modules import set_requires_grad
 from utils.parallel import choose_parallel, trans_state_dict, unwrap_model, wrap_model
 

@@ -2,9 +2,9 @@
 
 import pytest
 
+from engine.folder.run_dir import create_run_dir
 from support.processes import on_ranks
 from utils.distributed import gather_objects, run_on_rank
-from utils.runs import create_run_dir
 
 
 def _create(world, root):

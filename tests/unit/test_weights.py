@@ -6,8 +6,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from engine.options.init_from import load_weights
 from utils.errors import UsageError
-from utils.weights import load_weights
 
 
 def network(outputs=3):

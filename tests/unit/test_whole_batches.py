@@ -7,13 +7,13 @@ import pytest
 import torch
 from torchvision.transforms import v2
 
+from engine.loop.loading import Loaders
 from tasks.classification.images import Split
 from tasks.classification.settings import Settings
 from tasks.classification.task import Classification
 from tasks.classification.whole_batches import UnmovedImages
 from utils.data import Draw
 from utils.distributed import World
-from utils.loading import Loaders
 
 CPU = torch.device("cpu")
 

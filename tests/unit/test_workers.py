@@ -5,9 +5,9 @@ import os
 import pytest
 import torch
 
+from engine.loop.loading import Loaders
 from utils.distributed import World
 from utils.launcher import Launch, cpus_per_process
-from utils.loading import Loaders
 
 
 def loaders(device, cpus, num_workers="auto"):

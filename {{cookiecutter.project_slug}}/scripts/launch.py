@@ -14,7 +14,7 @@ from pathlib import Path
 PROJECT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(PROJECT))
 
-from cli import load_config
+from engine.settings.load import load_config
 from utils.errors import UsageError
 from utils.launcher import Launch, cpus_per_process
 from utils.signals import EXIT_STATUS, stop_signals

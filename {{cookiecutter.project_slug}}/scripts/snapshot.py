@@ -18,11 +18,11 @@ from pathlib import Path
 PROJECT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(PROJECT))
 
-from cli import find_output_dir, find_task_paths, load_config
-from utils.entries import split_flags
+from engine.folder.run_dir import GIT_STATE_FILE, git_state
+from engine.process.slurm import submit_time
+from engine.settings.load import find_output_dir, find_task_paths, load_config
+from engine.settings.parsing import split_flags
 from utils.errors import UsageError, missing_path
-from utils.runs import GIT_STATE_FILE, git_state
-from utils.slurm import submit_time
 
 LARGEST_CODE_FILE = 5 << 20
 NOT_CODE = {"data", "runs", "tests", "mlflow.db"}  # at the project's top

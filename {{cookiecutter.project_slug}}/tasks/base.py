@@ -18,18 +18,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset, default_collate
 
+from engine.folder.progress import Progress
+from engine.loop.evaluation import Autocast
+from engine.loop.loading import Passes, plain_passes
+from engine.loop.totals import Rows as Rows
 from tasks.settings import TaskSettings
 from utils.checkpoint import Stateful
-from utils.empty_models import empty_parameters
 from utils.errors import UsageError, unknown
-from utils.evaluation import Autocast
-from utils.first_weights import note_numbers
-from utils.loading import Passes, plain_passes
-from utils.resume import Progress
-from utils.scanning import scan
+from utils.fsdp.empty_models import empty_parameters
+from utils.fsdp.first_weights import note_numbers
+from utils.reading.scanning import scan
 from utils.seeding import preserve_rng
 from utils.summary import count_macs
-from utils.totals import Rows as Rows
 
 log = logging.getLogger(__name__)
 
@@ -353,7 +353,7 @@ class JointTask(Task):
         """
 
     def loss(self, model: nn.Module, batch: Any, step: int) -> tuple[Tensor, dict[str, Tensor]]:
-        from utils.grad_cache import CachedBatch
+        from engine.options.grad_cache import CachedBatch
 
         if isinstance(batch, CachedBatch):  # in training
             return batch.backward_loss(partial(self.encode, model))
@@ -441,7 +441,7 @@ def choose_recipe(task: Task, model: nn.Module, optimizer: str, lr: float | None
     if optimizer == "muon":
         return replace(recipe, lr=recipe.lr * recipe.muon_factor)
 
-    from utils.timm_optimizers import check_name
+    from utils.optimizers.timm_optimizers import check_name
 
     check_name(optimizer)
     if lr is None:
@@ -457,7 +457,7 @@ def choose_passes(
 ) -> Passes:
     """How a step's micro-batches reach `task.loss`: as they are, or with a cached gradient."""
     if isinstance(task, JointTask):
-        from utils.grad_cache import GradCache
+        from engine.options.grad_cache import GradCache
 
         return GradCache(task, autocast, progress, always_replays=bitwise)
     return plain_passes

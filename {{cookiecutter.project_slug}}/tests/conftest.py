@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cli import load_config
+from engine.settings.load import load_config
 from tasks.base import create_task
 
 PROJECT = Path(__file__).parent.parent

@@ -1,10 +1,10 @@
 """The rules in tasks/base.py, by the checks of `train.py --check`. A failure gives the cure."""
 
-from contract.checks import check_seeding
-from contract.losses import check_loss
-from contract.metrics import check_evaluation
-from contract.probe import build_probe
-from contract.state import check_buffers
+from engine.checks.losses import check_loss
+from engine.checks.metrics import check_evaluation
+from engine.checks.probe import build_probe
+from engine.checks.state import check_buffers
+from engine.checks.task_rules import check_seeding
 
 
 def assert_none(findings):

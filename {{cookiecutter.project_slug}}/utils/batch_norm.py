@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from engine.loop.loading import Passes, Step
 from utils.data import BatchPlan
 from utils.distributed import distribute_bn
 from utils.errors import UsageError
-from utils.loading import Passes, Step
 
 STATISTICS = ("running_mean", "running_var")
 

@@ -18,8 +18,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from utils.background import BackgroundWriter
-from utils.checkpoint_files import (
+from engine.folder.ownership import prune, update_links
+from engine.folder.ownership import symlink_force as symlink_force
+from utils.distributed import gather_objects, get_rank, run_on_rank
+from utils.errors import RunError, UsageError
+from utils.frozen_base import frozen_base
+from utils.fsdp.checkpoint import check_together, fill_outline, save_sharded
+from utils.fsdp.shard_files import StoredTensor, read_whole
+from utils.parallel import plain_key, unwrap_model
+from utils.sharding import gather_state, is_sharded, local_part, shard_like
+from utils.storage.background import BackgroundWriter
+from utils.storage.checkpoint_files import (
     FORMAT_VERSION,
     PARTIAL_FORMAT_VERSION,
     OpenCheckpoint,
@@ -27,17 +36,8 @@ from utils.checkpoint_files import (
     resolve_checkpoint,
     step_folder,
 )
-from utils.checkpoint_folder import write_folder
-from utils.distributed import gather_objects, get_rank, run_on_rank
-from utils.errors import RunError, UsageError
-from utils.frozen_base import frozen_base
-from utils.optimizer_state import load_optimizer_state
-from utils.ownership import prune, update_links
-from utils.ownership import symlink_force as symlink_force
-from utils.parallel import plain_key, unwrap_model
-from utils.shard_files import StoredTensor, read_whole
-from utils.sharded_checkpoint import check_together, fill_outline, save_sharded
-from utils.sharding import gather_state, is_sharded, local_part, shard_like
+from utils.storage.checkpoint_folder import write_folder
+from utils.storage.optimizer_state import load_optimizer_state
 
 log = logging.getLogger(__name__)
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from engine.process.slurm import node_address
 from utils.errors import RunError, UsageError, check_choice, unknown
 from utils.launcher import (
     Launch,
@@ -23,7 +24,6 @@ from utils.launcher import (
     keep_freed_memory,
 )
 from utils.signals import EXIT_STATUS
-from utils.slurm import node_address
 
 T = TypeVar("T")
 

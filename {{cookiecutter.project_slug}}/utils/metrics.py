@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.loop.async_reads import Moment
 from utils.distributed import gather_objects, get_rank, get_world_size
-from utils.late import Moment
 
 Number = Tensor | float
 

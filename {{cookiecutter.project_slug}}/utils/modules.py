@@ -16,7 +16,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from utils.errors import UsageError, unknown
 from utils.parallel import unwrap_model
-from utils.shared_disks import take_turns
+from utils.storage.shared_disks import take_turns
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 
 from utils.errors import UsageError, check_choice
 from utils.modules import get_params
-from utils.optimizer_state import note_initial_values
 from utils.parallel import plain_key, unwrap_model
 from utils.schedulers import WarmupScheduler, get_scheduler
 from utils.sharding import is_shard
+from utils.storage.optimizer_state import note_initial_values
 
 # The optimizers that are ours. Any other name is timm's, and has no weight decay by default.
 DEFAULT_WEIGHT_DECAY = {"adamw": 0.05, "sgd": 5e-4, "muon": 0.05}
@@ -95,7 +95,7 @@ def create_optimizer(
             momentum = 0.85 if name == "muon" else 0.9
         optimizer = _create_ours(name, groups, lr, betas or (0.9, 0.999), eps or 1e-8, momentum)
     else:
-        from utils.timm_optimizers import create_timm_optimizer
+        from utils.optimizers.timm_optimizers import create_timm_optimizer
 
         optimizer = create_timm_optimizer(name, groups, lr, betas=betas, eps=eps, momentum=momentum)
     prepare_optimizer(optimizer)
@@ -143,7 +143,7 @@ def _create_ours(
     if name == "sgd":
         fused = fused and not is_shard(parameters[0])  # torch has no fused SGD for shards
         return torch.optim.SGD(groups, lr, momentum, fused=fused or None)
-    from utils.muon import Muon
+    from utils.optimizers.muon import Muon
 
     return Muon(groups, lr, momentum, betas, eps, fused=fused)
 
@@ -165,7 +165,7 @@ def _rate_factors(
     for part in sorted(lr_scales, key=len):  # a part inside another has the last word
         scales |= dict.fromkeys(get_params(model, part), lr_scales[part])
     if layer_decay is not None:
-        from utils.layer_decay import layer_scales
+        from utils.optimizers.layer_decay import layer_scales
 
         for parameter, scale in layer_scales(model, layer_decay).items():
             scales[parameter] *= scale
@@ -178,7 +178,7 @@ def _parameter_groups(
     exempt = _without_decay(model)
     for_muon: set[Tensor] = set()
     if optimizer == "muon":
-        from utils.muon import find_hidden_matrices
+        from utils.optimizers.muon import find_hidden_matrices
 
         for_muon = find_hidden_matrices(model)
 

@@ -13,7 +13,7 @@ import docstring_parser
 import jsonargparse
 import yaml
 
-from utils.entries import Entry, parse_yaml
+from engine.settings.parsing import Entry, parse_yaml
 from utils.errors import UsageError, unknown
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from utils.empty_models import stand_in_weights
+from utils.fsdp.empty_models import stand_in_weights
 from utils.modules import eval_mode
 from utils.parallel import unwrap_model
 from utils.seeding import preserve_rng

@@ -11,7 +11,7 @@ import numpy as np
 from tasks.classification.images import Split
 from tasks.classification.settings import Settings
 from tasks.classification.splits import load_splits
-from utils.scanning import scan
+from utils.reading.scanning import scan
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from tasks.classification.decoding import EXTENSIONS, FOREIGN_EXTENSIONS, is_ima
 from tasks.classification.images import make_splits
 from tasks.classification.reading.listings import Listing
 from utils.errors import UsageError, unknown
-from utils.listing import SPLIT_NAMES, is_folder, list_entries, normal_name, walk_files
+from utils.reading.listing import SPLIT_NAMES, is_folder, list_entries, normal_name, walk_files
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from torch.utils.data import Dataset, default_collate
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from tasks.classification.decoding import read_image
-from utils.caching import MappedArray
 from utils.errors import UsageError, unknown
-from utils.listing import normal_name
+from utils.reading.caching import MappedArray
+from utils.reading.listing import normal_name
 
 
 @dataclass(frozen=True)

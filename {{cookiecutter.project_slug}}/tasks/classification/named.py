@@ -11,7 +11,7 @@ from torchvision import datasets
 
 from tasks.classification.images import Split
 from utils.errors import UsageError
-from utils.shared_disks import private_folder, publish, take_turns
+from utils.storage.shared_disks import private_folder, publish, take_turns
 
 log = logging.getLogger(__name__)
 

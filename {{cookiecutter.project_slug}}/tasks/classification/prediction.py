@@ -13,8 +13,8 @@ from torch import Tensor
 from tasks.classification.decoding import is_image
 from tasks.classification.images import ImageDataset, Split
 from utils.errors import UsageError
-from utils.listing import walk_files
-from utils.scanning import scan
+from utils.reading.listing import walk_files
+from utils.reading.scanning import scan
 
 
 def find_images(inputs: list[str]) -> Split:

@@ -12,7 +12,7 @@ from tasks.classification.reading.listings import Listing
 from tasks.classification.reading.shards import ShardSplit
 from tasks.classification.settings import Settings
 from utils.errors import UsageError
-from utils.listing import is_folder, list_entries
+from utils.reading.listing import is_folder, list_entries
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from engine.folder.run_dir import HUB_FILES
 from tasks.settings import TaskSettings
 from utils.errors import UsageError, check_choice, missing_path
-from utils.runs import HUB_FILES
 from utils.settings import AboveZero, BelowOne, Count, Index, NonNegative, Positive, Share
 from utils.textfiles import check_encoding
 

@@ -15,7 +15,7 @@ from tasks.classification.reading.rows import Row, Rows
 from tasks.classification.reading.table_files import open_table
 from tasks.classification.settings import Settings
 from utils.errors import UsageError
-from utils.listing import normal_name
+from utils.reading.listing import normal_name
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tasks.language_model.fields import Fields, Record, choose_fields, messages_of, text_of
+from tasks.language_model.progress import reading_progress
 from tasks.language_model.records import Advance, OnError, holds_records, read_records
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError
-from utils.progress import reading_progress
 from utils.textfiles import BLOCK_BYTES, read_blocks, stop
 
 # No usual tokenizer joins anything across the start of a space between two words.

@@ -9,7 +9,7 @@ from tasks.language_model.records import CSV, JSON_LINES, PARQUET
 from tasks.language_model.settings import Settings
 from tasks.language_model.token_files import TOKEN_FILE
 from utils.errors import UsageError
-from utils.listing import SPLIT_NAMES, split_in_name, walk_files
+from utils.reading.listing import SPLIT_NAMES, split_in_name, walk_files
 
 log = logging.getLogger(__name__)
 

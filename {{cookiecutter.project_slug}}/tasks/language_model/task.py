@@ -47,9 +47,9 @@ from tasks.language_model.settings import Settings, corpora_of_mixture, settings
 from tasks.language_model.sources import find_files
 from tasks.language_model.tokenizer import Bytes, Characters, HuggingFace, Tokenizer
 from utils.data import Shuffled
-from utils.empty_models import stand_in_weights
 from utils.errors import UsageError
 from utils.frozen_base import leave_base_out
+from utils.fsdp.empty_models import stand_in_weights
 
 log = logging.getLogger(__name__)
 

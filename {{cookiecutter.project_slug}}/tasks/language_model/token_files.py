@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from tasks.language_model.passages import Notes
+from tasks.language_model.progress import reading_progress
 from tasks.language_model.settings import Settings
-from utils.caching import build_once, short_hash, stamp_files
 from utils.errors import UsageError
 from utils.files import synced_file
-from utils.progress import reading_progress
+from utils.reading.caching import build_once, short_hash, stamp_files
 
 TOKEN_FILE = re.compile(r"\.(bin|npy)$", re.IGNORECASE)
 HEADER_BYTES = 1024  # llm.c's. It begins with one of these numbers:

@@ -13,7 +13,7 @@ from tasks.classification.reading.columns import TRUTH, is_binary
 from tasks.classification.reading.labels import natural_key
 from tasks.classification.reading.listings import Listing
 from tasks.classification.settings import Settings
-from utils.listing import SPLIT_NAMES, split_in_name
+from utils.reading.listing import SPLIT_NAMES, split_in_name
 
 log = logging.getLogger(__name__)
 

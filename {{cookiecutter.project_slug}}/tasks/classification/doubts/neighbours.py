@@ -17,7 +17,7 @@ from tasks.classification.reading.table_files import TABLE_NAME
 from tasks.classification.settings import Settings
 from tasks.classification.tables import ImageTable
 from utils.errors import UsageError
-from utils.listing import SPLIT_NAMES, list_entries, split_in_name
+from utils.reading.listing import SPLIT_NAMES, list_entries, split_in_name
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from tasks.classification.decoding import EXTENSIONS, suffix
 from tasks.classification.reading.listings import NoLabels
 from tasks.classification.settings import Settings
 from utils.errors import UsageError, unknown
-from utils.listing import normal_name, split_in_name
+from utils.reading.listing import normal_name, split_in_name
 
 log = logging.getLogger(__name__)
 

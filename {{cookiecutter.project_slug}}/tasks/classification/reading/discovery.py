@@ -14,7 +14,7 @@ from tasks.classification.reading.table_files import TABLE_NAME
 from tasks.classification.settings import Settings
 from tasks.classification.tables import ImageTable
 from utils.errors import UsageError
-from utils.listing import SPLIT_NAMES, is_folder, list_entries, split_in_name
+from utils.reading.listing import SPLIT_NAMES, is_folder, list_entries, split_in_name
 
 MOST_TABLES_IN_A_FOLDER = 50  # more are a text file beside each image
 LEVELS_OF_SHARDS = 3

@@ -10,7 +10,7 @@ from pathlib import Path
 from tasks.classification.decoding import EXTENSIONS, is_image, suffix
 from tasks.classification.reading.rows import Row
 from utils.errors import UsageError
-from utils.listing import is_folder, list_entries, normal_name, split_in_name, walk_files
+from utils.reading.listing import is_folder, list_entries, normal_name, split_in_name, walk_files
 
 
 class Finder:

@@ -16,7 +16,7 @@ from tasks.classification.reading.shards import is_shard, list_shards
 from tasks.classification.settings import Settings
 from tasks.classification.tables import ImageTable
 from utils.errors import UsageError
-from utils.listing import normal_name, walk_files
+from utils.reading.listing import normal_name, walk_files
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from tasks.classification.reading.labels import BETWEEN_COLUMNS, split_tags
 from tasks.classification.reading.listings import Listing, NoLabels
 from tasks.classification.settings import Settings
 from utils.errors import UsageError, unknown
-from utils.listing import SPLIT_NAMES, normal_name, split_in_name
+from utils.reading.listing import SPLIT_NAMES, normal_name, split_in_name
 
 log = logging.getLogger(__name__)
 

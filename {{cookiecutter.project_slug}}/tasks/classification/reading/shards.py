@@ -21,10 +21,10 @@ from tasks.classification.reading.listings import Listing, NoLabels
 from tasks.classification.reading.rows import Rows
 from tasks.classification.reading.tar_files import index_tar
 from tasks.classification.settings import Settings
-from utils.caching import build_once, short_hash, stamp_files
 from utils.errors import UsageError
 from utils.files import synced_file
-from utils.scanning import scan
+from utils.reading.caching import build_once, short_hash, stamp_files
+from utils.reading.scanning import scan
 
 log = logging.getLogger(__name__)
 

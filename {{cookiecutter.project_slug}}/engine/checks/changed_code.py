@@ -1,0 +1,206 @@
+"""A few results that each checkpoint stores. Made again later, they show a changed model or data.
+
+model   the model's outputs for a random input, which needs no data
+val     what `evaluate` gives for a few samples of the first validation split
+train   the same for a few training samples
+batch   in place of `train` under FSDP2, where a pass gathers the whole model: those samples' batch
+
+Beside them, `outline` has digests that do not depend on the weights, so that runs can be compared.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from engine.checks.probe import Probe, stand_in, without_tf32
+from engine.loop.evaluation import all_in_eval_mode
+from tasks.base import Rows, Task
+from utils.distributed import gather_objects, get_rank
+from utils.parallel import unwrap_model
+from utils.reading.caching import short_hash
+from utils.seeding import preserve_rng, seed_device
+from utils.sharding import gathers_in_bf16, is_sharded, record_gathers, reshard
+
+Results = dict[str, dict[str, Any]]
+"""By part: `samples`, and for each of its `values` a few numbers."""
+
+MOST_SAMPLES = 4
+MOST_NUMBERS = 32
+ROUNDINGS_ALLOWED = 10
+SMALLEST_DIFFERENCE = 1e-5
+NUMBERS = Tensor | np.ndarray | np.number | int | float
+
+STORED_FOR = {"model": "model", "val": "val", "train": "train", "batch": "train"}
+CHANGES = {
+    "model": "the model gives other outputs",
+    "val": "a few validation samples give another result",
+    "train": "a few training samples give another result",
+}
+
+
+class Reference:
+    """Every rank makes the same calls. They change nothing in the run."""
+
+    def __init__(
+        self, task: Task, model: nn.Module, datasets: Mapping[str, Any], batch_size: int = 1
+    ) -> None:
+        """`datasets` may have a `train` and a `val`."""
+        self.task, self.model, self.datasets = task, unwrap_model(model), datasets
+        self.samples = min(MOST_SAMPLES, batch_size)
+        self.probe = Probe(task, self.model, datasets)  # which loads each sample only once
+        self.repeatable: dict[str, list[str]] = {}
+        self.shares_a_pass = False
+
+    def measure(self) -> Results:
+        results, measured = {}, self._measure_all(self.probe)
+        if not self.repeatable:  # an unseeded generator would pass for a change
+            again = self._measure_all(Probe(self.task, self.model, self.datasets))
+            self.repeatable = {
+                part: [key for key in values if self._agree(values, again[part], key)]
+                for part, values in measured.items()
+            }
+        for part, values in measured.items():
+            values = {key: values[key] for key in self.repeatable[part] if key in values}
+            if values:
+                results[part] = {"samples": self.samples, "values": values}
+                if gathers_in_bf16(self.model):  # whoever compares in fp32 must allow for that
+                    results[part]["rounding"] = self.probe.rounding
+        return results | {"outline": self._outline}
+
+    def _measure_all(self, probe: Probe) -> dict[str, dict[str, list[float]]]:
+        def measure(part: str) -> dict[str, list[float]]:
+            return self._measure(part, self.samples, probe)
+
+        if not is_sharded(self.model) or not self.datasets:
+            return {part: measure(part) for part in ["model", *self.datasets]}
+
+        # If both parts run the same blocks, some ranks make one while the others make the other.
+        if self.shares_a_pass:
+            model, val, *_ = gather_objects(measure("val" if get_rank() % 2 else "model"))
+        else:
+            with record_gathers(self.model) as for_model:
+                model = measure("model")
+            with record_gathers(self.model) as for_val:
+                val = measure("val")
+            are_alike = gather_objects(for_model == for_val)
+            self.shares_a_pass = len(are_alike) > 1 and all(are_alike)
+        return {"model": model, "val": val, "batch": measure("batch")}
+
+    @cached_property
+    def _outline(self) -> dict[str, str]:
+        kinds = [type(module).__name__.removeprefix("FSDP") for module in self.model.modules()]
+        outline = {"layers": short_hash(kinds)}
+        with preserve_rng(), contextlib.suppress(Exception):
+            samples = [
+                self.probe.sample(split, n) for split in self.datasets for n in range(MOST_SAMPLES)
+            ]
+            values = [each for each in tree_leaves(samples) if isinstance(each, NUMBERS)]
+            outline["samples"] = short_hash([_some_numbers(value) for value in values])
+        return outline
+
+    def find_changes(self, stored: Results) -> dict[str, str]:
+        """The parts that no longer give what a checkpoint stored, each with an example."""
+        changes = {}
+        for part, what in STORED_FOR.items():
+            if part not in stored or what not in ["model", *self.datasets]:
+                continue
+            before, rounding = stored[part]["values"], stored[part].get("rounding", 0)
+            today = self._measure(part, stored[part]["samples"], self.probe)
+            for key in before:
+                if key in today and not self._agree(before, today, key, rounding):
+                    changes[what] = f"{CHANGES[what]} ({key} {_example(before[key], today[key])})"
+                    break
+        return changes
+
+    def _measure(self, part: str, samples: int, probe: Probe) -> dict[str, list[float]]:
+        """Nothing, if the task has no example input or cannot evaluate such a batch."""
+        values: dict[str, list[float]] = {}
+        with self._on_the_side():
+            probe.task = stand_in(self.task)
+            if part == "model":
+                found = _without_device_draws(probe.device, lambda: _outputs(probe))
+            elif part == "batch":
+                found = probe.call(_tensors_of, "train", range(samples)).value
+            else:
+                found = probe.call(_evaluator(probe), part, range(samples)).value
+            if gathers_in_bf16(self.model) and part != "batch":  # rounding may flip a right answer
+                found = {key: value for key, value in found.items() if not _is_count(value)}
+            values = {key: _some_numbers(value) for key, value in found.items()}
+        return {key: numbers for key, numbers in values.items() if all(map(math.isfinite, numbers))}
+
+    def _agree(
+        self, first: Mapping[str, Any], second: Mapping[str, Any], key: str, rounding: float = 0
+    ) -> bool:
+        if len(first[key]) != len(second.get(key, [])):
+            return False
+        share = min(0.1, ROUNDINGS_ALLOWED * max(rounding, self.probe.rounding))
+        allowed = share * math.hypot(*first[key]) + SMALLEST_DIFFERENCE
+        return math.dist(first[key], second[key]) <= allowed
+
+    @contextlib.contextmanager
+    def _on_the_side(self) -> Iterator[None]:
+        """In full precision, so that any device gives the same."""
+        with (
+            preserve_rng(),
+            torch.no_grad(),
+            without_tf32(),
+            torch.compiler.set_stance("force_eager"),
+            all_in_eval_mode(self.task, self.model),
+            contextlib.suppress(Exception),
+        ):
+            yield
+        reshard(self.model)
+
+
+def _outputs(probe: Probe) -> dict[str, Tensor]:
+    export = probe.task.describe_export(probe.model)
+    return {"output": export.module(export.make_batch(1).to(probe.device))}
+
+
+def _tensors_of(batch: Any) -> dict[str, Tensor]:
+    tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.numel()]
+    return {f"tensor {number}": tensor for number, tensor in enumerate(tensors)}
+
+
+def _evaluator(probe: Probe) -> Callable[[Any], Mapping[str, Any]]:
+    def evaluate(batch: Any) -> Mapping[str, Any]:
+        return _without_device_draws(probe.device, lambda: probe.task.evaluate(probe.model, batch))
+
+    return evaluate
+
+
+def _without_device_draws(
+    device: torch.device, compute: Callable[[], Mapping[str, Any]]
+) -> Mapping[str, Any]:
+    """Nothing if it draws random numbers on a GPU, as another device would draw others."""
+    seed_device(device, "reference")
+    if device.type == "cpu":
+        return compute()
+    generator_state = torch.get_device_module(device).get_rng_state
+    before = generator_state(device)
+    values = compute()
+    return values if torch.equal(before, generator_state(device)) else {}
+
+
+def _is_count(value: Any) -> bool:
+    return all(number.is_integer() for number in _some_numbers(value))
+
+
+def _some_numbers(value: Any) -> list[float]:
+    tensor = torch.as_tensor(value.tensor if isinstance(value, Rows) else value).flatten()
+    stride = math.ceil(len(tensor) / MOST_NUMBERS) | 1  # odd, so as not to stay in one column
+    return [float(f"{number:.6g}") for number in tensor[::stride].tolist()]
+
+
+def _example(before: list[float], today: list[float]) -> str:
+    if len(before) != len(today):
+        return "has another size"
+    old, new = max(zip(before, today, strict=True), key=lambda pair: abs(pair[0] - pair[1]))
+    return f"was {old:.4g}, is {new:.4g}"

@@ -1,0 +1,202 @@
+"""Show a run's numbers: the banner, the progress bar, the log, metrics.jsonl and TensorBoard."""
+
+import json
+import logging
+import math
+import os
+import sys
+import textwrap
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from tqdm import tqdm
+
+from engine.folder.history import drop_rows_after, is_evaluation, read_rows, with_nan
+from engine.folder.run_dir import flatten
+from engine.loop.evaluation import Evaluation
+from engine.options.tracking import TrackerProcess
+from utils.distributed import NoOp, World, get_rank
+from utils.logs import FILE_ONLY, add_scalars, add_settings, init_tb_logger
+
+log = logging.getLogger(__name__)
+
+LARGE_WAIT = 0.1
+SECONDS_BEFORE_HINT = 20
+SECONDS_BETWEEN_CURVE_UPDATES = 1
+
+
+def log_banner(world: World, parallel: str, facts: Mapping[str, object]) -> None:
+    if not world.is_logger:
+        return
+    on_gpu = world.device.type == "cuda"
+    device = torch.cuda.get_device_name(world.device) if on_gpu else world.device.type
+    lines = {
+        "torch": torch.__version__,
+        "device": f"{device}, {torch.get_num_threads()} CPU thread(s) a process",
+        "processes": f"{world.world_size} on {world.nodes} node(s), parallel: {parallel}",
+        **facts,
+    }
+    banner = "\n".join(f"  {name:<14} {value}" for name, value in lines.items() if value)
+    log.info("\n%s\n", banner)
+
+
+class Reporter:
+    """For the logging rank. Rows past `finished_step` are dropped, as they will be made again."""
+
+    def __init__(
+        self,
+        run_dir: Path,
+        settings: Mapping[str, Any],
+        finished_step: int,
+        total_steps: int,
+        quiet: bool = False,
+    ) -> None:
+        self.total_steps = total_steps
+        self.waiting_since: float | None = None
+        self.has_hinted = False
+        self.cure_for_waiting = ""
+        self.unsent: list[tuple[int, dict[str, float]]] = []
+        self.sent_at = time.monotonic()
+        drop_rows_after(finished_step, run_dir)
+        self.rows = (run_dir / "metrics.jsonl").open("a", encoding="utf-8")
+        self.tensorboard = init_tb_logger(
+            run_dir / "tensorboard", logger_rank=get_rank(), purge_step=finished_step + 1
+        )
+        add_settings(self.tensorboard, flatten(settings), max(0, finished_step))
+        tracker = settings["tracker"]
+        self.tracker: Any = NoOp()
+        if tracker["name"] != "none":
+            self.tracker = TrackerProcess(tracker["name"], tracker["project"], run_dir)
+        self.bar = tqdm(
+            initial=max(0, finished_step),
+            total=total_steps,
+            unit="step",
+            dynamic_ncols=True,
+            leave=False,
+            file=sys.stdout,
+            disable=quiet or not sys.stdout.isatty(),
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type | None, *rest: object) -> None:
+        self.bar.close()
+        self._send_curves()
+        self.tensorboard.close()
+        self.rows.close()
+        self.tracker.close(failed=error is not None)
+
+    def advance(self, step: int) -> None:
+        self.bar.update(step - self.bar.n)
+
+    def write(
+        self, step: int, epoch: float, train: Mapping[str, float], val: Mapping[str, float]
+    ) -> None:
+        """Log one step. `val` is empty unless it was evaluated."""
+        self._write_row(step, epoch, train, {"val": val} if val else {})
+
+    def write_evaluation(
+        self, step: int, epoch: float, train: Mapping[str, float], results: Mapping[str, Evaluation]
+    ) -> None:
+        """Log one step with the metrics of all its validation splits."""
+        metrics = {split: result.metrics for split, result in results.items()}
+        self._write_row(step, epoch, train, metrics)
+
+    def inherit(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Begin a branch's metrics and curves with its parent's."""
+        for row in rows:
+            print(json.dumps(row), file=self.rows, flush=True)
+            metrics = {key: value for key, value in with_nan(row).items() if "/" in key}
+            self.unsent.append((row["step"], metrics))
+        self.flush()
+
+    def _write_row(
+        self,
+        step: int,
+        epoch: float,
+        train: Mapping[str, float],
+        validation: Mapping[str, Mapping[str, float]],
+    ) -> None:
+        row: dict[str, float] = {}
+        for split, metrics in {"train": train, **validation}.items():
+            row |= {f"{split}/{name}": value for name, value in metrics.items()}
+        self.unsent.append((step, row))
+        if time.monotonic() > self.sent_at + SECONDS_BETWEEN_CURVE_UPDATES:
+            self._send_curves()
+        # JSON has no NaN or infinity.
+        finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
+        print(json.dumps({"step": step, "epoch": epoch, **finite}), file=self.rows, flush=True)
+
+        where = f"step {step}/{self.total_steps}  epoch {epoch:.2f}"
+        has_bar = not self.bar.disable
+        if train:
+            log.info("%s  %s", where, _format(train), extra=FILE_ONLY if has_bar else None)
+        for split, metrics in validation.items():
+            log.info("%s  %s: %s", where, split, _format(metrics))
+        if has_bar:
+            shown = {k: v for k, v in train.items() if k == "loss" or k.endswith("_per_s")}
+            self.bar.set_postfix_str(_format(shown), refresh=False)
+        self._watch_data_wait(train.get("data_wait", 0))
+
+    def _send_curves(self) -> None:
+        """In bursts: each time TensorBoard's thread wakes, it slows training down."""
+        for step, row in self.unsent:
+            add_scalars(self.tensorboard, row, step)
+        self.unsent = []
+        self.sent_at = time.monotonic()
+        self.tracker.check()
+
+    def _watch_data_wait(self, share: float) -> None:
+        """Give one hint, when the share has stayed large for a while."""
+        if share <= LARGE_WAIT or self.has_hinted:
+            self.waiting_since = None
+            return
+        if self.waiting_since is None:
+            self.waiting_since = time.monotonic()
+        if time.monotonic() - self.waiting_since >= SECONDS_BEFORE_HINT:
+            self.has_hinted = True
+            log.info(
+                "Hint: %.0f%% of the time goes to waiting for data. %s",
+                *(100 * share, self.cure_for_waiting),
+            )
+
+    def show(self, step: int, examples: Mapping[str, object], split: str = "val") -> None:
+        """Pictures go to TensorBoard, and texts to the log too."""
+        for name, example in examples.items():
+            if split != "val":
+                name = f"{split}/{name}"
+            if isinstance(example, Image.Image):
+                pixels = np.array(example.convert("RGB"))
+                self.tensorboard.add_image(name, pixels, step, dataformats="HWC")
+            elif isinstance(example, str):
+                # A model can write anything, a terminal's control codes included.
+                text = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in example)
+                block = textwrap.indent(text, "    ")  # which Markdown leaves as it is
+                self.tensorboard.add_text(name, block, step)
+                log.info("%s at step %d:\n%s", name, step, block)
+
+    def flush(self) -> None:
+        """Call it before a save, so that no checkpoint is ever ahead of the curves."""
+        self._send_curves()
+        self.tensorboard.flush()
+        os.fsync(self.rows.fileno())
+
+
+def _format(values: Mapping[str, float]) -> str:
+    parts = []
+    for name, value in values.items():
+        style = ".0f" if abs(value) >= 1e3 else ".4g"
+        parts.append(f"{name} {value:{style}}")
+    return "  ".join(parts)
+
+
+def read_last_evaluation(run_dir: Path) -> dict[str, float]:
+    """The last row of metrics.jsonl that has validation metrics; empty if there is none."""
+    evaluations = [row for row in read_rows(run_dir) if is_evaluation(row)]
+    return with_nan(evaluations[-1]) if evaluations else {}

@@ -1,0 +1,181 @@
+"""The run folder: pick it, lock it, and record how the run was started. Imports no torch."""
+
+import contextlib
+import errno
+import fcntl
+import importlib.metadata
+import itertools
+import json
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import sys
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import yaml
+from safetensors import SafetensorError, safe_open
+
+from engine.folder.ownership import NONE_YET, check_output_dir
+from engine.folder.saved_run import pick_checkpoint
+from engine.process.slurm import submit_time
+from utils.errors import UsageError
+from utils.files import write_atomically
+from utils.storage.checkpoint_files import checkpoints_by_step, resolve_checkpoint
+
+log = logging.getLogger(__name__)
+
+PROJECT = Path(__file__).parents[2]
+GIT_STATE_FILE = "git_state.json"
+HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+HUB_INDEX = "model.safetensors.index.json"  # of weights in several files
+
+_locks: dict[Path, int] = {}
+
+
+def create_run_dir(path: Path | None = None, root: Path = Path("runs")) -> Path:
+    """Create and lock `path`, or else the next free `root/run_N`. Call it on one rank."""
+    try:
+        path = path or _create_numbered(root)
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot create {path or root}: {error.strerror}.") from error
+    check_output_dir(path)
+    lock_run_dir(path)
+    (path / "starts.jsonl").open("a").close()  # first of all, as it marks the folder as a run
+    if not checkpoints_by_step(path / "checkpoints"):
+        (path / "checkpoints").mkdir(exist_ok=True)
+        (path / "checkpoints" / NONE_YET).touch()
+    return path
+
+
+def _create_numbered(root: Path) -> Path:
+    root.mkdir(parents=True, exist_ok=True)
+    taken = [folder.name.removeprefix("run_") for folder in root.glob("run_*")]
+    for number in itertools.count(max((int(n) for n in taken if n.isdecimal()), default=0) + 1):
+        try:
+            (root / f"run_{number}").mkdir()  # of runs that start together, only one succeeds
+        except FileExistsError:
+            continue
+        break
+    return root / f"run_{number}"
+
+
+def lock_run_dir(run_dir: Path) -> None:
+    """Hold the folder until `unlock_run_dirs`, or until this process ends, however it ends."""
+    if run_dir.resolve() in _locks:
+        return
+    try:
+        descriptor = os.open(run_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise UsageError(f"cannot write to {run_dir}: {error.strerror}.") from error
+    try:
+        # Unlike flock, lockf is not inherited by loader workers, which might outlive this process.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            os.close(descriptor)
+            raise UsageError(
+                f"{run_dir} is in use by a live run. Stop that one, or use another --output_dir."
+            ) from error
+        log.warning("This file system has no locks: do not start a second run in %s.", run_dir)
+    _locks[run_dir.resolve()] = descriptor
+
+
+def unlock_run_dirs() -> None:
+    while _locks:
+        os.close(_locks.popitem()[1])
+
+
+def is_live(run_dir: Path) -> bool:
+    """Whether another process holds the folder's lock."""
+    try:
+        with (run_dir / ".lock").open("rb") as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return error.errno in (errno.EACCES, errno.EAGAIN) and os.access(run_dir / ".lock", os.R_OK)
+    return False
+
+
+def find_weights(path: Path) -> Path:
+    """The file that `path` is, or that of a folder, a checkpoint or a run's best checkpoint.
+
+    A sharded checkpoint gives the name model.pt too, though it has no such file.
+    """
+    for file in (path, path / "model.pt", *(path / name for name in (*HUB_FILES, HUB_INDEX))):
+        if file.is_file() and not resolve_checkpoint(file).is_dir():  # links can be text files
+            return file
+    return pick_checkpoint(path) / "model.pt"
+
+
+def find_task_settings(weights: Path) -> dict[str, Any]:
+    """What a run, a checkpoint or an export says of its task. Others' files say nothing."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, SafetensorError):
+        file = find_weights(weights)
+        if file.name == "model.pt":
+            return dict(json.loads(file.with_name("meta.json").read_bytes())["settings"]["task"])
+        with safe_open(file, "numpy") as opened:
+            return dict(json.loads(opened.metadata()["facts"])["task"])
+    return {}
+
+
+def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Saved settings by their dotted keys. A map inside a group stays one value."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        is_group = isinstance(value, dict)
+        flat |= (
+            {f"{key}.{name}": item for name, item in value.items()} if is_group else {key: value}
+        )
+    return flat
+
+
+def record_start(run_dir: Path, settings: Mapping[str, Any], command: str | None = None) -> None:
+    """Add this start's command, versions and settings to starts.jsonl, and write config.yaml."""
+    start = {
+        "time": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "host": platform.node(),
+        "submitted": submit_time(),
+        "folder": os.getcwd(),
+        "command": command or shlex.join(sys.orig_argv),
+        **git_state(),
+        "versions": {"python": platform.python_version(), **_versions()},
+        "settings": settings,
+    }
+    with (run_dir / "starts.jsonl").open("a", encoding="utf-8") as file:
+        file.write(json.dumps(start, default=str) + "\n")
+
+    with contextlib.suppress(OSError, yaml.YAMLError):
+        if yaml.safe_load((run_dir / "config.yaml").read_bytes()) == settings:
+            return  # it may have the user's comments
+    write_atomically(run_dir / "config.yaml", as_yaml(settings))
+
+
+def as_yaml(settings: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+
+
+def git_state() -> dict[str, str | None]:
+    """The commit and the edited files: now or, for a job's snapshot, when that was taken."""
+    if (PROJECT / GIT_STATE_FILE).exists():
+        return json.loads((PROJECT / GIT_STATE_FILE).read_text())
+    changes = _git("status", "--short", "--untracked-files=no")
+    return {"git_commit": _git("rev-parse", "HEAD"), "git_changes": changes}
+
+
+def _git(*arguments: str) -> str | None:
+    command = ["git", "--no-optional-locks", "-C", str(PROJECT), *arguments]
+    try:
+        result = subprocess.run(command, capture_output=True, check=True, timeout=10)
+    except (OSError, subprocess.SubprocessError):  # no git, or no repository
+        return None
+    return result.stdout.decode(errors="replace").strip()
+
+
+def _versions() -> dict[str, str]:
+    libraries = ("torch", "torchvision", "timm", "transformers", "numpy")
+    return {name: importlib.metadata.version(name) for name in libraries if name in sys.modules}

@@ -1,0 +1,148 @@
+"""Exact evaluation: every sample counts once, on any number of ranks."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from engine.loop.loading import iterate, to_device
+from engine.loop.totals import Rows, Totals
+from utils.distributed import gather_objects, reduce_tensor
+from utils.errors import UsageError, check_choice
+from utils.modules import eval_mode
+from utils.parallel import unwrap_model
+from utils.seeding import seed_device
+from utils.sharding import is_sharded, reshard
+from utils.signals import StopRequest
+
+Autocast = Callable[[], AbstractContextManager[Any]]
+
+
+class Evaluates(Protocol):
+    def count(self, batch: Any) -> float | None: ...
+    def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | Rows]: ...
+    def summarize(self, totals: Mapping[str, Tensor]) -> Mapping[str, Tensor | float]: ...
+    def preview(self, model: nn.Module) -> Mapping[str, str]: ...
+
+
+class Evaluation(NamedTuple):
+    metrics: dict[str, float]
+    """The task's metrics, and `samples`."""
+    totals: dict[str, Tensor]
+    """What the task's `summarize` was given."""
+
+
+@torch.no_grad()
+def evaluate(
+    task: Evaluates,
+    model: nn.Module,
+    loader: DataLoader[Any],
+    autocast: Autocast,
+    stop: StopRequest | None = None,
+    show_progress: bool = False,
+    bitwise: bool = False,
+) -> Evaluation | None:
+    """The same on every rank; None if any rank was told to stop.
+
+    With `bitwise`, even the last bit is the same on any number of ranks.
+    """
+    model = unwrap_model(model)  # DDP would wait for ranks that have fewer batches
+    device = next(model.parameters()).device
+    hide_bar = None if show_progress else True  # None hides it unless there is a terminal
+    own = Totals(in_order=bitwise)
+    stopped = False
+    with all_in_eval_mode(task, model):
+        for batch in tqdm(iterate(loader), total=len(loader), leave=False, disable=hide_bar):
+            stopped = bool(stop)
+            if is_sharded(model):  # its ranks can only leave together
+                stopped = reduce_tensor(stopped, "or")
+            if stopped:
+                break
+            seed_device(device, "evaluate", batch.position)
+            with autocast():
+                values = task.evaluate(model, to_device(batch.data, device))
+            if batch.samples:
+                own.add_batch(values, batch.position, batch.samples, batch.count_with(task.count))
+            own.skipped += len(batch.skipped)
+    reshard(model)
+
+    merged = Totals()
+    for totals_of_rank in gather_objects(None if stopped else own.to_cpu()):
+        if totals_of_rank is None:
+            return None
+        merged.merge(totals_of_rank)
+    totals = merged.tensors()
+    if not totals:
+        raise UsageError("the validation data has no readable samples.")
+
+    seed_device(device, "summarize")  # so that a metric that draws is the same on every rank
+    metrics = {key: _number(key, value) for key, value in task.summarize(totals).items()}
+    metrics["samples"] = int(totals["samples"])
+    if merged.skipped:
+        metrics["skipped"] = merged.skipped
+    return Evaluation(metrics, totals)
+
+
+def evaluate_splits(
+    task: Evaluates,
+    model: nn.Module,
+    loaders: Mapping[str, DataLoader[Any]],
+    autocast: Autocast,
+    stop: StopRequest | None = None,
+    bitwise: bool = False,
+) -> dict[str, Evaluation] | None:
+    """Each validation split's result, by its name; None if any rank was told to stop."""
+    results = {}
+    for split, loader in loaders.items():
+        result = evaluate(task, model, loader, autocast, stop, bitwise=bitwise)
+        if result is None:
+            return None
+        results[split] = result
+    return results
+
+
+def split_and_metric(name: str, splits: Collection[str]) -> tuple[str, str]:
+    """`ood/loss` is the loss of the split `ood`. A metric without a split's name is of `val`."""
+    split, _, metric = name.partition("/")
+    if metric and split in splits:
+        return split, metric
+    return "val", name
+
+
+def find_metric(results: Mapping[str, Evaluation], name: str) -> float:
+    split, metric = split_and_metric(name, results)
+    check_choice("best_metric, by the task's summarize():", metric, results[split].metrics)
+    return results[split].metrics[metric]
+
+
+@torch.no_grad()
+def preview(task: Evaluates, model: nn.Module, autocast: Autocast) -> Mapping[str, str]:
+    """The task's examples of what the model does, always under one seed. Call it on every rank."""
+    model = unwrap_model(model)
+    seed_device(next(model.parameters()).device, "preview")
+    # Generation changes its shapes at every call, and each would be compiled anew.
+    with all_in_eval_mode(task, model), autocast(), torch.compiler.set_stance("force_eager"):
+        examples = task.preview(model)
+    reshard(model)
+    return examples
+
+
+def all_in_eval_mode(task: Any, model: nn.Module) -> AbstractContextManager[None]:
+    """The model, and the modules in the task's `extra_state`, such as a teacher."""
+    extra = task.extra_state() if hasattr(task, "extra_state") else {}
+    others = [item for item in extra.values() if isinstance(item, nn.Module)]
+    return eval_mode(nn.ModuleList([model, *others]) if others else model)
+
+
+def _number(key: str, value: Tensor | float) -> float:
+    size = torch.as_tensor(value).numel()
+    if size != 1:
+        raise UsageError(
+            f"the metric {key!r} has {size} values. The task's summarize() must turn the totals "
+            "into single numbers."
+        )
+    return float(value)

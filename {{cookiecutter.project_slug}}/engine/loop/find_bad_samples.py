@@ -1,0 +1,109 @@
+"""Name the samples behind a gradient that is not finite."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from engine.loop.evaluation import Autocast
+from engine.loop.loading import Loaders, Step, start_pass
+from utils.clipping import dispatch_clip_grad
+from utils.data import BatchPlan, Draw, SampleStream
+from utils.distributed import get_rank, reduce_tensor
+
+log = logging.getLogger(__name__)
+
+MOST_SEARCHED = 4
+MOST_DESCRIBED = 32
+
+
+@dataclass
+class Culprits:
+    """Steps count the finished updates, and a micro-batch goes by its position in the stream."""
+
+    task: Any
+    model: nn.Module
+    dataset: Any
+    stream: SampleStream
+    plan: BatchPlan
+    loaders: Loaders
+    autocast: Autocast
+
+    def report_skip(self, step: int, position: int, suspects: list[int]) -> None:
+        """Without running the model again, which would cost the run time."""
+        if get_rank() == self.loaders.world.logger_rank:
+            indices = [index for draw in self._draws(position, suspects) for index in draw.indices]
+            message = "Skipped step %d, whose gradient is not finite. The cause is among %s"
+            log.warning(message, step + 1, self._describe(indices))
+
+    def search(
+        self, step: int, position: int, suspects: list[int], undo: Callable[[], None]
+    ) -> str:
+        """Run the step's micro-batches again, and then each sample of a bad one on its own.
+
+        All ranks run the same ones, as FSDP2 needs. `undo` takes back what a pass has changed,
+        so that a bad sample spoils no later try.
+        """
+
+        def fails(draw: Draw) -> bool:
+            undo()
+            return self._fails(step, draw)
+
+        suspected = self._draws(position, suspects)
+        bad: list[Draw] = []
+        for draw in suspected:
+            if len(bad) < MOST_SEARCHED and fails(draw):
+                bad.append(draw)
+        searched = [index for draw in bad for index in draw.indices]
+        # Each twice, since BatchNorm and mixup need two samples.
+        alone = [i for i in searched if fails(Draw(position, [i, i]))]
+
+        if len(alone) == len(searched) > 1:
+            return (
+                "Every sample that was tried fails, so look at the model, the loss and "
+                f"--optimizer.lr before the data. Those were {self._describe(alone)}"
+            )
+        if alone:
+            return f"It comes from {self._describe(alone)}"
+        indices = searched or [index for draw in suspected for index in draw.indices]
+        return f"No sample fails on its own. The cause is among {self._describe(indices)}"
+
+    def _draws(self, position: int, suspects: list[int]) -> list[Draw]:
+        """The suspects or, without any, all micro-batches of the step that begins at `position`."""
+        draws = []
+        for rank in range(self.plan.world_size):
+            for offsets in self.plan.passes(rank):
+                start = position + offsets.start
+                if start in suspects or not suspects:
+                    draws.append(Draw(start, self.stream.take(start, len(offsets))))
+        return sorted(draws)
+
+    def _fails(self, step: int, draw: Draw) -> bool:
+        is_finite = True
+        self.model.zero_grad()
+        # A task may refuse a batch that the run itself never gives it.
+        with contextlib.suppress(Exception), torch.compiler.set_stance("force_eager"):
+            batch = self.loaders.load(self.dataset, draw)
+            alone = Step([batch], 0, 0, self.loaders.seed, self.loaders.world.device)
+            with self.autocast():
+                loss, _ = self.task.loss(self.model, start_pass(alone, batch), step)
+            (loss / max(1, batch.count_with(self.task.count))).backward()
+            is_finite = bool(dispatch_clip_grad(self.model.parameters(), None, "none").isfinite())
+        return not reduce_tensor(is_finite, "and")
+
+    def _describe(self, indices: list[int]) -> str:
+        from engine.options.overfitting import FixedSamples
+
+        dataset = self.dataset
+        if isinstance(dataset, FixedSamples):
+            dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+        indices = sorted(set(indices))
+        first = indices[:MOST_DESCRIBED]
+        places = self.task.locate_samples(dataset, first)
+        lines = [f"\n  {index}: {place}" for index, place in zip(first, places, strict=False)]
+        noun = "sample" if len(indices) == 1 else "samples"
+        return f"training {noun} {', '.join(map(str, indices))}.{''.join(lines)}"

@@ -1,0 +1,297 @@
+"""Keep a gradient that is not finite away from the weights, without waiting for the GPU.
+
+A fused optimizer drops such an update on the device, by a flag that lives there. The CPU reads the
+flags later: a step after a log line, or where the loop waits anyway, as for a checkpoint.
+To stop, all updates after a bad one are dropped too, and what the CPU has counted is taken back.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.optim import Optimizer
+
+from engine.folder.progress import Progress
+from engine.loop.async_reads import Moment, send_to_host
+from engine.loop.find_bad_samples import Culprits
+from engine.loop.loading import Step
+from utils.distributed import gather_objects, reduce_tensor
+from utils.errors import RunError
+from utils.metrics import widen
+
+MOST_SKIPS_IN_A_ROW = 20
+MOST_UNSETTLED_UPDATES = 100
+SMALLEST_LOSS_SCALE = 2.0**-14  # an overflow below it is no longer fp16's routine
+STATE_OF_THE_LOOP = {"model", "optimizer", "scheduler", "scaler", "task", "losses", "ema"}
+
+
+class BadGradient(RunError):
+    """The state is sound when this is raised, so it can be saved."""
+
+
+@dataclass
+class _Update:
+    """One that the CPU has yet to hear the outcome of."""
+
+    step: int
+    position: int
+    state_before: dict[str, Any]
+    rates_before: list[dict[str, Any]]
+    losses: list[tuple[dict[str, Any], float]] = field(default_factory=list)
+    """Each micro-batch's sums and count."""
+    micro_batches: list[int] = field(default_factory=list)
+    """Their positions."""
+    is_bad: Tensor | None = None
+    arrival: Moment | None = None
+    """When `is_bad` and the losses are on the CPU, if they have been sent."""
+    then: Callable[[], None] | None = None
+
+
+@dataclass
+class _Fixed:
+    """Stands in for an object in a checkpoint, with the state that it had earlier."""
+
+    state: Any
+
+    def state_dict(self) -> Any:
+        return self.state
+
+
+class Guard:
+    """Every rank makes the same calls. Its `with` block names the samples behind a stop.
+
+    `policy` is `stop` or `skip`. `changes_in` names the task's methods that change its state.
+    """
+
+    def __init__(
+        self,
+        policy: str,
+        state: MutableMapping[str, Any],
+        progress: Progress,
+        culprits: Culprits,
+        changes_in: Mapping[str, bool],
+    ) -> None:
+        self.stops, self.state, self.progress = policy == "stop", state, progress
+        self.culprits = culprits
+        self.optimizer, self.scaler = state["optimizer"], state["scaler"]
+        others = {name: state[name] for name in state if name not in STATE_OF_THE_LOOP}
+        modules = [state["model"], *(m for m in others.values() if isinstance(m, nn.Module))]
+        self.buffers = [owner for module in modules for owner in _saved_buffers(module)]
+
+        # A joint loss may have put the bad samples into a queue, which only the CPU can undo.
+        self.queues: list[str] = []
+        if changes_in["joint_loss"]:
+            self.queues = [name for name, m in others.items() if not isinstance(m, nn.Module)]
+            self.queues += ["task"] if state["task"].state_dict() else []
+        has_other_optimizers = any(isinstance(item, Optimizer) for item in others.values())
+        self.reads_at_once = bool(
+            not _takes_found_inf(self.optimizer)
+            or self.queues
+            or has_other_optimizers
+            or (self.stops and changes_in["after_update"])
+        )
+
+        device = next(state["model"].parameters()).device
+        self.is_dropped = torch.zeros((), device=device)
+        """1 if this update is bad or, to stop, an earlier one was. It stays on the device."""
+        self._unsettled: list[_Update] = []
+        self._buffers_before = _Backup([])
+        self._stopped_at: tuple[_Update, list[int]] | None = None
+
+    def begin(self, step: Step) -> None:
+        """Call it before an update's first forward pass."""
+        arrivals = [update.arrival for update in self._unsettled[-2:]]
+        if arrivals and arrivals[0] not in (None, arrivals[-1]):
+            self.settle(but_last=True)  # which keeps the GPU busy meanwhile
+        elif len(self._unsettled) >= MOST_UNSETTLED_UPDATES:
+            self._send_to_host()
+        names = ["scheduler", *self.queues] if self.stops else self.queues
+        update = _Update(
+            self.progress.step,
+            self.progress.position,
+            {name: copy.deepcopy(self.state[name].state_dict()) for name in names},
+            [group.copy() for group in self.optimizer.param_groups],
+            micro_batches=[batch.position for batch in step.micro_batches],
+        )
+        self._unsettled.append(update)
+        self._buffers_before = _Backup(self._current_buffers())
+
+    def add_loss(self, sums: Mapping[str, Any], count: float) -> None:
+        """For each micro-batch. It reaches the log's average if the update is sound."""
+        own = {key: widen(value) for key, value in sums.items()} if count else {}
+        self._unsettled[-1].losses.append((own, count))
+
+    def step(self, optimizer: Optimizer, grad_norm: Tensor, is_last: bool = True) -> None:
+        """As `scaler.step` and `scaler.update`, for unscaled gradients with this norm.
+
+        If an update steps several optimizers, say `is_last=False` for all but the last.
+        """
+        update = self._unsettled[-1]
+        is_not_finite = (grad_norm * 0).nan_to_num(1).to(self.is_dropped)
+        is_bad = is_not_finite
+        if self.scaler.is_enabled():
+            is_bad = is_not_finite * self._is_no_overflow(update)
+        if self.stops or update.is_bad is not None:
+            is_bad = torch.maximum(is_bad, self.is_dropped)
+        self.is_dropped = update.is_bad = is_bad
+        self._step_unless(optimizer, torch.maximum(is_not_finite, is_bad))
+
+        if is_last:
+            self._update_loss_scale()
+            self._buffers_before.restore(self._current_buffers(), where=is_bad)
+        if self.reads_at_once and is_bad and (is_last or self.stops):
+            self._undo_passes(update)
+            if self.stops:
+                self.settle()
+
+    def _undo_passes(self, update: _Update) -> None:
+        """Take back what the forward passes since `begin` have changed."""
+        self._buffers_before.restore(self._current_buffers(), where=torch.tensor(True))
+        for name in self.queues:
+            self.state[name].load_state_dict(copy.deepcopy(update.state_before[name]))
+
+    def _step_unless(self, optimizer: Any, flag: Tensor) -> None:
+        if self.reads_at_once:
+            if not flag:
+                optimizer.step()
+            return
+        optimizer.found_inf = flag  # as torch's GradScaler hands it over
+        optimizer.step()
+        del optimizer.found_inf
+
+    def _is_no_overflow(self, update: _Update) -> Tensor:
+        """In fp16, a gradient overflows now and then by design. The loss itself never does."""
+        losses = [sums["loss"] for sums, _ in update.losses if sums]
+        loss_is_finite = reduce_tensor(sum(losses, widen(self.is_dropped * 0)), "sum").isfinite()
+        return ~loss_is_finite | (self.scaler._scale < SMALLEST_LOSS_SCALE)
+
+    def _update_loss_scale(self) -> None:
+        """A bad batch must not lower it, or many of them would let the gradients vanish."""
+        if self.scaler.is_enabled():
+            tensors = [self.scaler._scale, self.scaler._growth_tracker]
+            before = _Backup(tensors)
+            self.scaler.update()
+            before.restore(tensors, where=self.is_dropped)
+
+    def _current_buffers(self) -> list[Tensor]:
+        return [getattr(module, name) for module, name in self.buffers]
+
+    def when_settled(self, then: Callable[[], None]) -> None:
+        """Call `then` once the latest update has reached the log's average, and no later one."""
+        self._unsettled[-1].then = then
+        self._send_to_host()
+
+    def _send_to_host(self) -> None:
+        unsent = [update for update in self._unsettled if not update.arrival]
+        for update in unsent:
+            update.is_bad = send_to_host(update.is_bad)
+            for sums, _ in update.losses:
+                sums.update({key: send_to_host(value) for key, value in sums.items()})
+        arrival = Moment()
+        for update in unsent:
+            update.arrival = arrival
+
+    def settle(self, but_last: bool = False) -> None:
+        """Hear of the updates since the last call. It waits for them, and may end the run."""
+        history, longest_series = self.progress.history, 0
+        while self._unsettled:
+            if but_last and len(self._unsettled) == 1 and longest_series < MOST_SKIPS_IN_A_ROW:
+                break
+            if not self._unsettled[0].arrival:
+                self._send_to_host()
+            update = self._unsettled.pop(0)
+            update.arrival.wait()  # type: ignore[union-attr]
+            if not update.is_bad:
+                history.skips_in_a_row = 0
+                for sums, count in update.losses:
+                    self.state["losses"].add_sums(sums, count)
+            elif self.stops:
+                self._go_back_to(update)
+                raise BadGradient(f"the gradient of step {update.step + 1} is not finite.")
+            else:
+                history.skipped_updates += 1
+                history.skips_in_a_row += 1
+                longest_series = max(longest_series, history.skips_in_a_row)
+                self.culprits.report_skip(update.step, update.position, _suspects(update))
+            if update.then:
+                update.then()
+        if longest_series >= MOST_SKIPS_IN_A_ROW:
+            raise BadGradient(
+                f"{longest_series} updates in a row were skipped, as their gradients were not "
+                "finite. Either much of the data is bad, or training has diverged. For that, "
+                "delete the newest checkpoints, and resume with a lower --optimizer.lr."
+            )
+
+    def _go_back_to(self, update: _Update) -> None:
+        """The device has changed nothing since."""
+        self._unsettled.clear()
+        self.progress.step, self.progress.position = update.step, update.position
+        self.state["scheduler"] = _Fixed(update.state_before["scheduler"])
+        for group, before in zip(self.optimizer.param_groups, update.rates_before, strict=True):
+            group.update(before)
+        self._stopped_at = update, _suspects(update)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, *rest: object) -> None:
+        """After the save, because the search runs the model again."""
+        if isinstance(error, BadGradient) and self._stopped_at:
+            update, suspects = self._stopped_at
+            undo = partial(self._undo_passes, update)
+            found = self.culprits.search(update.step, update.position, suspects, undo)
+            saved = f"The run is saved at step {update.step}. " if update.step else ""
+            raise RunError(
+                f"{error} {found}\n{saved}Mend the cause and resume, or drop such updates with "
+                "--nonfinite skip."
+            ) from None
+
+
+def _takes_found_inf(optimizer: Optimizer) -> bool:
+    is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+    return getattr(optimizer, "takes_found_inf", is_fused)
+
+
+def _suspects(update: _Update) -> list[int]:
+    """The positions of all ranks' micro-batches whose loss was not finite."""
+    pairs = zip(update.micro_batches, update.losses, strict=False)
+    own = [position for position, (sums, _) in pairs if sums and not sums["loss"].isfinite()]
+    return sorted(position for positions in gather_objects(own) for position in positions)
+
+
+def _saved_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Such as BatchNorm's statistics, which a bad batch spoils in the forward pass."""
+    saved = model.state_dict()
+    return [
+        (module, name)
+        for path, module in model.named_modules()
+        for name, _ in module.named_buffers(recurse=False)
+        if f"{path}.{name}".removeprefix(".") in saved
+    ]
+
+
+class _Backup:
+    """A copy of many small tensors, in a few large ones."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.copies = [_flatten_dense_tensors(group).clone() for group in _by_type(tensors)]
+
+    def restore(self, tensors: list[Tensor], where: Tensor) -> None:
+        for group, before in zip(_by_type(tensors), self.copies, strict=True):
+            now = _flatten_dense_tensors(group)
+            if now.shape == before.shape:  # not a cache that has grown
+                chosen = torch.where(where.to(now.device).bool(), before, now)
+                torch._foreach_copy_(group, _unflatten_dense_tensors(chosen, group))
+
+
+def _by_type(tensors: list[Tensor]) -> list[list[Tensor]]:
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.device, tensor.dtype].append(tensor.detach())
+    return list(groups.values())

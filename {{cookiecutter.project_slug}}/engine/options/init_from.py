@@ -1,0 +1,241 @@
+"""Start a new run from the weights of another run, a checkpoint or a state-dict file."""
+
+import argparse
+import json
+import logging
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from engine.folder.run_dir import HUB_INDEX, find_weights
+from engine.folder.saved_run import hold_checkpoint
+from utils.checkpoint import read_weights
+from utils.errors import UsageError, check_choice
+from utils.fsdp.checkpoint import check_together
+from utils.fsdp.shard_files import StoredTensor
+from utils.parallel import trans_state_dict
+from utils.sharding import is_shard, is_sharded, shard_like
+from utils.storage.checkpoint_files import OpenCheckpoint, check_checksums
+
+log = logging.getLogger(__name__)
+
+CONTAINERS = ("model", "state_dict", "model_state_dict")
+USUAL_PREFIXES = ("model.", "model.module.", "module.", "net.")
+MOVING_AVERAGE = re.compile("(?<![a-z])ema(?![a-z])|averaged", re.IGNORECASE)
+
+Weights = dict[str, Tensor]
+
+
+def load_weights(
+    model: nn.Module,
+    path: Path | str,
+    key: str | None = None,
+    adapt: Callable[[nn.Module, Weights, Path], Weights] | None = None,
+) -> None:
+    """Load the tensors that fit by name and shape, and report the rest. A run gives its best.
+
+    `key` picks one of several sets of weights in a file. `adapt` may change them first.
+    For a sharded model, every rank must call it.
+    """
+    own = model.state_dict(keep_vars=True)
+    file, tensors = _read_weights(Path(path), key, on_all_ranks=is_sharded(model))
+    found = _match_prefix(tensors, own, file)
+    found = {name: _read_needed_rows(value, own.get(name)) for name, value in found.items()}
+    if adapt:
+        found = adapt(model, found, file)
+    fitting = {k: v for k, v in found.items() if k in own and own[k].shape == v.shape}
+    if not any(value.ndim for value in fitting.values()):
+        example = f" It has names like {next(iter(found))}." if found else ""
+        raise UsageError(f"no weight in {file} fits this model by name and shape.{example}")
+    model.load_state_dict({k: shard_like(v, own[k]) for k, v in fitting.items()}, strict=False)
+    log.info("Loaded %d of the model's %d tensors from %s", len(fitting), len(own), file)
+
+    loaded = {id(own[name]) for name in fitting}  # a file may hold tied weights only once
+    left = {name for name, value in own.items() if id(value) not in loaded}
+    _report("Of another shape there, so they start afresh", left & found.keys())
+    _report("Missing there, so left as they were", left - found.keys())
+    _report("Not in the model, so ignored", found.keys() - own.keys())
+
+
+def _report(what: str, keys: Collection[str]) -> None:
+    if keys:
+        more = f" and {len(keys) - 6} more" if len(keys) > 6 else ""
+        log.warning("%s: %s%s", what, ", ".join(sorted(keys)[:6]), more)
+
+
+def _read_needed_rows(value: Any, own: Tensor | None) -> Tensor:
+    if not isinstance(value, StoredTensor):
+        return value
+    if own is not None and is_shard(own) and own.shape == value.shape:
+        return value.read_into(torch.empty_like(own))
+    return value.read()
+
+
+def _read_weights(path: Path, key: str | None, on_all_ranks: bool) -> tuple[Path, dict[str, Any]]:
+    """Of a run or a checkpoint, those that its figures belong to."""
+    file = find_weights(path)
+    meta = file.with_name("meta.json")
+    is_checkpoint = meta.is_file() and b'"format_version"' in meta.read_bytes()
+    was_just_pruned = not file.parent.exists()
+    if file == path or not (is_checkpoint or was_just_pruned):
+        return file, _pick_tensors(_read_file(file), key, file)
+    checkpoint = hold_checkpoint(path)
+    if checkpoint.shards:
+        return _read_sharded(checkpoint, key, on_all_ranks)
+    if key:
+        raise UsageError(f"--init_key is for a file. For this run's raw weights, name {file}.")
+    raw = checkpoint.folder / "model.pt"
+    if "ema" not in checkpoint.meta["contents"]:
+        return raw, read_weights(checkpoint, "model", mmap=True)
+    if checkpoint.folder.exists() and not raw.with_name("trainer.pt").exists():
+        raise UsageError(
+            f"{checkpoint.folder} has lost trainer.pt, which holds the moving average that the run "
+            f"evaluated. For the raw weights, name {raw}."
+        )
+    log.info("Taking the moving average, which the run evaluated. %s has the raw weights.", raw)
+    return checkpoint.folder / "trainer.pt", read_weights(checkpoint, "ema", mmap=True)
+
+
+def _read_sharded(
+    checkpoint: OpenCheckpoint, key: str | None, on_all_ranks: bool
+) -> tuple[Path, dict[str, Any]]:
+    choices = [name for name in ("ema", "model") if name in checkpoint.meta["contents"]]
+    check_choice("--init_key for a sharded checkpoint", key or "model", choices)
+    if not key and "ema" in choices:
+        log.info("Taking the moving average, which the run evaluated. --init_key model does not.")
+    if on_all_ranks:
+        check_together(checkpoint)
+    weights = read_weights(checkpoint, key or choices[0], check=not on_all_ranks)
+    return checkpoint.folder / "trainer.pt", weights
+
+
+def _read_file(file: Path) -> Any:
+    if file.name == HUB_INDEX:
+        return {k: v for part in _list_parts(file) for k, v in _read_file(part).items()}
+    if is_archive := zipfile.is_zipfile(file):
+        check_checksums(file)
+    try:
+        with file.open("rb") as opened:
+            if opened.read(9)[8:] == b"{":  # its header's length, then JSON
+                return safetensors.torch.load_file(file)
+            opened.seek(0)
+            # Many scripts save their flags beside the weights; a Namespace runs no code.
+            with torch.serialization.safe_globals([argparse.Namespace]):
+                if is_archive:  # mapped, so that a rank reads only its own rows
+                    mapped = f"/dev/fd/{opened.fileno()}"  # torch would go by the file's suffix
+                    return torch.load(mapped, map_location="cpu", weights_only=True, mmap=True)
+                return torch.load(opened, map_location="cpu", weights_only=True)
+    except Exception as error:  # other formats, broken files and pickled code all end here
+        raise UsageError(f"{file} cannot be loaded safely: {_why_not(file, error)}") from error
+
+
+def _list_parts(index: Path) -> list[Path]:
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        return [index.with_name(name) for name in sorted(names)]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"{index} is no index of weights: {error!r}") from error
+
+
+def _pick_tensors(content: Any, key: str | None, file: Path) -> Weights:
+    """Those under `key`, which is a dictionary's or a prefix; or else under the usual keys."""
+    if not isinstance(content, Mapping):
+        raise UsageError(f"{file} holds a {type(content).__name__}, not a state dict.")
+    everything = dict(_flatten(content))
+    if any(isinstance(value, Tensor) and value.is_meta for value in everything.values()):
+        raise UsageError(f"{file} has shapes, but no values. Name its checkpoint's folder.")
+    place = _find_place(everything, key.rstrip("."), file) if key else ""
+    while not key and (inner := [k for k in CONTAINERS if isinstance(content.get(k), Mapping)]):
+        content, place = content[inner[0]], f"{place}{inner[0]}."
+    if key:
+        content = {n.removeprefix(place): v for n, v in everything.items() if n.startswith(place)}
+    tensors = {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
+    if not tensors:
+        where = f"under {key}" if key else "at the top or under model or state_dict"
+        keys = list(dict.fromkeys(name.partition(".")[0] for name in everything))
+        raise UsageError(
+            f"{file} has no tensors {where}. Its keys are {keys[:8]}; name one in --init_key."
+        )
+
+    if key:
+        log.info("Taking the weights under %s in %s", key, file)
+    elif average := _find_moving_average(everything, len(tensors)):
+        log.warning(
+            "%s also holds a moving average, which is often what was evaluated. Taking the raw "
+            "weights%s; --init_key %s takes the average.",
+            *(file, f", under {place[:-1]}" if place else "", average),
+        )
+    return trans_state_dict(tensors)
+
+
+def _find_place(names: Collection[str], key: str, file: Path) -> str:
+    """The key with what stands before it, as `state_dict.module.` may before `encoder`."""
+    if any(name.startswith(f"{key}.") for name in names):
+        return f"{key}."
+    places = sorted({name.partition(f".{key}.")[0] for name in names if f".{key}." in name})
+    if len(places) > 1:
+        raise UsageError(
+            f"{file} has both {places[0]}.{key} and {places[1]}.{key}. Name one in --init_key."
+        )
+    return f"{places[0]}.{key}." if places else f"{key}."
+
+
+def _flatten(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in content.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _find_moving_average(everything: Mapping[str, Any], taken: int) -> str | None:
+    """Its key, if it stands beside other weights. A layer that is called `ema` is too small."""
+    names = [name for name, value in everything.items() if isinstance(value, Tensor)]
+    keys = Counter(
+        name[: name.index(".", match.end())]
+        for name in names
+        if (match := MOVING_AVERAGE.search(name.rpartition(".")[0]))
+    )
+    return next((key for key, count in keys.items() if taken / 4 <= count < len(names)), None)
+
+
+def _why_not(file: Path, error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}."
+    try:
+        if zipfile.is_zipfile(file):
+            name = torch.serialization.get_unsafe_globals_in_checkpoint(file)[0]
+            return f"it holds a pickled {name}, which could run code. Save state_dict() alone."
+    except (RuntimeError, ValueError, IndexError):
+        pass
+    return "it is cut short, or neither a state dict of torch.save nor a safetensors file."
+
+
+def _match_prefix(found: Weights, own: Mapping[str, Tensor], file: Path) -> Weights:
+    """Take off what a wrapper put before the names: the prefix under which most of them match."""
+    matches = Counter(
+        key[:cut]
+        for key, value in found.items()
+        for cut in [0, *(index + 1 for index, letter in enumerate(key) if letter == ".")]
+        if key[cut:] in own and own[key[cut:]].shape == value.shape
+    )
+    most = max(matches.values(), default=0)
+    # A few can match by chance, as layer1.0.conv1.weight does conv1.weight.
+    if most == matches[""] or most < len(own) / 2:
+        return found
+    best = [prefix for prefix, count in matches.items() if count == most]
+    best = [prefix for prefix in best if prefix in USUAL_PREFIXES][:1] or best
+    if len(best) > 1:
+        raise UsageError(
+            f"{file} holds this model several times, under {' and '.join(best)} Name one in "
+            "--init_key."
+        )
+    log.info("Taking the prefix %s off the names in %s", best[0], file)
+    return {key.removeprefix(best[0]): value for key, value in found.items()}

@@ -1,0 +1,272 @@
+"""Gather a run's settings from the command line and the files, and check them. Imports no torch."""
+
+import dataclasses
+import json
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from config import FIXED_FOR_A_RUN, NOT_SAVED, Config
+from engine.folder.run_dir import find_task_settings, find_weights
+from engine.folder.saved_run import SavedRun, pick_checkpoint
+from engine.options.tracking import list_trackers
+from engine.process.slurm import folder_of_job
+from engine.settings.parsing import Entry, split_file, split_flags
+from engine.settings.saved import as_entries, is_of_a_run, read_run_folder, with_older_values
+from tasks.settings import find_settings_class, task_keys
+from utils.errors import UsageError, check_choice, missing_path
+from utils.launcher import find_launcher
+from utils.settings import Schema, show
+
+DEFAULTS = Path(__file__).parents[2] / "configs" / "default.yaml"
+GROUPS: dict[str, Any] = {
+    field.name: field.type
+    for field in dataclasses.fields(Config)
+    if dataclasses.is_dataclass(field.type)
+}
+SBATCH_OPTIONS = ("array", "nodes", "partition", "gpus_per_node", "cpus_per_task")
+DESCRIPTION = """Train a model. Later wins: configs/default.yaml, the run's settings on a resume or
+a branch, each --config FILE, flags. In a file, --optimizer.lr is `lr` nested under `optimizer`."""
+
+
+def read_command_line() -> Config:
+    """The settings of this start. On --help, or on a mistake, print and exit."""
+    try:
+        return load_config(sys.argv[1:])
+    except UsageError as error:
+        refuse(error)
+
+
+def read_flags(flags: Sequence[object]) -> Config:
+    """The settings of a `train.run`. A mistake raises."""
+    words = as_words(flags)
+    if {"-h", "--help"} & set(words):
+        raise UsageError("for the help, run `python train.py --help`.")
+    # In a SLURM job, all trials of a search would otherwise be one run.
+    config = load_config(words, use_job_folder=False)
+    config.command = shlex.join(["python", "train.py", *words])
+    return config
+
+
+def as_words(flags: Sequence[object]) -> list[str]:
+    if isinstance(flags, str):
+        raise UsageError(f"flags are a list of words, such as {flags.split()}, and not one string.")
+    is_yaml = dict | list | tuple | None
+    return [show(flag) if isinstance(flag, is_yaml) else str(flag) for flag in flags]
+
+
+def refuse(error: UsageError) -> NoReturn:
+    if find_launcher().rank == 0:
+        print(f"error: {error}", file=sys.stderr)
+    else:
+        time.sleep(2)  # a launcher kills all ranks when one exits, and rank 0 has yet to speak
+    sys.exit(2)
+
+
+def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config:
+    defaults, *given = _layers(arguments)
+    output_dir = _last("output_dir", defaults, *given)
+    if not output_dir and use_job_folder:
+        output_dir = folder_of_job()
+    run_dir = Path(os.path.expanduser(output_dir)) if output_dir else None
+    saved, edited = read_run_folder(run_dir, GROUPS) if run_dir else ([], [])
+    parent = None if saved else _last("branch_from", defaults, *given)
+    if parent:
+        checkpoint = pick_checkpoint(Path(os.path.expanduser(parent)))
+        saved = as_entries(SavedRun(checkpoint).settings | {"branch_from": parent}, checkpoint)
+
+    task_name = _last("task.name", defaults, saved, edited, *given)
+    task = find_settings_class(task_name)
+    defaults = keep_for_task(defaults, task_name)
+    saved = with_older_values(saved, task)
+    given[:-1] = [
+        with_older_values(file, task) if is_of_a_run(file) else file for file in given[:-1]
+    ]
+    schema = Schema(Config, GROUPS | {"task": task})
+    _explain_foreign_flags([entry.key for entry in given[-1] if entry.key not in schema.hints])
+    default_values, *given_values = map(schema.read, [defaults, *given])
+    saved_values, edited_values = _read_run(schema, saved, edited, given_values)
+    config: Config = schema.build(
+        _merge(default_values, saved_values, edited_values, *given_values)
+    )
+    if {"-h", "--help"} & set(arguments):
+        print(schema.help(DESCRIPTION, schema.values(config)))
+        sys.exit(0)
+
+    config.output_dir = str(run_dir) if run_dir else None
+    config.given = {key for values in given_values for key in values}
+    config.task.follow_flags(names_for_task(config.given))
+    if config.branch_from:
+        config.branch_from = os.path.abspath(os.path.expanduser(config.branch_from))
+    if saved:
+        # A setting that was added since has had its default.
+        before = schema.values(schema.build(_merge(default_values, saved_values)))
+        config.saved = {key: value for key, value in before.items() if key not in NOT_SAVED}
+        # A run keeps its sizes; but asking for more passes is asking for smaller ones.
+        config.given.add("batch_size")
+        if config.accumulation_steps is None:
+            config.given.add("micro_batch_size")
+    _check(config)
+    if parent:
+        _check_branch(config, schema.values(config))
+    elif saved:
+        _check_resume(config, schema.values(config))
+    return config
+
+
+def _read_run(
+    schema: Schema, saved: list[Entry], edited: list[Entry], given: list[dict[str, Any]]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values in a run's checkpoint, and in its config.yaml. The code may have changed since."""
+    try:
+        edited_values = schema.read(edited)
+    except UsageError as error:
+        raise UsageError(
+            f"{error} If the code has changed since, mend or delete that line."
+        ) from None
+    saved_values: dict[str, Any] = {}
+    for entry in (entry for entry in saved if entry.key in schema.hints):
+        try:
+            saved_values |= schema.read([entry])
+        except UsageError as error:
+            if not any(entry.key in values for values in [edited_values, *given]):
+                raise UsageError(f"{error} Give another in --{entry.key}.") from None
+    return saved_values, edited_values
+
+
+def names_for_task(keys: Iterable[str]) -> list[str]:
+    return [key.removeprefix("task.") for key in keys if key.startswith("task.")]
+
+
+def keep_for_task(defaults: list[Entry], task_name: str | None) -> list[Entry]:
+    """Without the settings of the default task that the task of this name does not have."""
+    if task_name == _last("task.name", defaults):
+        return defaults
+    known = {f"task.{field.name}" for field in dataclasses.fields(find_settings_class(task_name))}
+    return [entry for entry in defaults if entry.key in known or not entry.key.startswith("task.")]
+
+
+def settings_to_save(config: Config) -> dict[str, Any]:
+    values = dataclasses.asdict(config)
+    left_out = (*NOT_SAVED, "given", "saved", "command")
+    kept = {key: value for key, value in values.items() if key not in left_out}
+    return json.loads(json.dumps(kept, default=str))  # plain values, also for a Path
+
+
+def describe_changes(config: Config) -> list[str]:
+    """The settings that differ from those that the run folder held."""
+    today = Schema(Config, GROUPS | {"task": type(config.task)}).values(config)
+    changed = [key for key, value in config.saved.items() if today[key] != value]
+    return [f"{key}: {show(config.saved[key])} -> {show(today[key])}" for key in changed]
+
+
+def find_output_dir(arguments: Sequence[str]) -> str | None:
+    return _last("output_dir", *_layers(arguments))
+
+
+def find_task_paths(arguments: Sequence[str]) -> set[Path]:
+    """The files and folders that the task's settings name, such as its data."""
+    entries = [entry for layer in _layers(arguments) for entry in layer]
+    words = [word for entry in entries if entry.key.startswith("task.") for word in entry.words]
+    return {Path(word).resolve() for word in map(os.path.expanduser, words) if os.path.exists(word)}
+
+
+def _layers(arguments: Sequence[str]) -> list[list[Entry]]:
+    """The entries of the defaults, of each --config file, and of the flags."""
+    flags = split_flags([word for word in arguments if word not in ("-h", "--help")])
+    files = [DEFAULTS]
+    for entry in flags:
+        if entry.key == "config" and not any(entry.words):
+            raise UsageError("--config needs a file.")
+        files += [Path(os.path.expanduser(word)) for word in entry.words if entry.key == "config"]
+    flags = [entry for entry in flags if entry.key != "config"]
+    return [*(split_file(file, GROUPS) for file in files), flags]
+
+
+def _explain_foreign_flags(unknown_keys: list[str]) -> None:
+    """For these, the nearest setting by spelling would be no help."""
+    for key in unknown_keys:
+        if key == "resume":
+            raise UsageError("there is no --resume. To resume a run, give its --output_dir.")
+        if key in SBATCH_OPTIONS:
+            raise UsageError(f"--{key.replace('_', '-')} is sbatch's, and goes before the script.")
+
+
+def _last(key: str, *layers: list[Entry]) -> str | None:
+    texts = [" ".join(entry.words) for layer in layers for entry in layer if entry.key == key]
+    return texts[-1] if texts and texts[-1] != "null" else None
+
+
+def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            if key in ("steps", "epochs") and value is not None:
+                merged |= {"steps": None, "epochs": None}
+            merged[key] = value
+    return merged
+
+
+def _check(config: Config) -> None:
+    if config.steps is None and config.epochs is None:
+        raise UsageError("the run has no length. Give --steps or --epochs.")
+    if config.unfreeze_at and not config.freeze:
+        raise UsageError("--unfreeze_at needs the parts that are frozen until then, in --freeze.")
+    if "compile_mode" in config.given and config.compile_mode != "default" and not config.compile:
+        raise UsageError("--compile_mode needs --compile.")
+    if "shard_size" in config.given and config.shard_size and config.parallel != "fsdp":
+        raise UsageError("--shard_size needs --parallel fsdp.")
+    check_choice("tracker.name", config.tracker.name, ["none", *list_trackers()])
+    config.task.check()
+    if config.init_key and not config.init_from:
+        raise UsageError("--init_key names a part of the file in --init_from, which is not given.")
+    if config.init_from:
+        path = Path(os.path.expanduser(config.init_from))
+        if not config.saved and not path.exists():
+            raise missing_path("init_from", path)
+        config.init_from = os.path.abspath(path)
+        if not config.saved:
+            _inherit(config, Path(config.init_from))
+
+
+def _fixed_for_a_run(config: Config) -> list[str]:
+    of_the_task = [name for name in config.task.FIXED if name not in config.task.places()]
+    return [*FIXED_FOR_A_RUN, *task_keys(of_the_task)]
+
+
+def _check_resume(config: Config, values: dict[str, Any]) -> None:
+    if config.branch_from != config.saved["branch_from"]:
+        raise UsageError(
+            f"{config.output_dir} already holds a run. A branch needs an --output_dir of its own; "
+            "to resume this one, leave --branch_from out."
+        )
+    for key in _fixed_for_a_run(config):
+        if key in config.saved and values.get(key) != config.saved[key]:
+            undo = f"Leave --{key} out" if key in config.given else "Undo that in its config.yaml"
+            raise UsageError(
+                f"{config.output_dir} holds a run with {key} {show(config.saved[key])}, not "
+                f"{show(values.get(key))}. {undo} to resume it, or use another --output_dir for a "
+                f"new run (--init_from {config.output_dir} starts it from these weights)."
+            )
+
+
+def _check_branch(config: Config, values: dict[str, Any]) -> None:
+    for key in (*_fixed_for_a_run(config), "init_from"):
+        if key != "seed" and key in config.saved and values.get(key) != config.saved[key]:
+            raise UsageError(
+                f"a branch goes on with its parent's {key}, which is {show(config.saved[key])}. "
+                f"Leave --{key} out, or start afresh with --init_from and no --branch_from."
+            )
+
+
+def _inherit(config: Config, weights: Path) -> None:
+    theirs = find_task_settings(weights)
+    if not theirs:
+        theirs = config.task.of_foreign_weights(find_weights(weights))
+    elif theirs.get("name") != config.task.name:
+        return
+    config.task.inherit(theirs, names_for_task(config.given), weights)

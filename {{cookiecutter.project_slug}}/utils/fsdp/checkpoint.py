@@ -1,0 +1,192 @@
+"""Sharded checkpoints: nothing is gathered, and every rank writes its own rows.
+
+__0_0.distcp, ...   each rank's rows of the weights and of the optimizer's state
+.metadata           which rows are where; both as torch.distributed.checkpoint has them
+trainer.pt          the outline: all state dicts, with a meta tensor for each of those tensors
+meta.json           as in a whole checkpoint, and under `shards` the SHA-256 of those files
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_any_only
+
+from utils.distributed import (
+    gather_objects,
+    get_rank,
+    get_world_size,
+    run_on_all_ranks,
+    run_on_rank,
+)
+from utils.errors import UsageError
+from utils.fsdp.shard_files import Part, ShardReader, write_parts
+from utils.parallel import plain_key, unwrap_model
+from utils.sharding import count_replicas, is_shard, local_part, local_rows, nth_share
+from utils.storage.background import BackgroundWriter
+from utils.storage.checkpoint_files import (
+    PARTIAL_FORMAT_VERSION,
+    SHARD_INDEX,
+    OpenCheckpoint,
+    sha256_of,
+)
+from utils.storage.checkpoint_folder import create_temporary, explaining_failure, write_folder
+
+LARGEST_WHOLE_BYTES = 2e9  # gathering and writing that stops training for a few seconds
+
+
+def is_too_large_to_gather(state: Mapping[str, Any]) -> bool:
+    """Before the first update, so the optimizer is taken to keep as much as AdamW does."""
+    modules = [item for item in state.values() if isinstance(item, nn.Module)]
+    saved = {value for module in modules for value in _tensors_in(_state_dict(module))}
+    trained = [parameter for parameter in state["model"].parameters() if parameter.requires_grad]
+    return sum(tensor.nbytes for tensor in [*saved, *trained, *trained]) > LARGEST_WHOLE_BYTES
+
+
+def save_sharded(
+    folder: Path,
+    state: Mapping[str, Any],
+    meta: Mapping[str, Any],
+    afterwards: Callable[[], None],
+    writer_rank: int,
+    background: BackgroundWriter | None,
+) -> None:
+    """Every rank must call it. `writer_rank` completes the folder, and then calls `afterwards`."""
+    outline, parts = _split(state)
+    content = (outline if get_rank() == writer_rank else None), parts, meta
+    write = partial(_write, folder, afterwards, writer_rank)
+    if background is None:
+        write(None, *content)
+    else:
+        background.start(partial(write, background.group, *background.copy(content)))
+
+
+def find_own_parts(state: Mapping[str, Any]) -> dict[str, Part]:
+    """What this rank would write."""
+    large = {name: item for name, item in state.items() if isinstance(item, nn.Module | Optimizer)}
+    return _split(large)[1]
+
+
+def _split(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Part]]:
+    """The outline, and this rank's part of each tensor that is left out of it."""
+    alike = _alike_on_all_ranks(state)
+    parts = {}
+
+    def take_out(key: str, tensor: Tensor) -> Tensor:
+        if not (is_shard(tensor) or tensor in alike) or tensor.ndim == 0 or tensor.numel() == 0:
+            return tensor.detach()
+        # Ranks that hold the same rows share the work. With --shard_size, they are a group apart.
+        own, replicas = local_part(tensor).detach(), count_replicas(tensor)
+        share = nth_share(len(own), replicas, get_rank() * replicas // get_world_size())
+        if share.stop > share.start:
+            first_row = local_rows(tensor).start + share.start
+            parts[key] = Part(own[share], first_row, tuple(tensor.shape))
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    states = {name: _state_dict(item) for name, item in state.items()}
+    large = {name: states[name] for name in state if isinstance(state[name], nn.Module | Optimizer)}
+    return states | _replace_tensors(large, take_out), parts
+
+
+def _alike_on_all_ranks(state: Mapping[str, Any]) -> set[Tensor]:
+    """Without FSDP2. Of all else, such as buffers, one rank's values are saved."""
+    models = [state[name] for name in ("model", "ema") if isinstance(state.get(name), nn.Module)]
+    tensors: set[Tensor] = {parameter for model in models for parameter in model.parameters()}
+    if isinstance(optimizer := state.get("optimizer"), Optimizer):
+        for parameter in tensors & optimizer.state.keys():
+            kept = _tensors_in(optimizer.state[parameter])
+            tensors.update(tensor for tensor in kept if tensor.shape == parameter.shape)
+    return tensors
+
+
+def _tensors_in(state: Mapping[Any, Any]) -> list[Tensor]:
+    return [value for value in state.values() if isinstance(value, Tensor)]
+
+
+def _state_dict(item: Any) -> Mapping[str, Any]:
+    if not isinstance(item, nn.Module):
+        return item.state_dict()
+    weights = unwrap_model(item).state_dict(keep_vars=True)  # so tied weights are one object
+    return {plain_key(key): value for key, value in weights.items()}
+
+
+def _replace_tensors(states: Mapping[str, Any], replace: Callable[[str, Tensor], Any]) -> Any:
+    """`replace` gets each with its dotted key. A tensor that stands twice goes by its first."""
+    replaced: dict[Tensor, Any] = {}
+
+    def visit(key: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if value not in replaced:
+                replaced[value] = replace(key, value)
+            return replaced[value]
+        if isinstance(value, Mapping) and value:
+            return {name: visit(f"{key}.{name}", item) for name, item in value.items()}
+        return value
+
+    return {name: visit(name, state) for name, state in states.items()}
+
+
+def _write(
+    folder: Path,
+    afterwards: Callable[[], None],
+    writer_rank: int,
+    group: dist.ProcessGroup | None,
+    outline: Mapping[str, Any] | None,
+    parts: Mapping[str, Part],
+    meta: Mapping[str, Any],
+) -> None:
+    def hash_own_files() -> dict[str, str]:
+        names = [f"__{get_rank()}_0.distcp", *([SHARD_INDEX] if get_rank() == 0 else [])]
+        with explaining_failure(folder):
+            return {name: sha256_of(temporary / name) for name in names}
+
+    def complete() -> None:
+        with explaining_failure(folder, temporary):
+            _check_all_are_here(temporary, shards)
+        own_meta = {**meta, "format_version": PARTIAL_FORMAT_VERSION, "shards": shards}
+        write_folder(folder, {"trainer.pt": outline}, own_meta, temporary)
+        afterwards()
+
+    temporary = run_on_rank(writer_rank, lambda: create_temporary(folder), group)
+    with explaining_failure(folder, temporary if get_rank() == writer_rank else None):
+        write_parts(parts, temporary, group)
+    of_each_rank = run_on_all_ranks(hash_own_files, group)
+    shards = {name: digest for digests in of_each_rank for name, digest in digests.items()}
+    run_on_rank(writer_rank, complete, group)
+
+
+def _check_all_are_here(temporary: Path, shards: Mapping[str, str]) -> None:
+    for name in shards:
+        if not (temporary / name).is_file():
+            raise OSError(
+                f"another rank's {name} is not there. Sharded checkpoints need a disk that all "
+                "nodes share: use another --output_dir, or --checkpoint_format whole"
+            )
+
+
+def check_together(checkpoint: OpenCheckpoint) -> None:
+    """Test its checksums, each rank those of some files. Every rank must call it."""
+    run_on_all_ranks(lambda: checkpoint.check(checkpoint.files[get_rank() :: get_world_size()]))
+    if len(set(gather_objects(checkpoint.meta["step"]))) > 1:
+        raise UsageError(
+            f"the processes see different checkpoints for {checkpoint.folder}. Name one."
+        )
+
+
+def fill_outline(outline: Mapping[str, Any], checkpoint: OpenCheckpoint) -> dict[str, Any]:
+    """With a StoredTensor in place of each meta tensor."""
+    reader = ShardReader(checkpoint)
+    large = {
+        name: state for name, state in outline.items() if tree_any_only(Tensor, _is_meta, state)
+    }
+    filled = _replace_tensors(large, lambda key, t: reader.find(key) if t.is_meta else t)
+    return {**outline, **filled}
+
+
+def _is_meta(tensor: Tensor) -> bool:
+    return tensor.is_meta

@@ -1,0 +1,154 @@
+"""Write and read rows of tensors with torch.distributed.checkpoint, and unpickle no code."""
+
+import pickle
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.utils._pytree import tree_map_only
+
+from utils.sharding import local_part, local_rows
+from utils.storage.checkpoint_files import SHARD_INDEX, OpenCheckpoint, damaged
+from utils.storage.checkpoint_folder import first_cause
+
+CLASSES_IN_THE_INDEX = {
+    "torch": [
+        "Size",
+        *(name for name, item in vars(torch).items() if isinstance(item, torch.dtype)),
+    ],
+    "torch.serialization": ["_get_layout"],
+    "torch.distributed.checkpoint.filesystem": ["_StorageInfo"],
+    "torch.distributed.checkpoint.metadata": [
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata"),
+        *("ChunkStorageMetadata", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+    ],
+}
+
+
+class Part(NamedTuple):
+    """Some rows of a tensor."""
+
+    rows: Tensor
+    first_row: int
+    whole_shape: tuple[int, ...]
+
+    @property
+    def chunk(self) -> dcp.ChunkStorageMetadata:
+        offsets = torch.Size([self.first_row, *[0] * (self.rows.ndim - 1)])
+        return dcp.ChunkStorageMetadata(offsets, self.rows.shape)
+
+
+def write_parts(parts: Mapping[str, Part], folder: Path, group: dist.ProcessGroup | None) -> None:
+    """Every rank writes one file, and rank 0 also the index. If one fails, all raise an OSError."""
+    warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+    # Copying ahead would use CUDA from this thread, and so open the first GPU on every rank.
+    writer = _Writer(folder, per_thread_copy_ahead=0)
+    try:
+        dcp.save({}, storage_writer=writer, planner=_SavePlanner(parts), process_group=group)
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        raise OSError(f"{cause} on rank {rank}") from error
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:  # the other ranks get the error without its causes
+            raise first_cause(error) from None
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, parts: Mapping[str, Part]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.parts = parts
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = []
+        for key, part in self.parts.items():
+            properties = TensorProperties(part.rows.dtype)
+            data = TensorWriteData(part.chunk, properties, torch.Size(part.whole_shape))
+            index = MetadataIndex(key, part.chunk.offsets)
+            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+        return dcp.SavePlan(items)
+
+    def lookup_object(self, index: MetadataIndex) -> Tensor:
+        return self.parts[index.fqn].rows
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor of a sharded checkpoint that is still on the disk."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    read_part: Callable[[Part], None]
+
+    def read_into(self, target: Tensor) -> Tensor:
+        """Fill a tensor of this shape. For a shard, only the files with its rows are read."""
+        self.read_part(Part(local_part(target), local_rows(target).start, tuple(self.shape)))
+        return target
+
+    def read(self) -> Tensor:
+        return self.read_into(torch.empty(self.shape, dtype=self.dtype))
+
+
+def read_whole(state: Any) -> Any:
+    """With a plain tensor in place of each StoredTensor."""
+    return tree_map_only(StoredTensor, StoredTensor.read, state)
+
+
+class ShardReader:
+    def __init__(self, checkpoint: OpenCheckpoint) -> None:
+        self.checkpoint = checkpoint  # which holds the files open
+        try:
+            with checkpoint.path(SHARD_INDEX, check=False).open("rb") as file:
+                self.index = _IndexUnpickler(file).load()
+            paths = {name: checkpoint.path(name, check=False) for name in checkpoint.shards}
+            for place in self.index.storage_data.values():
+                place.relative_path = str(paths[place.relative_path].absolute())
+        except Exception as error:  # a broken pickle can raise nearly anything
+            raise damaged(checkpoint.folder / SHARD_INDEX, error) from error
+        self.files = dcp.FileSystemReader(checkpoint.folder)
+        self.files.set_up_storage_reader(self.index, True)
+
+    def find(self, key: str) -> StoredTensor:
+        stored = self.index.state_dict_metadata[key]
+
+        def read_part(part: Part) -> None:
+            items = create_read_items_for_chunk_list(key, stored, [part.chunk])
+            try:
+                self.files.read_data(dcp.LoadPlan(items), _LoadPlanner(part)).wait()
+            except (OSError, RuntimeError, pickle.UnpicklingError) as error:
+                raise damaged(self.checkpoint.folder, f"{key}: {error}") from error
+
+        return StoredTensor(stored.size, stored.properties.dtype, read_part)
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, part: Part) -> None:
+        super().__init__()
+        self.part = part
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self.part.rows
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """torch's own reader would run whatever the index names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("pathlib") and name == "PosixPath":  # Python 3.13 has moved it
+            return PurePosixPath
+        if name not in CLASSES_IN_THE_INDEX.get(module, []):
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which could run code")
+        return super().find_class(module, name)

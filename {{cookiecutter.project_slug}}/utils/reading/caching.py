@@ -1,0 +1,91 @@
+"""Build files once, however many processes start together, and again when the source changes."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from utils.errors import UsageError
+from utils.files import sync_folder, write_atomically
+from utils.storage.shared_disks import discard, private_folder, publish, take_turns
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:16]
+
+
+def stamp_files(paths: Iterable[Path]) -> str:
+    """Changes when any of the files does. ctime also tells of a copy that kept size and mtime."""
+    digest = hashlib.sha256()
+    for path in paths:
+        try:
+            facts = path.stat()
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}.") from error
+        digest.update(repr((path, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)).encode())
+    return digest.hexdigest()
+
+
+def build_once(home: Path, stamp: str, build: Callable[[Path], str]) -> Path:
+    """The folder, inside `home`, that `build` filled when the source had this `stamp`.
+
+    `build` writes synced files into the folder that it is given, and returns a digest of them,
+    which becomes the folder's name. A source that was only touched so leaves the files in place,
+    under the runs that have them open.
+    """
+    if folder := _find(home, stamp):  # without a lock, so that a read-only cache works
+        return folder
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        with take_turns(home / "lock", work=home):
+            return _find(home, stamp) or _build(home, stamp, build)
+    except OSError as error:
+        raise UsageError(
+            f"cannot write the cache {home}: {error.strerror}. Set --task.data_dir."
+        ) from error
+
+
+def _find(home: Path, stamp: str) -> Path | None:
+    try:
+        index = json.loads((home / "index.json").read_text())
+        folder = home / index["folder"]
+        # Clusters purge old files from scratch disks, one at a time.
+        return folder if index["stamp"] == stamp and index["sizes"] == _sizes(folder) else None
+    except (OSError, ValueError):
+        return None
+
+
+def _build(home: Path, stamp: str, build: Callable[[Path], str]) -> Path:
+    with private_folder(home) as private:
+        files = private / "files"
+        files.mkdir()
+        folder = home / build(files)
+        index = {"stamp": stamp, "folder": folder.name, "sizes": _sizes(files)}
+        sync_folder(files)
+        publish(files, folder)
+        write_atomically(private / "index.json", json.dumps(index))
+        (private / "index.json").replace(home / "index.json")
+    for stale in home.glob("[!.]*/"):
+        if stale != folder:
+            discard(stale)
+    return folder
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {name: os.path.getsize(folder / name) for name in os.listdir(folder) if name[0] != "."}
+
+
+class MappedArray:
+    """A file as a flat, read-only array. Pickled for a loader worker, it is a path, not a copy."""
+
+    def __init__(self, path: Path, dtype: Any) -> None:
+        self.path = path
+        is_empty = not path.stat().st_size  # which cannot be mapped
+        self.values = np.empty(0, dtype) if is_empty else np.asarray(np.memmap(path, dtype, "r"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedArray, (self.path, self.values.dtype)
