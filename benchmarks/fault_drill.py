@@ -68,7 +68,7 @@ def read_weights(run: Path) -> dict[str, torch.Tensor]:
 
 def tell_stories(count: int, seed: int) -> int:
     """The tests' state machine, at length."""
-    test = Path(__file__).resolve().parents[1] / "tests/test_life_of_runs.py"
+    test = Path(__file__).resolve().parents[1] / "tests/engine/folder/test_life_of_runs.py"
     variables = {"STORIES": str(count), "STORY_SEED": str(seed)}
     command = [sys.executable, "-m", "pytest", "--quiet", "--capture=no", str(test)]
     return subprocess.run(command, env=os.environ | variables).returncode

@@ -36,8 +36,8 @@ def ours(
 ) -> None:
     enter(project)
     from engine.loop.loading import Loaders
+    from engine.loop.task import create_task
     from engine.settings.load import load_config
-    from tasks.base import create_task
     from utils.data import SampleStream, plan_batches
     from utils.distributed import init_training
 

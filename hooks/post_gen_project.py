@@ -29,6 +29,9 @@ def remove_what_was_not_chosen() -> None:
         shutil.rmtree("utils/trackers")
     if ANSWERS["task"] != "classification":
         Path("configs/fashion_mnist.yaml").unlink()
+    if ANSWERS["task"] == "custom":  # these serve the readers of images and of text
+        Path("utils/reading/caching.py").unlink()
+        Path("utils/reading/listing.py").unlink()
     for cache in [*Path().rglob("__pycache__"), *Path().glob(".*_cache")]:
         shutil.rmtree(cache)  # left by tools that ran in the template's own folder
 

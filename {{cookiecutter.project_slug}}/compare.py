@@ -14,10 +14,9 @@ from typing import Any
 
 from tabulate import tabulate
 
+from engine.after.outputs import new_output, write_csv
 from engine.after.results import Run, find_runs, read_run
-from engine.after.spreadsheets import write_csv
 from utils.errors import UsageError, missing_path
-from utils.files import new_output
 
 DATA, LAYERS = "data fingerprint", "layers fingerprint"
 

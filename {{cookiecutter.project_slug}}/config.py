@@ -7,9 +7,10 @@ Imports no torch, so that `--help` and a wrong flag answer at once.
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from tasks.settings import TaskSettings
+from utils.optimizers.defaults import DEFAULTS
 from utils.settings import AboveZero, BelowOne, Count, Index, NonNegative, Positive, Share
 
 WeightInit = Literal[
@@ -53,11 +54,9 @@ class OptimizerConfig:
     """For SGD, Muon and their kin. null: 0.9, and 0.85 for Muon."""
 
     def __post_init__(self) -> None:
-        if self.name in ("adamw", "sgd", "muon"):  # each of timm's has defaults of its own
-            self.betas = self.betas or (0.9, 0.999)
-            self.eps = self.eps or 1e-8
-            if self.momentum is None:
-                self.momentum = 0.85 if self.name == "muon" else 0.9
+        for name in ("betas", "eps", "momentum"):
+            if getattr(self, name) is None and self.name in DEFAULTS:
+                setattr(self, name, DEFAULTS[self.name][name])
 
 
 @dataclass
@@ -245,11 +244,12 @@ class Config:
     tracker: TrackerConfig = field(default_factory=TrackerConfig)
     task: TaskSettings = field(default_factory=TaskSettings)
 
-    # No settings, but what cli.py found out on the way: the keys that the user gave, what the run
-    # folder held, and the command if it is not this process's.
+    # No settings, but what the engine found out: the keys that the user gave, what the run folder
+    # held, the command if it is not this process's, and what records a trial of --check.
     given: set[str] = field(default_factory=set, init=False, repr=False)
     saved: dict[str, object] = field(default_factory=dict, init=False, repr=False)
     command: str | None = field(default=None, init=False, repr=False)
+    recorder: Any = field(default=None, init=False, repr=False)
 
 
 # A task has lists like these for its own settings, in tasks/settings.py.
@@ -277,8 +277,6 @@ WITHOUT_EFFECT = (
     *("checkpoint_format", "shard_size", "sharded_start"),
 )
 
-# A run that was saved without one of these settings goes on with this value, not with the default.
-BEFORE_THEY_EXISTED = (("gather_precision", "fp32"),)
 
 # These belong to one start, and are left out of the run folder's config.yaml.
 NOT_SAVED = (

@@ -25,12 +25,12 @@ from typing import Any
 from PIL import Image
 
 from config import Config
+from engine.after.restoring import Trained, find_changed_result, open_run
 from engine.loop.evaluation import evaluate, split_and_metric
-from engine.loop.loading import Loaders
+from engine.loop.loading import create_loaders
+from engine.loop.task import choose_best_metric
 from engine.process.exits import run_and_exit
-from engine.settings.load import names_for_task
-from tasks.base import choose_best_metric
-from trained import Trained, find_changed_result, open_run
+from tasks.settings import names_for_task
 from utils.errors import UsageError, check_choice
 
 log = logging.getLogger("evaluate")
@@ -85,14 +85,7 @@ def main(arguments: Namespace, cfg: Config) -> int:
     run = open_run(arguments, cfg, needs_data=True, sharded=sharded)
     name, dataset = choose_dataset(run, cfg, arguments.split)
     warn_of_changes(run, name, dataset)
-    loaders = Loaders(
-        run.task.collate,
-        run.world,
-        cfg.seed,
-        cfg.num_workers,
-        fill=sharded,
-        skip_unreadable=cfg.unreadable == "skip",
-    )
+    loaders = create_loaders(cfg, run.task, run.world, sharded)
     loader = loaders.evaluation(dataset, cfg.eval_batch_size or cfg.micro_batch_size)
     result = evaluate(
         run.task,

@@ -25,12 +25,12 @@ from torch import Tensor, nn
 
 from config import Config
 from engine.after import exporting
-from engine.loop.model import empty_model_is_enough
+from engine.after.outputs import new_output
+from engine.after.restoring import Trained, empty_model_is_enough, open_run
+from engine.loop.model import build_model
 from engine.process.exits import run_and_exit
 from tasks.base import Export
-from trained import Trained, open_run
 from utils.errors import RunError, UsageError
-from utils.files import new_output
 
 log = logging.getLogger("export")
 
@@ -53,7 +53,7 @@ def write(kind: str, run: Trained, export: Export, path: Path) -> Callable[[Tens
         twin = run.task.save_adapter(run.model, path)
     else:
         is_enough = empty_model_is_enough(run.task, run.config, run.meta)
-        blank = run.task.build_empty_model() if is_enough else run.task.build_model()
+        blank = build_model(run.task, "empty" if is_enough else "whole")
         twin = exporting.save_safetensors(run.model, blank, facts, path)
     return run.task.describe_export(twin.eval()).module
 

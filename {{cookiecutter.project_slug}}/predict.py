@@ -5,14 +5,16 @@ python predict.py runs/run_1 'Once upon a time'
 python predict.py runs/run_1 'What is a tensor?' --chat
 """
 
-from engine.after.command_line import parse_run_command, run_parser
-from tasks.requests import add_options, read_options
+from engine.after.command_line import parse_run_command, positive, run_parser
 
 if __name__ == "__main__":
     parser = run_parser(__doc__)
     parser.add_argument("inputs", nargs="+", metavar="INPUT")
     parser.add_argument("--output", help="a .csv or .jsonl file; default: the console")
-    add_options(parser)
+    parser.add_argument("--top_k", type=positive, default=5, help="labels an image, in .jsonl")
+    parser.add_argument("--length", type=positive, default=200, help="tokens to write at most")
+    parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
+    parser.add_argument("--chat", action="store_true", help="answer each input as a user's turn")
     arguments, config = parse_run_command(parser)
 
 import json
@@ -26,12 +28,11 @@ from typing import Any, TextIO
 import torch
 
 from config import Config
-from engine.after.spreadsheets import write_csv
+from engine.after.outputs import new_output, write_csv
+from engine.after.restoring import open_run
 from engine.process.exits import run_and_exit
 from tasks.base import Request
-from trained import open_run
 from utils.errors import UsageError, check_choice
-from utils.files import new_output
 from utils.seeding import seed_device
 
 log = logging.getLogger("predict")
@@ -64,15 +65,17 @@ def write(rows: Iterable[Row], file: TextIO, kind: str, separator: str = "") -> 
 def main(arguments: Namespace, cfg: Config) -> int:
     if arguments.output:
         check_choice("kind of --output", Path(arguments.output).suffix.lower(), [".csv", ".jsonl"])
-    options = read_options(arguments)
+    if not 0 <= arguments.temperature < float("inf"):
+        raise UsageError("--temperature must be a number from 0 up.")
     run = open_run(arguments, cfg)
     batch_size = cfg.eval_batch_size or cfg.micro_batch_size
-    request = Request(arguments.inputs, run.world.device, batch_size, **options)
+    options = arguments.top_k, arguments.length, arguments.temperature, arguments.chat
+    request = Request(arguments.inputs, run.world.device, batch_size, *options)
     seed_device(run.world.device, cfg.seed, "predict")
     with torch.no_grad(), run.autocast():
         rows = without_failures(run.task.predict(run.model, request))
         if arguments.output is None:
-            write(rows, sys.stdout, run.task.console_format, request.separator)
+            write(rows, sys.stdout, run.task.console_format, "\n" if arguments.chat else "")
         else:
             with (
                 new_output(Path(arguments.output)) as path,

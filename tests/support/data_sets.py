@@ -14,9 +14,9 @@ from PIL import Image
 from config import Config
 from engine.settings.load import GROUPS
 from engine.settings.parsing import split_flags
+from engine.settings.schema import Schema
 from tasks.classification.settings import Settings
 from tasks.classification.splits import load_splits
-from utils.settings import Schema
 
 
 def noise(seed, size=8, kind="PNG"):

@@ -44,10 +44,10 @@ class Reads(TorchFunctionMode):
 
 def watch_reads():
     """Plant it in a run. It prints each read from within step 3 to within step 11."""
-    import engine.loop.loading
+    import engine.loop.passes
     from engine.loop.async_reads import Moment
 
-    reads, start_pass, passes = Reads(), engine.loop.loading.start_pass, []
+    reads, start_pass, passes = Reads(), engine.loop.passes.start_pass, []
 
     def marking(step, batch):
         data = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, start_pass(step, batch))
@@ -72,7 +72,7 @@ def watch_reads():
         reads.__exit__(None, None, None)
         print("watched", flush=True)
 
-    engine.loop.loading.start_pass = marking
+    engine.loop.passes.start_pass = marking
     Moment.__init__, Moment.wait = note, wait
     in_update(3, begin)()
     in_update(11, end)()

@@ -1,6 +1,7 @@
 """Faults that strike at an exact moment of a real run. Each is planted inside the ranks."""
 
 import os
+import pkgutil
 import signal
 import struct
 import threading
@@ -33,8 +34,6 @@ def before_call(name, call, *actions):
 
 
 def _plant(name, call, actions):
-    import pkgutil
-
     owner_name, _, attribute = name.rpartition(".")
     owner, calls = pkgutil.resolve_name(owner_name), []
     original = getattr(owner, attribute)
@@ -48,14 +47,23 @@ def _plant(name, call, actions):
     setattr(owner, attribute, replacement)
 
 
+def set_constant(name, value):
+    """Unlike an assignment, it fails once the name is gone."""
+    owner, _, attribute = name.rpartition(".")
+    getattr(pkgutil.resolve_name(owner), attribute)
+    setattr(pkgutil.resolve_name(owner), attribute, value)
+
+
 def in_update(number, *actions):
     """In the n-th update of this start, once the saves before it are written."""
     return before_call("tasks.base.Task.after_update", number, await_saves, *actions)
 
 
 def await_saves():
+    from utils.storage.background import THREAD_NAME
+
     for thread in threading.enumerate():
-        if thread.name == "checkpoint writer":
+        if thread.name == THREAD_NAME:
             thread.join()
 
 

@@ -27,6 +27,8 @@ SERVER.set_forkserver_preload(
         *("timm", "fvcore.nn", "transformers.models.llama.modeling_llama", "pytest"),
         *("transformers.models.auto.tokenization_auto", "jsonargparse", "docstring_parser"),
         *("peft", "loky", "clevercsv", "bs4", "ijson", "torch.distributed.checkpoint"),
+        *("attrs", "xopen", "simplejpeg", "torchvision.transforms.v2", "PIL.PngImagePlugin"),
+        *("tensorboard.plugins.hparams.metadata",),
     ]
 )
 

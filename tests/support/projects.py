@@ -1,7 +1,12 @@
 """Generate projects, make data for them, and read their runs."""
 
+import atexit
 import csv
+import functools
+import importlib.util
 import json
+import py_compile
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -48,10 +53,31 @@ def cookiecutter(folder, *options, template=TEMPLATE, **answers):
 
 
 def generate(folder, *options, **answers):
+    """A project of the test's own. cookiecutter runs once for each set of answers."""
     answers = {"project_slug": "project", **answers}
-    result = cookiecutter(folder, *options, **answers)
+    original = _generate_once(options, tuple(answers.items())) / answers["project_slug"]
+    return shutil.copytree(original, Path(folder, original.name))
+
+
+@functools.cache
+def _generate_once(options, answers):
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    result = cookiecutter(folder, *options, **dict(answers))
     assert result.returncode == 0, result.stdout + result.stderr
-    return Path(folder, answers["project_slug"])
+    for source in folder.rglob("*.py"):  # or each copy's first run would compile it
+        (cached := Path(importlib.util.cache_from_source(source))).parent.mkdir(exist_ok=True)
+        cached.write_bytes(_compile(source.read_bytes()))
+    return folder
+
+
+@functools.cache
+def _compile(source):
+    """As a .pyc that Python checks against the source's hash, so an edit still takes effect."""
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "module.py")).write_bytes(source)
+        mode = py_compile.PycInvalidationMode.CHECKED_HASH
+        return Path(py_compile.compile(file, invalidation_mode=mode)).read_bytes()
 
 
 def script(project, name, *arguments, ranks=None, before=()):

@@ -1,238 +1,254 @@
-"""The stages of train.py that are the same for every method: processes, files and the exit."""
+"""The bookkeeping of a run. train.py calls `Run` in this order, and `Run` hands on to the rooms."""
 
-import logging
-from collections.abc import Callable
-from pathlib import Path
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from config import Config
-from engine.checks.changed_code import Reference
+from engine.checks.changed_code import create_reference
 from engine.checks.watch import Watch
-from engine.folder.branching import copy_checkpoints
-from engine.folder.data_report import listen_to_tasks, write_report
-from engine.folder.progress import Progress
-from engine.folder.reporting import Reporter
-from engine.folder.resuming import is_new_branch
-from engine.folder.run_dir import create_run_dir, record_start
-from engine.folder.saved_run import SavedRun
-from engine.folder.saving import Saver
-from engine.loop.find_bad_samples import Culprits
-from engine.loop.loading import Loaders, Passes
+from engine.folder.opening import conclude, conclude_at_once, open_run_folder
+from engine.folder.reporting import log_banner
+from engine.folder.resuming import find_start, restore_state
+from engine.folder.revising import note_changes, revise_progress
+from engine.folder.saving import Saver, complete_state
+from engine.loop.data import Data
+from engine.loop.evaluation import Autocast, Evaluation, find_metric, preview
+from engine.loop.find_bad_samples import BadSampleFinder
+from engine.loop.loading import create_loaders
+from engine.loop.model import (
+    apply_recipe,
+    build_model,
+    can_start_empty,
+    fill_model,
+    take_values_of_first_rank,
+)
 from engine.loop.nonfinite import Guard
-from engine.loop.speed import find_peak_tflops
-from engine.options.tracking import catch_up
-from engine.settings.load import describe_changes, settings_to_save
-from tasks.base import JointTask, Task
-from utils.batch_norm import keep_statistics_in_step
-from utils.checkpoint import Stateful
-from utils.data import BatchPlan, plan_batches
-from utils.distributed import NoOp, World, agree_on_step, init_training, run_on_rank
-from utils.fsdp.checkpoint import is_too_large_to_gather
-from utils.launcher import use_huge_pages
+from engine.loop.passes import choose_passes
+from engine.loop.speed import create_speedometer
+from engine.loop.task import choose_best_metric
+from engine.loop.training_log import TrainingLog
+from engine.options.profiling import get_profiler
+from engine.process.exits import agree_on_step
+from engine.process.layout import choose_sharding, fit_batches
+from tasks.base import Recipe, Task
+from utils.distributed import NoOp, World, distribute_bn
 from utils.logs import init_logger
-from utils.metrics import Speedometer, WeightedAvgStats
-from utils.parallel import choose_parallel, refuse_under_data_parallel
-from utils.sharding import Sharding, count_shards
-from utils.signals import EXIT_STATUS, StopRequest
-from utils.storage.checkpoint_files import list_checkpoints, read_meta
-
-log = logging.getLogger("train")
+from utils.parallel import choose_parallel
+from utils.signals import StopRequest
 
 
-def start_processes(cfg: Config) -> tuple[World, str, BatchPlan]:
-    """Join the other processes, and fit the batch sizes to their number."""
-    if cfg.bitwise:
-        from engine.options.bitwise import fix_settings
+class Run:
+    """Every rank makes the same calls."""
 
-        fix_settings(cfg)
-    if cfg.parallel == "fsdp":
-        use_huge_pages()
-    world = init_training(
-        cfg.device,
-        deterministic=cfg.deterministic,
-        tf32=cfg.tf32,
-        logger_rank=cfg.logger_rank,
-        dist_url=cfg.dist_url,
-        timeout_minutes=cfg.timeout_minutes,
-        num_threads=cfg.num_threads,
-    )
-    init_logger(logger_rank=cfg.logger_rank, quiet=cfg.quiet, mute_others=True)
-    listen_to_tasks()
-    parallel, devices = choose_parallel("bitwise" if cfg.bitwise else cfg.parallel, world.device)
-    if parallel == "fsdp":
-        count_shards(cfg.shard_size, world.world_size)  # which refuses a wrong size
-    plan = plan_batches(
-        cfg.batch_size,
-        cfg.micro_batch_size,
-        world.world_size,
-        accumulation_steps=cfg.accumulation_steps,
-        devices_per_process=devices,
-        given=cfg.given,
-        even=cfg.batch_norm == "sync",
-    )
-    cfg.batch_size, cfg.micro_batch_size = plan.batch_size, plan.micro_batch_size
-    return world, parallel, plan
+    def __init__(self, cfg: Config, world: World, stop: StopRequest) -> None:
+        self.cfg, self.world, self.stop = cfg, world, stop
+        init_logger(logger_rank=cfg.logger_rank, quiet=cfg.quiet, mute_others=True)
+        mode = "bitwise" if cfg.bitwise else cfg.parallel
+        self.parallel, devices = choose_parallel(mode, world.device)
+        self.sharding = choose_sharding(cfg, world) if self.parallel == "fsdp" else None
+        self.plan = fit_batches(cfg, world.world_size, devices)
+        cfg.batch_size, cfg.micro_batch_size = self.plan.batch_size, self.plan.micro_batch_size
+        self.checkpoint, self.progress = find_start(cfg)
+        self.is_resumed = self.checkpoint is not None
+        self.watch: Watch = cfg.recorder or Watch()  # warns if the task breaks a rule
+        self.unfreezer: Any = NoOp()
 
+    # ---- Set-up ----
 
-def choose_sharding(cfg: Config, device: torch.device, precision: str) -> Sharding:
-    """Only --parallel fsdp uses it."""
-    gather_in_bf16 = precision == "bf16" and cfg.gather_precision == "auto"
-    return Sharding(device, cfg.shard_size, gather_in_bf16)
+    def use_data(self, task: Task, train_set: Any, val_sets: dict[str, Any]) -> dict[str, Any]:
+        """Settle the run's length, and give a loader for each validation split."""
+        cfg, progress = self.cfg, self.progress
+        self.task, self.best = task, choose_best_metric(task, cfg.best_metric)
+        datasets = {"train": train_set, **val_sets}
+        progress.check_data(task, datasets)
+        loaders = create_loaders(cfg, task, self.world, sharded=self.parallel == "fsdp")
+        self.data = Data(cfg, task, datasets, loaders, self.plan)
+        self.total_steps = self.data.count_steps(progress)
+        self.last_step = min(self.total_steps, cfg.stop_at or self.total_steps)
+        if self.checkpoint:
+            progress = revise_progress(cfg, self.checkpoint, progress, self.best, self.total_steps)
+        elif cfg.eval_at_start:
+            progress.request_evaluation()
+        self.progress = progress
+        is_over = progress.outcome or progress.finished_step >= self.last_step
+        self.has_nothing_left = is_over and not progress.is_revised
+        return self.data.validation_loaders(self.watch.evaluates_one_batch)
 
+    def build_model(self) -> tuple[nn.Module, Recipe]:
+        self.starts_empty = self.parallel == "fsdp" and can_start_empty(self.cfg, self.task)
+        model = build_model(self.task, "empty" if self.starts_empty else "whole", self.is_resumed)
+        model.train()
+        return model, apply_recipe(self.cfg, self.task, model, self.total_steps)
 
-def create_loaders(cfg: Config, task: Task, world: World, parallel: str) -> Loaders:
-    return Loaders(
-        task.collate,
-        world,
-        cfg.seed,
-        cfg.num_workers,
-        fill=parallel == "fsdp",
-        skip_unreadable=cfg.unreadable == "skip",
-    )
+    def count_flops(self, model: nn.Module) -> None:
+        device, replicas = self.world.device, self.plan.replicas
+        self.speed = create_speedometer(self.cfg, self.task, model, device, replicas)
 
+    def fill_shards(self, model: nn.Module) -> None:
+        if self.starts_empty:
+            fill_model(self.task, model, self.is_resumed)
 
-def compile_task(cfg: Config, watch: Watch, train_set: Any, parallel: str) -> Callable[..., Any]:
-    """What the loop calls in place of `task.loss`."""
-    from engine.options.compiling import compile_loss
+    def optimizer_of_task(self, model: nn.Module) -> Any:
+        """None, unless the task builds its own. So it is with the scheduler."""
+        optimizer = self.task.build_optimizer(model, self.cfg.optimizer)
+        if optimizer is not None:
+            from engine.options.own_optimizer import adopt_optimizer
 
-    refuse_under_data_parallel(parallel, "--compile")
-    # Both passes of a JointTask must draw the same, so its model has to be compiled for both.
-    model_alone = isinstance(watch.task, JointTask)
-    if parallel != "fsdp" and not model_alone:
-        watch.check_loss_before_compiling(train_set)
-    return compile_loss(watch.task.loss, watch.state["model"], cfg.compile_mode, model_alone)
+            adopt_optimizer(optimizer, model, self.cfg.optimizer, self.cfg.given)
+        return optimizer
 
+    def scheduler_of_task(self, optimizer: Optimizer) -> Any:
+        scheduler = self.task.build_scheduler(optimizer, self.total_steps)
+        if scheduler is None:
+            return None
+        from engine.options.own_scheduler import adopt_scheduler
 
-def create_speedometer(
-    cfg: Config, task: Task, model: nn.Module, device: torch.device, precision: str, plan: BatchPlan
-) -> Speedometer:
-    """Make it while the model is still on the CPU."""
-    peak_tflops = cfg.peak_tflops or find_peak_tflops(device, precision)
-    if not peak_tflops or cfg.check or cfg.unfreeze_at:  # unfreezing changes the arithmetic
-        return Speedometer(task.unit)
-    flops = task.flops_per_sample(model)
-    return Speedometer(task.unit, plan.replicas * peak_tflops * 1e12 / flops if flops else None)
+        return adopt_scheduler(scheduler, optimizer, self.total_steps, self.best, self.cfg.given)
 
+    def load_checkpoint(self, state: dict[str, Any]) -> None:
+        """Every checkpoint will hold `state`, and what the task adds to it."""
+        cfg, data, model = self.cfg, self.data, state["model"]
+        self.state = state
+        if cfg.unfreeze_at:
+            from engine.options.unfreezing import Unfreezer
 
-def create_loss_average(cfg: Config) -> WeightedAvgStats:
-    if cfg.bitwise:
-        from engine.options.bitwise import OrderedAvgStats
+            self.unfreezer = Unfreezer(model, cfg.freeze, cfg.unfreeze_at, self.parallel, self.step)
+        complete_state(cfg, self.task, state)
+        self.reference = create_reference(cfg, self.task, model, data.train_set, data.val_sets)
+        if self.checkpoint:
+            restore_state(self.checkpoint, state)
+            note_changes(cfg, self.checkpoint, self.progress, self.reference)
+        elif self.world.world_size > 1 and self.parallel != "fsdp":
+            # The first weights came after DDP's own broadcast, and adapt_weights may draw some.
+            for name in [name for name in ("model", "ema") if name in state]:
+                take_values_of_first_rank(state[name].parameters())
+        self.watch.start(self.task, state, data.train_set)
 
-        return OrderedAvgStats()
-    return WeightedAvgStats()
+    def compile(self, loss: Callable[..., Any]) -> Callable[..., Any]:
+        from engine.options.compiling import compile_loss
 
+        self.watch.check_loss_before_compiling(self.data.train_set)
+        model = self.state["model"]
+        return compile_loss(loss, self.task, model, self.cfg.compile_mode, self.parallel)
 
-def keep_stream_order(
-    cfg: Config, passes: Passes, state: dict[str, Any], plan: BatchPlan
-) -> Passes:
-    """Give BatchNorm, and with --bitwise the gradient, the micro-batches as one process would."""
-    if cfg.batch_norm == "reduce" and (plan.world_size > 1 or cfg.bitwise):
-        passes = keep_statistics_in_step(passes, state["model"], plan)
-    if cfg.bitwise:
-        from engine.options.bitwise import OrderedGradients
+    @contextlib.contextmanager
+    def open(self, autocast: Autocast) -> Iterator[Guard]:
+        """Make the run folder, and give the guard against gradients that are not finite."""
+        cfg, state, progress, data = self.cfg, self.state, self.progress, self.data
+        self.autocast = autocast
+        self.steps = data.training_steps(progress.position)
+        self.passes = choose_passes(cfg, state, self.plan, autocast, progress)
+        reporter = open_run_folder(cfg, self.world, self.checkpoint, progress, self.total_steps)
+        reporter.cure_for_waiting = (
+            f"{data.loaders.cure_for_waiting()} {self.task.cure_for_waiting()}"
+        )
+        if self.world.is_logger:
+            log_banner(cfg, self.world, self.parallel, state, data, self.total_steps)
+        finder = BadSampleFinder(self.task, state["model"], data, autocast)
+        guard = Guard(cfg.nonfinite, state, progress, finder)
+        self.reporter, self.guard = reporter, guard
+        self.saver = Saver(
+            cfg, self.parallel, state, progress, data, guard, reporter, self.reference
+        )
+        self.training_log = TrainingLog(state, progress, guard, self.speed, data.loaders, reporter)
+        self.profiler = get_profiler(cfg, self.last_step - self.step, self.world)
+        self.speed.restart()
+        with reporter, guard, self.saver, self.profiler:
+            yield guard
 
-        passes = OrderedGradients(passes, state, plan)
-    return passes
+    # ---- In the loop ----
 
+    @property
+    def step(self) -> int:
+        """The number of finished updates."""
+        return self.progress.step
 
-def open_run_folder(
-    cfg: Config, world: World, checkpoint: Path | None, progress: Progress, total_steps: int
-) -> tuple[Path, Any]:
-    """The run folder, and the Reporter that writes there. Only the logging rank has a real one."""
-    parent = checkpoint if checkpoint and is_new_branch(cfg, checkpoint) else None
-    output_dir = Path(cfg.output_dir) if cfg.output_dir else None
-    run_dir = run_on_rank(cfg.logger_rank, lambda: create_run_dir(output_dir))
-    cfg.output_dir = str(run_dir)
-    init_logger(run_dir, logger_rank=cfg.logger_rank, stdout_only=cfg.stdout_only, quiet=cfg.quiet)
-    write_report(run_dir, world.is_logger, is_new_run=checkpoint is None)
-    if not world.is_logger:
-        return run_dir, NoOp()
-    settings = settings_to_save(cfg)
-    record_start(run_dir, settings, cfg.command)
-    if parent is None:
-        return run_dir, Reporter(run_dir, settings, progress.finished_step, total_steps, cfg.quiet)
+    @property
+    def epoch(self) -> float:
+        return self.progress.position / self.data.stream.epoch_length
 
-    run = SavedRun(parent)
-    reporter = Reporter(run_dir, settings, -1, total_steps, cfg.quiet)  # which keeps no rows
-    reporter.inherit(row for row in run.rows if row["step"] <= progress.finished_step)
-    copy_checkpoints(run, progress, run_dir / "checkpoints", str(cfg.branch_from))
-    return run_dir, reporter
+    @property
+    def evaluation_is_due(self) -> bool:
+        return self.progress.owes_evaluation
 
+    @property
+    def evaluations_since_best(self) -> int:
+        return self.progress.evaluations_since_best
 
-def create_guard(
-    cfg: Config, state: dict[str, Stateful], progress: Progress, culprits: Culprits
-) -> Guard:
-    task = culprits.task
-    changes_in = {
-        "after_update": type(task).after_update is not Task.after_update,
-        "joint_loss": isinstance(task, JointTask),
-    }
-    return Guard(cfg.nonfinite, state, progress, culprits, changes_in)
+    def log_evaluation(self, results: dict[str, Evaluation], model: nn.Module) -> float:
+        """It returns the value of the metric that `best` follows."""
+        progress, reporter, (metric, direction) = self.progress, self.reporter, self.best
+        self.watch.check_evaluation(model, self.data.val_sets, self.data.eval_batch_size)
+        reporter.write(self.step, self.epoch, progress.finish_evaluation(), results)
+        score = find_metric(results, metric)
+        progress.record(metric, score, direction)
+        progress.judge(self.total_steps, self.cfg.patience)
+        reporter.show(self.step, preview(self.task, model, self.autocast))
+        for split, result in results.items():
+            reporter.show(self.step, self.task.details(result.totals), split)
+        self.speed.restart()
+        return score
 
+    @property
+    def checkpoint_is_due(self) -> bool:
+        return self.saver.is_due()
 
-def create_saver(
-    cfg: Config,
-    guard: Guard,
-    reference: Reference,
-    reporter: Reporter,
-    loaders: Loaders,
-    eval_every: int,
-    parallel: str,
-) -> Saver:
-    directory = Path(cfg.output_dir or "", "checkpoints")
-    sharded = run_on_rank(cfg.logger_rank, lambda: _saves_shards(cfg, directory, guard, parallel))
-    return Saver(
-        directory,
-        guard.state,
-        guard.progress,
-        settings_to_save(cfg),
-        reporter,
-        loaders,
-        every_steps=cfg.save_every or min(eval_every, 1000),
-        every_minutes=cfg.save_minutes,
-        keep=cfg.keep_checkpoints,
-        writer_rank=cfg.logger_rank,
-        in_background=cfg.background_save and (sharded or parallel != "fsdp"),
-        keep_every=cfg.keep_every,
-        guard=guard,
-        measure_reference=dict if cfg.check else reference.measure,
-        sharded=sharded,
-    )
+    def save_checkpoint(self) -> None:
+        self.saver.save()
 
+    def begin_step(self) -> bool:
+        """Load this rank's micro-batches. False, on all ranks, if the loop must end."""
+        if self.step >= self.last_step or self.progress.outcome:
+            return False
+        self.current = next(self.steps)
+        self.counts = [batch.count_with(self.task.count) for batch in self.current.micro_batches]
+        self.total_count, stop_signal, self.saver.is_requested = agree_on_step(
+            sum(self.counts), self.stop.received, self.saver.is_overdue()
+        )
+        if stop_signal:
+            return False
+        if self.step == 0 and self.world.is_logger:
+            self.reporter.show(0, self.task.show_batch(self.current.micro_batches[0].data))
+        self.lr = self.state["scheduler"].get_last_lr()[0]
+        self.watch.before_update()
+        self.guard.begin(self.current)
+        return True
 
-def _saves_shards(cfg: Config, directory: Path, guard: Guard, parallel: str) -> bool:
-    if cfg.checkpoint_format != "auto":
-        return cfg.checkpoint_format == "sharded"
-    earlier = list_checkpoints(directory)
-    if earlier and "checkpoint_format" not in cfg.given:
-        return "shards" in read_meta(earlier[-1])
-    return parallel == "fsdp" and is_too_large_to_gather(guard.state)
+    def micro_batches(self, wrapped: nn.Module) -> Iterator[tuple[Any, float]]:
+        """Each on the device, with the factor that makes its summed loss a part of a mean."""
+        ranks = 1 if self.cfg.bitwise else self.world.world_size  # DDP and FSDP2 divide by it
+        for batch, count in self.passes(wrapped, self.current, self.counts, self.total_count):
+            self.count = count
+            yield batch, ranks / self.total_count if count else 0
+        if self.cfg.batch_norm == "broadcast":
+            distribute_bn(self.state["model"], "broadcast")
+        self.unfreezer.after_backward(self.step)
 
+    def log_loss(self, loss: Tensor, terms: dict[str, Tensor]) -> None:
+        """Sums over the latest micro-batch. Call it before `backward`."""
+        self.watch.check_loss(loss, self.count)
+        self.guard.add_loss({"loss": loss, **terms}, self.count)
 
-def conclude_at_once(cfg: Config, world: World, progress: Progress) -> int:
-    """For a start that finds nothing left to train."""
-    if cfg.tracker.name != "none" and cfg.output_dir and world.is_logger:
-        catch_up(cfg.tracker.name, cfg.tracker.project, Path(cfg.output_dir))
-    log.info("%s has finished step %d. %s", cfg.output_dir, progress.step, progress.advice())
-    if changes := describe_changes(cfg):
-        log.warning("These changes therefore have no effect: %s", "; ".join(changes))
-    return 0
+    def end_step(self, grad_norm: Tensor) -> None:
+        self.progress.step += 1
+        self.progress.position = self.current.end_position
+        step = self.step
+        self.unfreezer.after_update(step)
+        self.watch.after_update()
+        self.speed.add(self.plan.batch_size, self.total_count, self.current.wait_seconds)
+        self.reporter.advance(step)
+        self.profiler.step()
+        evaluates = step % self.data.eval_every == 0 or step == self.total_steps
+        if evaluates or step % self.cfg.log_every == 0:
+            self.training_log.add_row(self.epoch, self.lr, grad_norm, with_evaluation=evaluates)
+        self.saver.after_update()
 
-
-def conclude(progress: Progress, last_step: int, stop: StopRequest, run_dir: Path) -> int:
-    """Say how the run has ended, and give the exit status."""
-    # No rank exits before the last write is done. A signal may have come in an evaluation.
-    _, stop_signal, _ = agree_on_step(0, stop.received)
-    if skipped := progress.history.skipped_updates:
-        log.warning("%d update(s) were skipped, as their gradients were not finite.", skipped)
-    if progress.outcome:
-        best = progress.describe_best()
-        log.info("%s: %s. The run is in %s", progress.outcome.capitalize(), best, run_dir)
-        return 0
-    log.info("Stopped at step %d. To go on: --output_dir %s", progress.step, run_dir)
-    if stop_signal and progress.finished_step < last_step:
-        return EXIT_STATUS[stop_signal]
-    return 0
+    def conclude(self) -> int:
+        """Say how the run has ended, and give the exit status."""
+        if self.has_nothing_left:
+            return conclude_at_once(self.cfg, self.world, self.progress)
+        return conclude(self.cfg, self.progress, self.last_step, self.stop)

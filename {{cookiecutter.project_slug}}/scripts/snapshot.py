@@ -11,7 +11,6 @@ import os
 import shlex
 import shutil
 import sys
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -23,6 +22,9 @@ from engine.process.slurm import submit_time
 from engine.settings.load import find_output_dir, find_task_paths, load_config
 from engine.settings.parsing import split_flags
 from utils.errors import UsageError, missing_path
+from utils.files import write_atomically
+from utils.storage.shared_disks import private_folder
+from utils.textfiles import read_blocks
 
 LARGEST_CODE_FILE = 5 << 20
 NOT_CODE = {"data", "runs", "tests", "mlflow.db"}  # at the project's top
@@ -40,41 +42,31 @@ def main(snapshot: Path, flags: list[str]) -> None:
         load_config(commands[0])  # a mistake is found before anything is written
 
     # The tasks of an array start together. Each makes a copy, and the first to finish counts.
-    temporary = snapshot.with_name(f".{snapshot.name}-{uuid.uuid4().hex}")
-    (temporary / "flags").mkdir(parents=True)
-    try:
+    with private_folder(snapshot.parent) as temporary:
         for file in code_files(find_data(commands.values())):
             (temporary / file.relative_to(PROJECT)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, temporary / file.relative_to(PROJECT))
         (temporary / GIT_STATE_FILE).write_text(json.dumps(git_state()))
         (temporary / f"submitted_{submit_time()}").touch()
+        (temporary / "flags").mkdir(exist_ok=True)
         for index, command in commands.items():
             words = with_frozen_configs(command, temporary, snapshot)
-            (temporary / "flags" / str(index)).write_bytes(
-                b"".join(os.fsencode(word) + b"\0" for word in words)
-            )
-        temporary.rename(snapshot)
-    except OSError:
-        if not snapshot.is_dir():
-            raise
-    else:
-        if is_array and os.environ.get("SWEEP"):
-            keep_sweep(Path(os.environ["SWEEP"]), job_dir)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+            ended = b"".join(os.fsencode(word) + b"\0" for word in words)
+            (temporary / "flags" / str(index)).write_bytes(ended)
+        try:
+            temporary.rename(snapshot)
+        except OSError:
+            if not snapshot.is_dir():
+                raise
+            return
+    if is_array and os.environ.get("SWEEP"):  # for an index that is submitted again without it
+        job_dir.mkdir(parents=True, exist_ok=True)
+        write_atomically(job_dir / "sweep.txt", Path(os.environ["SWEEP"]).read_bytes())
 
 
 def new_job_folder(snapshot: Path) -> Path:
     folder = Path("runs", snapshot.name)
     return Path(f"{folder}_{submit_time()}") if folder.exists() else folder
-
-
-def keep_sweep(sweep: Path, job_dir: Path) -> None:
-    """For an index that is submitted again without SWEEP."""
-    job_dir.mkdir(parents=True, exist_ok=True)
-    copy = job_dir / f".sweep-{uuid.uuid4().hex}"
-    shutil.copyfile(sweep, copy)
-    copy.replace(job_dir / "sweep.txt")
 
 
 def array_commands(flags: list[str], job_dir: Path) -> dict[int, list[str]]:
@@ -113,10 +105,8 @@ def read_sweep(path: Path) -> list[list[str]]:
     """Each line's words, split as a shell would but never run. Comments and blanks do not count."""
     if not path.is_file():
         raise missing_path("the sweep file", path)
-    content = path.read_bytes()
-    encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     lines = []
-    for number, line in enumerate(content.decode(encoding, "surrogateescape").splitlines(), 1):
+    for number, line in enumerate("".join(read_blocks(path)).splitlines(), 1):
         try:
             words = shlex.split(line, comments=True)
             if any(entry.key == "output_dir" for entry in split_flags(words)):

@@ -3,12 +3,12 @@
 `python train.py --check` tests a task against the rules that stand here.
 """
 
-import difflib
-import importlib
+from __future__ import annotations
+
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -18,75 +18,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset, default_collate
 
-from engine.folder.progress import Progress
-from engine.loop.evaluation import Autocast
-from engine.loop.loading import Passes, plain_passes
-from engine.loop.totals import Rows as Rows
 from tasks.settings import TaskSettings
 from utils.checkpoint import Stateful
-from utils.errors import UsageError, unknown
-from utils.fsdp.empty_models import empty_parameters
-from utils.fsdp.first_weights import note_numbers
+from utils.errors import UsageError
 from utils.reading.scanning import scan
-from utils.seeding import preserve_rng
 from utils.summary import count_macs
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-LIKE_A_TYPO = 0.82  # how similar a method's name must be to one of Task's
-
-
-@dataclass
-class Recipe:
-    """What suits this task and model, for the settings that the user leaves open."""
-
-    lr: float
-    """The peak learning rate."""
-    fast_parts: dict[str, float] = field(default_factory=dict)
-    """Parts that need a higher rate, such as a new head, with the least that each should get."""
-    batch_norm: Literal["reduce", "frozen"] = "reduce"
-    untrained_parts: list[str] = field(default_factory=lambda: [""])
-    """The dotted names of what --weight_init may touch. The empty name is the whole model."""
-    muon_factor: float = 1
-    """Muon's rate, as a multiple of AdamW's."""
-
-    def lr_scales(self, lr: float) -> dict[str, float]:
-        """The factors on `lr` that give each of the fast parts its rate."""
-        return {name: round(max(1, least / lr), 3) for name, least in self.fast_parts.items()}
-
-
-@dataclass
-class Request:
-    """What predict.py was asked."""
-
-    inputs: list[str]
-    device: torch.device
-    batch_size: int
-    top_k: int
-    length: int
-    temperature: float
-    chat: bool = False
-
-    @property
-    def separator(self) -> str:
-        """What stands between a row's texts on the console."""
-        return "\n" if self.chat else ""
-
-
-@dataclass
-class Export:
-    """What export.py needs to know of a model."""
-
-    module: nn.Module
-    """Takes one tensor and gives one."""
-    make_batch: Callable[[int], Tensor]
-    """A random input of so many samples."""
-    facts: dict[str, Any] = field(default_factory=dict)
-    """What its user must know, such as class names. It travels in the file, as JSON."""
-    free_axes: tuple[int, ...] = (0,)
-    """The axes of the input that may have any size."""
 
 
 class Task(ABC):
@@ -97,12 +37,6 @@ class Task(ABC):
       your own. The loop seeds those for every batch.
     - Change state only in `after_update`, and save it through `extra_state` or `state_dict`.
     """
-
-    is_restoring = False
-    """True while `build_model` runs for a resume, and so need not fetch pretrained weights."""
-
-    building: Literal["whole", "empty", "shards"] = "whole"
-    """What `build_model` is called for. It is `whole` but for a task that `can_start_sharded`."""
 
     def __init__(self, settings: TaskSettings) -> None:
         """What the task writes into `settings` here is saved with the run."""
@@ -168,20 +102,15 @@ class Task(ABC):
         task = cls(settings)
         for split in ["train", *task.validation_splits()]:
             dataset: Any = task.build_dataset(split)
-            read = partial(_read_sample, dataset)
-            for problem in scan(read, len(dataset), f"Reading {split}"):
-                if problem:
-                    yield problem
+            yield from filter(None, scan(partial(_try, dataset), len(dataset), f"Reading {split}"))
 
     # ---- For training: the model and the optimizer ----
 
-    def build_model_to_restore(self) -> nn.Module:
-        """On a resume, where the checkpoint has all the weights."""
-        self.is_restoring = True
-        try:
-            return self.build_model()
-        finally:
-            del self.is_restoring  # a teacher that is built later does need them
+    is_restoring = False
+    """True while `build_model` runs for a resume, and so need not fetch pretrained weights."""
+
+    building: Literal["whole", "empty", "shards"] = "whole"
+    """What `build_model` is called for. It is `whole` but for a task that `can_start_sharded`."""
 
     def can_start_sharded(self) -> bool:
         """True lets --parallel fsdp do without a whole model in each process.
@@ -190,21 +119,6 @@ class Task(ABC):
         its shards. So it must not call the model, and a teacher belongs in `setup`.
         """
         return False
-
-    def build_empty_model(self) -> nn.Module:
-        """It uses up no random numbers, so the shards get those of a plain start."""
-        self.building = "empty"
-        try:
-            with preserve_rng(), empty_parameters():
-                return note_numbers(self.build_model_to_restore())
-        except (RuntimeError, TypeError) as error:
-            error.add_note(
-                "This model was being built empty. Skip what needs its weights' values when "
-                'self.building == "empty", or say --sharded_start false.'
-            )
-            raise
-        finally:
-            del self.building
 
     def adapt_weights(
         self, model: nn.Module, weights: dict[str, Tensor], file: Path
@@ -353,11 +267,61 @@ class JointTask(Task):
         """
 
     def loss(self, model: nn.Module, batch: Any, step: int) -> tuple[Tensor, dict[str, Tensor]]:
-        from engine.options.grad_cache import CachedBatch
-
-        if isinstance(batch, CachedBatch):  # in training
+        if hasattr(batch, "backward_loss"):  # in training, it brings the whole step's gradient
             return batch.backward_loss(partial(self.encode, model))
         return self.joint_loss(self.encode(model, batch), step)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A value of `evaluate` with a row for each sample, for a metric that is no sum.
+
+    `summarize` gets the rows of all samples as one tensor on the CPU, in the data set's order.
+    """
+
+    tensor: Tensor
+
+
+@dataclass
+class Recipe:
+    """What suits this task and model, for the settings that the user leaves open."""
+
+    lr: float
+    """The peak learning rate."""
+    fast_parts: dict[str, float] = field(default_factory=dict)
+    """Parts that need a higher rate, such as a new head, with the least that each should get."""
+    batch_norm: Literal["reduce", "frozen"] = "reduce"
+    untrained_parts: list[str] = field(default_factory=lambda: [""])
+    """The dotted names of what --weight_init may touch. The empty name is the whole model."""
+    muon_factor: float = 1
+    """Muon's rate, as a multiple of AdamW's."""
+
+
+@dataclass
+class Request:
+    """What predict.py was asked."""
+
+    inputs: list[str]
+    device: torch.device
+    batch_size: int
+    top_k: int
+    length: int
+    temperature: float
+    chat: bool = False
+
+
+@dataclass
+class Export:
+    """What export.py needs to know of a model."""
+
+    module: nn.Module
+    """Takes one tensor and gives one."""
+    make_batch: Callable[[int], Tensor]
+    """A random input of so many samples."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What its user must know, such as class names. It travels in the file, as JSON."""
+    free_axes: tuple[int, ...] = (0,)
+    """The axes of the input that may have any size."""
 
 
 def pick_split(splits: Mapping[str, T], name: str) -> T:
@@ -376,88 +340,5 @@ def pick_split_to_score(splits: Mapping[str, T]) -> T:
     return splits["train"]
 
 
-def _read_sample(dataset: Any, index: int) -> None:
+def _try(dataset: Any, index: int) -> None:
     dataset[index]
-
-
-def create_task(settings: TaskSettings) -> Task:
-    cls = find_task_class(settings.name)
-    _warn_of_misspelt_methods(cls)
-    return cls(settings)
-
-
-def _warn_of_misspelt_methods(cls: type[Task]) -> None:
-    not_overridden = [name for name in vars(Task) if getattr(cls, name) == getattr(Task, name)]
-    new_names = [name for name in vars(cls) if name not in vars(Task) and name[0] != "_"]
-    for name in new_names:
-        for meant in difflib.get_close_matches(name, not_overridden, n=1, cutoff=LIKE_A_TYPO):
-            log.warning("%s.%s overrides nothing. Did you mean %s?", cls.__name__, name, meant)
-
-
-def find_task_class(name: str) -> type[Task]:
-    """The one subclass of Task that `tasks/<name>/task.py` defines."""
-    module = importlib.import_module(f"tasks.{name}.task")
-    classes = [item for item in vars(module).values() if isinstance(item, type)]
-    defined_here = [cls for cls in classes if cls.__module__ == module.__name__]
-    tasks = [cls for cls in defined_here if issubclass(cls, Task)]
-    if len(tasks) != 1:
-        raise TypeError(f"{module.__file__} must define one subclass of Task, not {len(tasks)}.")
-    return tasks[0]
-
-
-def choose_best_metric(task: Task, name: str | None) -> tuple[str, str]:
-    """The metric that `best` follows, and its direction. Only those of `val` lack their split."""
-    splits = task.validation_splits()
-    _check_split_names(splits)
-    directions = task.directions()
-    name = name or next(iter(directions))
-    split, _, metric = name.partition("/")
-    if split not in splits or not metric:
-        split, metric = splits[0], name
-    direction = directions.get(f"{split}/{metric}") or directions.get(metric)
-    if direction is None:
-        of_splits = f" The splits are {', '.join(splits)}." if len(splits) > 1 else ""
-        error = unknown("best_metric", metric, directions)
-        raise UsageError(f"{error} directions() lists those.{of_splits}")
-    if direction not in ("min", "max"):
-        raise UsageError(f"directions() must give 'min' or 'max' for {metric}, not {direction!r}.")
-    return metric if split == "val" else f"{split}/{metric}", direction
-
-
-def _check_split_names(splits: list[str]) -> None:
-    is_list = isinstance(splits, list | tuple) and len(splits) > 0
-    if not is_list or any(name == "train" or "/" in name for name in splits):
-        raise UsageError(
-            f"validation_splits() must give a list of names without a slash, and not 'train'. "
-            f"It gave {splits!r}."
-        )
-
-
-def choose_recipe(task: Task, model: nn.Module, optimizer: str, lr: float | None) -> Recipe:
-    """The task's recipe for any optimizer. `lr` is the rate that the user gave, if any."""
-    if optimizer in ("adamw", "sgd"):
-        return task.recipe(model, optimizer)
-    recipe = task.recipe(model, "adamw")
-    if optimizer == "muon":
-        return replace(recipe, lr=recipe.lr * recipe.muon_factor)
-
-    from utils.optimizers.timm_optimizers import check_name
-
-    check_name(optimizer)
-    if lr is None:
-        raise UsageError(
-            f"{optimizer} has no default rate, so give --optimizer.lr. AdamW's would be "
-            f"{recipe.lr:g} for this model."
-        )
-    return recipe
-
-
-def choose_passes(
-    task: Task, autocast: Autocast, progress: Progress, bitwise: bool = False
-) -> Passes:
-    """How a step's micro-batches reach `task.loss`: as they are, or with a cached gradient."""
-    if isinstance(task, JointTask):
-        from engine.options.grad_cache import GradCache
-
-        return GradCache(task, autocast, progress, always_replays=bitwise)
-    return plain_passes

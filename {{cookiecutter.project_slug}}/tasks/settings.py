@@ -1,10 +1,14 @@
 """What the settings of every task share, and how a task's own are found. Imports no torch."""
 
+import contextlib
 import importlib
+import json
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar
+
+from safetensors import SafetensorError, safe_open
 
 from utils.errors import UsageError, check_choice
 
@@ -83,6 +87,21 @@ class TaskSettings:
 def task_keys(names: Iterable[str]) -> list[str]:
     """As flags and files have them."""
     return [f"task.{name}" for name in names]
+
+
+def names_for_task(keys: Iterable[str]) -> list[str]:
+    """The reverse of `task_keys`."""
+    return [key.removeprefix("task.") for key in keys if key.startswith("task.")]
+
+
+def find_task_settings(file: Path) -> dict[str, Any]:
+    """What a checkpoint's model.pt or an export says of its task. Others' files say nothing."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, SafetensorError):
+        if file.name == "model.pt":
+            return dict(json.loads(file.with_name("meta.json").read_bytes())["settings"]["task"])
+        with safe_open(file, "numpy") as opened:
+            return dict(json.loads(opened.metadata()["facts"])["task"])
+    return {}
 
 
 def find_settings_class(name: str | None) -> type[TaskSettings]:

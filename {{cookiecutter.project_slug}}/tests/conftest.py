@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from engine.loop.task import create_task
 from engine.settings.load import load_config
-from tasks.base import create_task
 
 PROJECT = Path(__file__).parent.parent
 QUICK = ["--config", str(PROJECT / "tests/quick.yaml")]

@@ -4,9 +4,8 @@ Each micro-batch starts from the statistics that the step began with, and its ch
 running average is linear, so all changes can then be replayed in the stream's order.
 """
 
-import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,12 +13,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from engine.loop.loading import Passes, Step
-from utils.data import BatchPlan
-from utils.distributed import distribute_bn
-from utils.errors import UsageError
+from .data import BatchPlan
+from .distributed import distribute_bn
 
 STATISTICS = ("running_mean", "running_var")
+
+Passes = Callable[..., Iterator[Any]]
+"""Yields this rank's micro-batches of one step, for a forward pass each."""
 
 
 class OrderedBatchNorm:
@@ -33,14 +33,12 @@ class OrderedBatchNorm:
         for layer, momentum in zip(self.layers, self.momenta, strict=True):
             layer.register_forward_pre_hook(momentum)
 
-    def __call__(
-        self, model: nn.Module, step: Step, counts: list[float], total_count: float
-    ) -> Iterator[Any]:
+    def __call__(self, *arguments: Any) -> Iterator[Any]:
         start, calls_at_start = self._read()
         widths = [len(start), len(self.layers), len(self.layers)]
         own = start.new_zeros(self.plan.accumulation_steps, sum(widths))
         self._reset_momenta()
-        for turn, item in enumerate(self.passes(model, step, counts, total_count)):
+        for turn, item in enumerate(self.passes(*arguments)):
             yield item
             values, counters = self._read()
             calls = counters - calls_at_start
@@ -133,20 +131,6 @@ def find_norms(model: nn.Module) -> list[Any]:
 def find_batch_norms(model: nn.Module) -> list[Any]:
     norms = [layer for layer in find_norms(model) if isinstance(layer, _BatchNorm)]
     return [layer for layer in norms if getattr(layer, "num_batches_tracked", None) is not None]
-
-
-@contextlib.contextmanager
-def explain_small_batches() -> Iterator[None]:
-    """Only a forward pass shows whether a layer gets a single value for each channel."""
-    try:
-        yield
-    except ValueError as error:
-        if "Expected more than 1 value per channel" not in str(error):
-            raise
-        raise UsageError(
-            "a BatchNorm layer got one value for each channel, and cannot take statistics of that. "
-            "Raise --micro_batch_size to 2 or more, or add --batch_norm frozen."
-        ) from error
 
 
 # These two are cached, because a copy to the GPU would wait for it.

@@ -4,7 +4,7 @@ model.pt     a plain state dict of the unwrapped model
 trainer.pt   the state dicts of all the other objects, by name
 meta.json    the format version, the step, the objects' names, and whatever the caller adds
 
-A sharded one has each rank's shards in place of model.pt; see sharded_checkpoint.py.
+A sharded one has each rank's shards in place of model.pt; see fsdp/checkpoint.py.
 """
 
 import copy
@@ -12,23 +12,18 @@ import logging
 from collections.abc import Container, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
-from engine.folder.ownership import prune, update_links
-from engine.folder.ownership import symlink_force as symlink_force
-from utils.distributed import gather_objects, get_rank, run_on_rank
-from utils.errors import RunError, UsageError
-from utils.frozen_base import frozen_base
-from utils.fsdp.checkpoint import check_together, fill_outline, save_sharded
-from utils.fsdp.shard_files import StoredTensor, read_whole
-from utils.parallel import plain_key, unwrap_model
-from utils.sharding import gather_state, is_sharded, local_part, shard_like
-from utils.storage.background import BackgroundWriter
-from utils.storage.checkpoint_files import (
+from .distributed import gather_objects, get_rank, get_world_size, run_on_all_ranks, run_on_rank
+from .errors import RunError, UsageError
+from .parallel import plain_key, unwrap_model
+from .sharding import StoredTensor, gather_state, is_sharded, local_part, shard_like
+from .storage.checkpoint_files import (
     FORMAT_VERSION,
     PARTIAL_FORMAT_VERSION,
     OpenCheckpoint,
@@ -36,8 +31,13 @@ from utils.storage.checkpoint_files import (
     resolve_checkpoint,
     step_folder,
 )
-from utils.storage.checkpoint_folder import write_folder
-from utils.storage.optimizer_state import load_optimizer_state
+from .storage.checkpoint_folder import write_folder
+from .storage.links import prune, update_links
+from .storage.links import symlink_force as symlink_force
+from .storage.optimizer_state import load_optimizer_state
+
+if TYPE_CHECKING:
+    from .storage.background import BackgroundWriter
 
 log = logging.getLogger(__name__)
 
@@ -45,20 +45,6 @@ log = logging.getLogger(__name__)
 class Stateful(Protocol):
     def state_dict(self) -> Mapping[str, Any]: ...
     def load_state_dict(self, state: Any, /) -> object: ...
-
-
-def add_state(state: dict[str, Stateful], extra: Mapping[str, Stateful]) -> None:
-    """Add a task's `extra_state` to what a checkpoint holds."""
-    for name, item in extra.items():
-        if name in state or name == "ema":
-            raise UsageError(f"extra_state() has the name {name!r}, which is taken. Use another.")
-        if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
-            raise UsageError(
-                f"{name!r} in extra_state() is a {type(item).__name__}, which has no state_dict() "
-                "and load_state_dict(). Make it a buffer of a module, or return it from the task's "
-                "own state_dict()."
-            )
-        state[name] = item
 
 
 def save_checkpoint(
@@ -71,7 +57,7 @@ def save_checkpoint(
     keep: int | None = None,
     spared: Container[int] = (),
     writer_rank: int = 0,
-    background: BackgroundWriter | None = None,
+    background: "BackgroundWriter | None" = None,
     sharded: bool = False,
 ) -> Path:
     """Save named objects, one of them `model`, as `directory/step_N`. Every rank must call it.
@@ -88,7 +74,7 @@ def save_checkpoint(
 
     meta = {"format_version": FORMAT_VERSION, "step": step, "contents": list(state), **(meta or {})}
     model = state["model"]
-    if isinstance(model, nn.Module) and (base := frozen_base(unwrap_model(model))):
+    if isinstance(model, nn.Module) and (base := vars(unwrap_model(model)).get("frozen_base")):
         meta["format_version"] = PARTIAL_FORMAT_VERSION
         meta["base"] = {"name": base.name, "digest": base.digest}
 
@@ -98,6 +84,8 @@ def save_checkpoint(
             prune(folder, keep, spared)
 
     if sharded:
+        from .fsdp.checkpoint import save_sharded
+
         save_sharded(folder, state, meta, link_and_prune, writer_rank, background)
         return folder
 
@@ -125,7 +113,7 @@ def load_checkpoint(
     """Load a checkpoint into the named objects, and return its meta.json.
 
     With `reset_params`, only `model` is loaded: optimizer, scheduler and the rest stay fresh.
-    Switch `check` off only if the checksums have just been tested, as `find_checkpoint` does.
+    Switch `check` off only if the checksums have just been tested, as a resume has.
     """
     checkpoint = OpenCheckpoint(resolve_checkpoint(path))
     # A rank that needs only its shards reads only those.
@@ -160,7 +148,8 @@ def read_states(folder: Path, mmap: bool = False) -> dict[str, Any]:
 
     With `mmap`, those of a whole checkpoint are read only when they are used.
     """
-    return read_whole(read_open_states(OpenCheckpoint(folder), mmap))
+    states = read_open_states(OpenCheckpoint(folder), mmap)
+    return tree_map_only(StoredTensor, StoredTensor.read, states)
 
 
 def read_open_states(
@@ -168,6 +157,8 @@ def read_open_states(
 ) -> dict[str, Any]:
     """Of a sharded checkpoint, the large tensors stay on the disk, each as a StoredTensor."""
     if checkpoint.shards:
+        from .fsdp.checkpoint import fill_outline
+
         checkpoint.check(checkpoint.shards if check else [])
         return fill_outline(read_file(checkpoint, "trainer.pt", mmap, check), checkpoint)
     model = read_file(checkpoint, "model.pt", mmap, check)
@@ -193,6 +184,15 @@ def read_file(
         return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except (OSError, RuntimeError) as error:
         raise damaged(checkpoint.folder / name, error) from error
+
+
+def check_together(checkpoint: OpenCheckpoint) -> None:
+    """Test its checksums, each rank those of some files. Every rank must call it."""
+    run_on_all_ranks(lambda: checkpoint.check(checkpoint.files[get_rank() :: get_world_size()]))
+    if len(set(gather_objects(checkpoint.meta["step"]))) > 1:
+        raise UsageError(
+            f"the processes see different checkpoints for {checkpoint.folder}. Name one."
+        )
 
 
 def check_finite(module: nn.Module, step: int) -> None:

@@ -1,16 +1,25 @@
-"""Batch arithmetic, and which samples each rank gets in training and in evaluation."""
+"""Batch arithmetic, the samples that each rank gets, and their way to the device."""
 
+import functools
 import logging
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableSequence,
+    Sequence,
+)
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from utils.errors import UsageError
-from utils.seeding import derive_seed, preserve_rng, seed_cpu
+from .errors import UsageError
+from .seeding import derive_seed, preserve_rng, seed_cpu
 
 log = logging.getLogger(__name__)
 
@@ -130,30 +139,6 @@ def _multiples_near(number: int, unit: int) -> str:
     return str(below) if below == above else f"{below} or {above}"
 
 
-class Shuffled(Sequence[int]):
-    """A range in random order, at no cost for its length: each item is worked out on demand."""
-
-    def __init__(self, items: range, generator: torch.Generator) -> None:
-        self.items = items
-        self.side = math.isqrt(len(items)) + 1  # of a square that holds all places
-        self.keys = torch.randint(2**62, (4,), generator=generator).tolist()
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def __getitem__(self, place: Any) -> Any:
-        place = range(len(self))[place]  # checks the bounds, and turns a slice into a range
-        if isinstance(place, range):
-            return [self[each] for each in place]
-        while True:  # a Feistel cipher permutes a square; go on until the result is in range
-            row, column = divmod(place, self.side)
-            for key in self.keys:
-                row, column = column, (row + derive_seed(key, column)) % self.side
-            place = row * self.side + column
-            if place < len(self):
-                return self.items[place]
-
-
 class SampleStream:
     """The training data as one endless list of indices: epoch after epoch, each in its own order.
 
@@ -180,7 +165,7 @@ class SampleStream:
             if len(self._indices) != self.epoch_length:
                 raise UsageError("epoch_indices must give the same number of indices every epoch.")
             part = self._indices[offset : offset + count - len(indices)]
-            indices += part.tolist() if isinstance(part, Tensor) else part
+            indices += part.tolist() if isinstance(part, Tensor) else map(int, part)
         return indices
 
     def steps_until(self, epochs: float, position: int, batch_size: int) -> int:
@@ -188,13 +173,13 @@ class SampleStream:
         samples = round(epochs * self.epoch_length, 6)  # 1.1 * 100 is a hair above 110
         return max(0, math.ceil((samples - position) / batch_size))
 
-    def _order_of(self, epoch: int) -> Tensor | Shuffled:
+    def _order_of(self, epoch: int) -> Tensor | Sequence[int]:
         generator = torch.Generator().manual_seed(derive_seed(self.seed, "epoch", epoch))
         with preserve_rng():
             seed_cpu(self.seed, "global epoch", epoch)  # in case `order` forgets its generator
             order = self.order(generator)
-            if isinstance(order, Shuffled):
-                return order
+            if isinstance(order, Sequence) and not isinstance(order, MutableSequence):
+                return order  # which may work out each index on demand
             is_array = hasattr(order, "shape")
             return torch.as_tensor(order if is_array else list(order))
 
@@ -235,3 +220,36 @@ def split_evaluation(
         end = min(start + batch_size, length)
         draws.append(Draw(start, list(range(start, end))))
     return draws
+
+
+def to_device(data: Any, device: torch.device) -> Any:
+    """Move all tensors in a batch, which may be any nest of tuples, lists and dicts."""
+    if isinstance(data, torch.Tensor):
+        if device.type == "cuda" and data.is_cpu:
+            return _copy_to_gpu(data, device)
+        return data.to(device)
+    if hasattr(data, "to"):  # such as a PackedSequence, or a tokenizer's output
+        return data.to(device)
+    if isinstance(data, Mapping):
+        return {key: to_device(value, device) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        moved = [to_device(value, device) for value in data]
+        is_named_tuple = hasattr(data, "_fields")
+        return type(data)(*moved) if is_named_tuple else type(data)(moved)
+    return data
+
+
+def _copy_to_gpu(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """On a stream of its own, so that the copy overlaps with what the GPU still has to do."""
+    copying = _copy_stream(device)
+    computing = torch.cuda.current_stream(device)
+    with torch.cuda.stream(copying):
+        tensor = tensor.to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    tensor.record_stream(computing)  # or the next copy could be given its memory too early
+    return tensor
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

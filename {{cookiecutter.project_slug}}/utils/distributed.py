@@ -1,10 +1,9 @@
 """Start the processes of a run and exchange values among them. All of it also works alone."""
 
 import os
-import signal
 import socket
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, Self, TypeVar
@@ -13,17 +12,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from engine.process.slurm import node_address
-from utils.errors import RunError, UsageError, check_choice, unknown
-from utils.launcher import (
+from .errors import RunError, UsageError, check_choice, unknown
+from .launcher import (
     Launch,
+    ask_slurm,
     cpus_per_process,
     find_launcher,
     granted_gpus,
     has_its_own_gpu,
     keep_freed_memory,
 )
-from utils.signals import EXIT_STATUS
 
 T = TypeVar("T")
 
@@ -43,6 +41,11 @@ class World:
     device: torch.device
     logger_rank: int
     cpus: int
+
+    @classmethod
+    def of(cls, launch: Launch, device: torch.device, logger_rank: int = 0) -> Self:
+        place = launch.rank, launch.local_rank, launch.world_size, launch.local_world_size
+        return cls(*place, launch.nodes, device, logger_rank, cpus_per_process(launch))
 
     @property
     def is_logger(self) -> bool:
@@ -92,9 +95,9 @@ def init_training(
         torch.cuda.set_device(chosen)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     keep_freed_memory()
-    cpus = cpus_per_process(launch)
+    world = World.of(launch, chosen, logger_rank)
     torch.set_num_threads(
-        min(cpus, torch.get_num_threads()) if num_threads == "auto" else num_threads
+        min(world.cpus, torch.get_num_threads()) if num_threads == "auto" else num_threads
     )
 
     torch.backends.cudnn.deterministic = deterministic
@@ -108,16 +111,7 @@ def init_training(
         shared_gpu = ":" in device and launch.local_world_size > 1
         use_nccl = chosen.type == "cuda" and not shared_gpu
         _start_group(launch, use_nccl, timeout)
-    return World(
-        launch.rank,
-        launch.local_rank,
-        launch.world_size,
-        launch.local_world_size,
-        launch.nodes,
-        chosen,
-        logger_rank,
-        cpus,
-    )
+    return world
 
 
 def pick_device(name: str, launch: Launch) -> torch.device:
@@ -153,7 +147,8 @@ def _address_of_meeting(launch: Launch) -> str:
     if launch.launcher != "srun" or os.environ.get("MASTER_ADDR"):
         return launch.url
     node, _, port = launch.url.removeprefix("tcp://").rpartition(":")
-    return f"tcp://{node_address(node)}:{port}"
+    # A node's name need not be a host name. Without scontrol, as in a container, it has to do.
+    return f"tcp://{ask_slurm('node', node).get('NodeAddr', node)}:{port}"
 
 
 def _meet(launch: Launch, url: str, timeout: timedelta) -> None:
@@ -296,21 +291,6 @@ def _concatenate(values: Tensor) -> Tensor:
     parts = [torch.empty_like(padded) for _ in layouts]
     dist.all_gather(parts, padded)
     return torch.cat([part[: size[0]] for part, (size, _) in zip(parts, layouts, strict=True)])
-
-
-def agree_on_step(
-    count: float, received: Collection[signal.Signals], wish: bool = False
-) -> tuple[float, signal.Signals | None, bool]:
-    """One exchange on the CPU, with `wish` true if this rank wants a checkpoint.
-
-    It gives the sum of the counts, any rank's stop signal, and whether any rank wants a checkpoint.
-    """
-    if not received and not dist.is_initialized():
-        return count, None, wish
-    values = [count, wish, *(number in received for number in EXIT_STATUS)]
-    total, wishes, *flags = reduce_tensor(torch.tensor(values, dtype=torch.float64), "sum").tolist()
-    signals = (number for number, flag in zip(EXIT_STATUS, flags, strict=True) if flag)
-    return total, next(signals, None), wishes > 0
 
 
 @torch.no_grad()

@@ -7,8 +7,8 @@ import torch
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
-from utils.frozen_base import frozen_base
-from utils.sharding import local_part
+from .frozen_base import frozen_base
+from .sharding import local_part
 
 
 class MovingAverage(ModelEmaV3):
@@ -28,7 +28,7 @@ class MovingAverage(ModelEmaV3):
             vars(self.module)["frozen_base"] = base
             for name in base.keys:
                 self.module.get_parameter(name).copy_(model.get_parameter(name))
-        super().set(model)
+        self.module.load_state_dict(model.state_dict())
 
     @torch.no_grad()
     def update(

@@ -1,13 +1,14 @@
 """Write files so that a crash at any moment leaves the old one or the new one, whole."""
 
 import contextlib
+import hashlib
+import json
 import os
-import tempfile
+import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
-
-from utils.errors import UsageError
 
 
 @contextlib.contextmanager
@@ -27,28 +28,25 @@ def sync_folder(folder: Path) -> None:
     os.close(descriptor)
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     temporary = path.with_name(f".{path.name}.tmp")
     temporary.unlink(missing_ok=True)
     with synced_file(temporary) as file:
-        file.write(text.encode())
+        file.write(content.encode() if isinstance(content, str) else content)
     temporary.replace(path)
     sync_folder(path.parent)
 
 
-@contextlib.contextmanager
-def new_output(path: Path) -> Iterator[Path]:
-    """Where to write a user's file or folder, which takes its real name if the block ends well."""
-    path = Path(os.path.expanduser(path))
-    if os.path.lexists(path):
-        raise UsageError(f"{path} exists already. Remove it, or choose another name.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            prefix=".writing-", dir=path.parent, ignore_cleanup_errors=True
-        ) as folder:
-            yield Path(folder, path.name)
-            for written in Path(folder).iterdir():
-                written.rename(path.with_name(written.name))
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror or error}.") from error
+def discard(folder: Path) -> None:
+    """Free the folder's name at once, so that a half-deleted one never passes for whole.
+
+    NFS keeps a deleted file as `.nfsXXXX` while it is open. A later call clears such remains.
+    """
+    with contextlib.suppress(OSError):
+        folder.rename(folder.with_name(f".pruning-{uuid.uuid4().hex}"))
+    for trash in folder.parent.glob(".pruning*"):
+        shutil.rmtree(trash, ignore_errors=True)
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:16]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from utils.errors import UsageError
-from utils.sharding import is_empty, whole_tensor
+from .errors import UsageError
+from .sharding import is_empty, whole_tensor
 
 DIGEST_KEY = "frozen_base_digest"
 

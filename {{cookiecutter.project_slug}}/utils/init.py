@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from utils.errors import check_choice
-from utils.sharding import shard_like
+from .errors import check_choice
+from .sharding import shard_like
 
 LAYERS = (
     nn.Linear,

@@ -4,9 +4,11 @@ Imports no torch.
 """
 
 import ctypes
+import functools
 import os
 import platform
 import re
+import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -67,6 +69,22 @@ def find_launcher(env: Mapping[str, str] = os.environ) -> Launch:
             url=f"tcp://{host}:{port}",
         )
     return Launch()
+
+
+@functools.cache
+def ask_slurm(kind: str, name: str) -> dict[str, str]:
+    """The fields of `scontrol show`, with times in seconds. Empty without a controller."""
+    command = ["scontrol", "--oneliner", "show", kind, name]
+    in_seconds = os.environ | {"SLURM_TIME_FORMAT": "%s"}
+    try:
+        output = subprocess.run(command, capture_output=True, env=in_seconds).stdout
+    except OSError:
+        return {}
+    # The id of an array's last index stands for all of them.
+    for line in output.decode(errors="replace").splitlines():
+        if line.partition(" ")[0].endswith(f"={name}"):
+            return dict(reversed(re.findall(r"(\w+)=(\S*)", line)))  # a comment may repeat a key
+    return {}
 
 
 def granted_gpus() -> int:

@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from utils.distributed import NoOp, get_rank
+from .distributed import NoOp, get_rank
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def init_logger(
     after a call without `run_dir` is kept, and written to the files by a later call that has one.
     """
     root, rank = logging.getLogger(), get_rank()
-    kept = [record for h in _handlers if isinstance(h, MemoryHandler) for record in h.buffer]
+    kept = kept_records()
     close_logger()
 
     console = _Console("" if rank == logger_rank else f"[rank {rank}] ", to_stderr)
@@ -69,6 +69,11 @@ def init_logger(
         logging.getLogger(library).setLevel(logging.WARNING)
     sys.excepthook = _log_uncaught
     return root
+
+
+def kept_records() -> list[logging.LogRecord]:
+    """What has been logged while there is no run folder yet."""
+    return [record for h in _handlers if isinstance(h, MemoryHandler) for record in h.buffer]
 
 
 def close_logger() -> None:

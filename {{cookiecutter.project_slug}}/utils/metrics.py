@@ -1,18 +1,13 @@
 """Running averages over batches and ranks, and the clock."""
 
-import copy
-import functools
-import resource
-import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine.loop.async_reads import Moment
-from utils.distributed import gather_objects, get_rank, get_world_size
+from .distributed import gather_objects, get_rank, get_world_size
 
 Number = Tensor | float
 
@@ -89,47 +84,3 @@ def get_timepc(cuda_synchronize: bool = False) -> float:
     if cuda_synchronize and torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
-
-
-def peak_memory() -> int:
-    """The most bytes that this process has had on its GPU or, without one, in RAM."""
-    if torch.cuda.is_initialized():
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-
-
-class Speedometer:
-    """Samples and `unit`s a second since `restart`, and the share spent waiting for data.
-
-    `most_samples_per_s` is what the devices' peak arithmetic would allow, and gives `mfu`.
-    """
-
-    def __init__(self, unit: str = "samples", most_samples_per_s: float | None = None) -> None:
-        self.unit, self.most_samples_per_s = unit, most_samples_per_s
-        self.restart()
-
-    def restart(self) -> None:
-        self._start, self._samples, self._units, self._wait = Moment(), 0, 0.0, 0.0
-
-    def add(self, samples: int, units: float, wait_seconds: float) -> None:
-        self._samples += samples
-        self._units += units
-        self._wait += wait_seconds
-
-    def finish_lap(self) -> Callable[[], dict[str, float]]:
-        """Restart without waiting for the GPU, and give a function that reads the lap later."""
-        lap = copy.copy(self)
-        self.restart()
-        return functools.partial(lap._read_at, self._start)
-
-    def _read_at(self, end: Moment) -> dict[str, float]:
-        if not self._samples:
-            return {}
-        seconds = end.seconds_since(self._start)
-        rates = {f"{self.unit}_per_s": self._units, "samples_per_s": self._samples}
-        row = {key: total / seconds for key, total in (rates | {"data_wait": self._wait}).items()}
-        if self.most_samples_per_s:
-            row["mfu"] = row["samples_per_s"] / self.most_samples_per_s
-        return row | {"memory_gb": peak_memory() / 1e9}

@@ -14,9 +14,10 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
-from utils.errors import UsageError, unknown
-from utils.parallel import unwrap_model
-from utils.storage.shared_disks import take_turns
+from .errors import UsageError, unknown
+from .parallel import unwrap_model
+from .sharding import is_empty
+from .storage.shared_disks import take_turns
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +85,15 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
             model.eval()
         for module, training in modes.items():
             module.training = training
+
+
+def runnable(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """In this block, a model that was built empty for FSDP2 runs too, on stand-in weights."""
+    if not is_empty(model):
+        return contextlib.nullcontext()
+    from .fsdp.empty_models import stand_in_weights
+
+    return stand_in_weights(model)
 
 
 def set_dropout(model: nn.Module, p: float) -> None:

@@ -9,15 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from utils.errors import UsageError, check_choice
-from utils.modules import get_params
-from utils.parallel import plain_key, unwrap_model
-from utils.schedulers import WarmupScheduler, get_scheduler
-from utils.sharding import is_shard
-from utils.storage.optimizer_state import note_initial_values
-
-# The optimizers that are ours. Any other name is timm's, and has no weight decay by default.
-DEFAULT_WEIGHT_DECAY = {"adamw": 0.05, "sgd": 5e-4, "muon": 0.05}
+from .errors import UsageError, check_choice
+from .modules import get_params
+from .optimizers.defaults import DEFAULTS
+from .parallel import plain_key, unwrap_model
+from .schedulers import WarmupScheduler, create_scheduler
+from .sharding import is_shard
+from .storage.optimizer_state import note_initial_values
 
 # They update each number on its own, so a shard of a parameter is as good as the whole.
 ELEMENTWISE_OPTIMIZERS = ("SGD", "Adam", "AdamW", "Adamax", "Adadelta", "RMSprop", "Lion")
@@ -27,39 +25,17 @@ def set_optim(
     model: nn.Module,
     name: str = "adamw",
     *,
-    lr: float,
     total_steps: int,
-    weight_decay: float | None = None,
-    betas: tuple[float, float] = (0.9, 0.999),
-    eps: float = 1e-8,
-    momentum: float = 0.9,
-    lr_scales: Mapping[str, float] | None = None,
-    layer_decay: float | None = None,
-    lr_scaling: str = "none",
-    batch_size: int | None = None,
-    base_batch_size: int = 256,
     schedule: str = "cosine",
     warmup_steps: int = 0,
     min_lr_ratio: float = 0.0,
     decay_share: float = 0.2,
+    **options: Any,
 ) -> tuple[Optimizer, WarmupScheduler]:
-    """`create_optimizer` and `get_scheduler` in one call."""
-    optimizer = create_optimizer(
-        model,
-        name,
-        lr=lr,
-        weight_decay=weight_decay,
-        betas=betas,
-        eps=eps,
-        momentum=momentum,
-        lr_scales=lr_scales,
-        layer_decay=layer_decay,
-        lr_scaling=lr_scaling,
-        batch_size=batch_size,
-        base_batch_size=base_batch_size,
-    )
-    return optimizer, get_scheduler(
-        schedule, optimizer, warmup_steps, total_steps, min_lr_ratio, decay_share
+    """An optimizer with its schedule. `options`, such as `lr`, are `create_optimizer`'s."""
+    optimizer = create_optimizer(model, name, **options)
+    return optimizer, create_scheduler(
+        optimizer, total_steps, schedule, warmup_steps, min_lr_ratio, decay_share
     )
 
 
@@ -86,18 +62,18 @@ def create_optimizer(
     model = unwrap_model(model)
     lr = _scale_to_batch_size(lr, lr_scaling, batch_size, base_batch_size)
     if weight_decay is None:
-        weight_decay = DEFAULT_WEIGHT_DECAY.get(name, 0.0)
+        weight_decay = DEFAULTS[name]["weight_decay"] if name in DEFAULTS else 0.0
     scales = _rate_factors(model, lr_scales or {}, layer_decay)
     groups = _parameter_groups(model, name, lr, weight_decay, scales)
 
-    if name in DEFAULT_WEIGHT_DECAY:
-        if momentum is None:
-            momentum = 0.85 if name == "muon" else 0.9
-        optimizer = _create_ours(name, groups, lr, betas or (0.9, 0.999), eps or 1e-8, momentum)
+    options = {"betas": betas, "eps": eps, "momentum": momentum}
+    given = {key: value for key, value in options.items() if value is not None}
+    if name in DEFAULTS:
+        optimizer = _create_ours(name, groups, lr, DEFAULTS[name] | given)
     else:
-        from utils.optimizers.timm_optimizers import create_timm_optimizer
+        from .optimizers.timm_optimizers import create_timm_optimizer
 
-        optimizer = create_timm_optimizer(name, groups, lr, betas=betas, eps=eps, momentum=momentum)
+        optimizer = create_timm_optimizer(name, groups, lr, given)
     prepare_optimizer(optimizer)
     return optimizer
 
@@ -120,32 +96,17 @@ def prepare_optimizer(optimizer: Optimizer) -> None:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
-def describe_rate(optimizer: Optimizer, scheduler: Any, schedule: str) -> str:
-    """The peak rate, the optimizer, and `schedule` or else the class of the task's scheduler."""
-    own_scheduler = getattr(scheduler, "scheduler", None)
-    if own_scheduler is not None:
-        schedule = type(own_scheduler).__name__
-    return f"{float(scheduler.base_lrs[0]):g}, {type(optimizer).__name__}, {schedule}"
-
-
-def _create_ours(
-    name: str,
-    groups: list[dict[str, Any]],
-    lr: float,
-    betas: tuple[float, float],
-    eps: float,
-    momentum: float,
-) -> Optimizer:
+def _create_ours(name: str, groups: list[Any], lr: float, options: dict[str, Any]) -> Optimizer:
     parameters = [p for group in groups for _, p in group["params"]]
     fused = all(p.device.type in ("cpu", "cuda") and p.is_floating_point() for p in parameters)
     if name == "adamw":
-        return torch.optim.AdamW(groups, lr, betas, eps, fused=fused)
+        return torch.optim.AdamW(groups, lr, options["betas"], options["eps"], fused=fused)
     if name == "sgd":
         fused = fused and not is_shard(parameters[0])  # torch has no fused SGD for shards
-        return torch.optim.SGD(groups, lr, momentum, fused=fused or None)
-    from utils.optimizers.muon import Muon
+        return torch.optim.SGD(groups, lr, options["momentum"], fused=fused or None)
+    from .optimizers.muon import Muon
 
-    return Muon(groups, lr, momentum, betas, eps, fused=fused)
+    return Muon(groups, lr, options["momentum"], options["betas"], options["eps"], fused)
 
 
 def _scale_to_batch_size(lr: float, rule: str, batch_size: int | None, base: int) -> float:
@@ -165,7 +126,7 @@ def _rate_factors(
     for part in sorted(lr_scales, key=len):  # a part inside another has the last word
         scales |= dict.fromkeys(get_params(model, part), lr_scales[part])
     if layer_decay is not None:
-        from utils.optimizers.layer_decay import layer_scales
+        from .optimizers.layer_decay import layer_scales
 
         for parameter, scale in layer_scales(model, layer_decay).items():
             scales[parameter] *= scale
@@ -178,7 +139,7 @@ def _parameter_groups(
     exempt = _without_decay(model)
     for_muon: set[Tensor] = set()
     if optimizer == "muon":
-        from utils.optimizers.muon import find_hidden_matrices
+        from .optimizers.muon import find_hidden_matrices
 
         for_muon = find_hidden_matrices(model)
 

@@ -10,9 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from utils.distributed import get_world_size
-from utils.errors import UsageError, check_choice
-from utils.sharding import Sharding, find_blocks, is_sharded, shard_model
+from .distributed import get_world_size
+from .errors import UsageError, check_choice
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +44,22 @@ def choose_parallel(mode: str, device: torch.device) -> tuple[str, int]:
     return "none", 1
 
 
-def place_model(
-    model: nn.Module, mode: str, device: torch.device, sharding: Sharding | None = None
-) -> None:
+def count_shards(shard_size: int | None, processes: int) -> int:
+    """Into how many each tensor is cut. Fewer processes than `shard_size` form one group."""
+    size = min(shard_size or processes, processes)
+    if processes % size:
+        raise UsageError(
+            f"{processes} processes cannot form groups of --shard_size {size}. Give one that "
+            "divides their number, or null to shard over all of them."
+        )
+    return size
+
+
+def place_model(model: nn.Module, mode: str, device: torch.device, sharding: Any = None) -> None:
     """Move a model to the device: whole or, for `fsdp`, this rank's shards alone."""
     if mode == "fsdp":
+        from .fsdp.wrapping import shard_model
+
         shard_model(model, device, sharding)
     else:
         model.to(device)
@@ -62,13 +72,16 @@ def wrap_model(
     device: torch.device | None = None,
     sync_bn: bool = False,
     find_unused_parameters: bool = False,
-    sharding: Sharding | None = None,
+    sharding: Any = None,
 ) -> nn.Module:
-    """Move a model to `device`, if given, and wrap it. Freeze parts before, and optimize after."""
+    """Move a model to `device`, if given, and wrap it. Freeze parts before, and optimize after.
+
+    `sharding` is for FSDP2 alone: a `Sharding`, from fsdp/wrapping.py.
+    """
     device = device or next(model.parameters()).device
     mode, _ = choose_parallel(mode, device)
-    if sync_bn:
-        refuse_under_data_parallel(mode, "--batch_norm sync")
+    if sync_bn and mode == "dp":
+        raise UsageError("--batch_norm sync does not work with DataParallel. Use --parallel ddp.")
     if mode == "fsdp" and find_unused_parameters:
         raise UsageError(
             "--find_unused_parameters does not work with --parallel fsdp, where all ranks must "
@@ -80,18 +93,6 @@ def wrap_model(
     if mode == "ddp":
         return _distribute(model, find_unused_parameters)
     return _DataParallel(model) if mode == "dp" else model
-
-
-def refuse_under_data_parallel(mode: str, setting: str) -> None:
-    if mode == "dp":
-        raise UsageError(f"{setting} does not work with DataParallel. Use --parallel ddp.")
-
-
-def compile_model(model: nn.Module, **options: Any) -> None:
-    """In place, which keeps the state dict's keys clean. `options` are torch.compile's."""
-    blocks = find_blocks(model) if is_sharded(model) else []  # no graph can span a gather
-    for part in blocks or [model]:
-        part.compile(**options)
 
 
 def _distribute(model: nn.Module, find_unused_parameters: bool) -> nn.Module:

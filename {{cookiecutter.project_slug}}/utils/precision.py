@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from utils.errors import check_choice
+from .errors import check_choice
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from utils.errors import UsageError, check_choice
+from .errors import UsageError, check_choice
 
 
 class WarmupScheduler(LRScheduler):
@@ -154,40 +154,27 @@ class PlateauScheduler(ConstantScheduler):
         super().load_state_dict(state_dict)
 
 
-def get_scheduler(
-    name: str,
+def create_scheduler(
     optimizer: Optimizer,
-    warmup: int,
-    total: int,
-    ratio: float,
+    total_steps: int,
+    name: str = "cosine",
+    warmup_steps: int = 0,
+    min_lr_ratio: float = 0.0,
     decay_share: float = 0.2,
     plateau_patience: int = 3,
     plateau_factor: float = 0.3,
 ) -> WarmupScheduler:
     schedules: dict[str, Callable[..., WarmupScheduler]] = {
-        "cosine": partial(CosineScheduler, ratio=ratio),
-        "linear": partial(WarmupLinearScheduler, ratio=ratio),
-        "quarter_cosine": partial(CosineScheduler, ratio=ratio, quarter=True),
-        "wsd": partial(WSDScheduler, ratio=ratio, decay_share=decay_share),
+        "cosine": partial(CosineScheduler, ratio=min_lr_ratio),
+        "linear": partial(WarmupLinearScheduler, ratio=min_lr_ratio),
+        "quarter_cosine": partial(CosineScheduler, ratio=min_lr_ratio, quarter=True),
+        "wsd": partial(WSDScheduler, ratio=min_lr_ratio, decay_share=decay_share),
         "constant": ConstantScheduler,
         "plateau": partial(
-            PlateauScheduler, ratio=ratio, patience=plateau_patience, drop=plateau_factor
+            PlateauScheduler, ratio=min_lr_ratio, patience=plateau_patience, drop=plateau_factor
         ),
     }
     check_choice("scheduler", name, schedules)
-    return schedules[name](optimizer, warmup, total)
-
-
-def create_scheduler(
-    optimizer: Optimizer,
-    total_steps: int,
-    *,
-    name: str,
-    warmup_steps: int,
-    min_lr_ratio: float,
-    **options: Any,
-) -> WarmupScheduler:
-    """`get_scheduler`, by the names of the settings."""
     for group in optimizer.param_groups:
         group["lr"] *= group.pop("lr_scale", 1)  # timm's layer decay leaves it to the scheduler
-    return get_scheduler(name, optimizer, warmup_steps, total_steps, min_lr_ratio, **options)
+    return schedules[name](optimizer, warmup_steps, total_steps)

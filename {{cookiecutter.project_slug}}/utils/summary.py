@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from utils.fsdp.empty_models import stand_in_weights
-from utils.modules import eval_mode
-from utils.parallel import unwrap_model
-from utils.seeding import preserve_rng
-from utils.sharding import is_empty
+from .modules import eval_mode, runnable
+from .parallel import unwrap_model
+from .seeding import preserve_rng
+from .sharding import is_empty
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +40,7 @@ def print_networks(
 def count_macs(model: nn.Module, example: Any) -> int | None:
     """Of one forward pass. None if the model cannot be traced."""
     try:
-        with stand_in_weights(model):
+        with runnable(model):
             return _trace(model, example, max_depth=1)[0]
     except Exception:
         return None

@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import io
 import json
-import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -13,25 +12,13 @@ from typing import IO, Any
 from bs4.dammit import UnicodeDammit
 from xopen import xopen
 
-from utils.errors import UsageError
-
-logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # `read_blocks` names the faulty line
+from .errors import UsageError
 
 BLOCK_BYTES = 1 << 18
 LONGEST_LINE = 32_000_000
 """In bytes, for formats that are read a line at a time. Plain text may have any."""
 COMPRESSED = r"(\.(gz|bz2|xz|zst))?"
 """A pattern for what may follow a text file's extension."""
-NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive, or an Office file",
-    b"\xd0\xcf\x11\xe0": "an Office file",
-    b"PAR1": "a Parquet file",
-    b"%PDF-": "a PDF",
-}
-
-
-class EncodingError(UsageError):
-    """The file is in another encoding than it was read in."""
 
 
 def read_blocks(
@@ -43,11 +30,8 @@ def read_blocks(
     file's bytes that each block took.
     """
     line, done = 1, 0
-    with _open(path) as (raw, file):
+    with open_bytes(path) as (raw, file):
         block = file.read(BLOCK_BYTES)
-        for signature, what in NOT_TEXT.items():
-            if block.startswith(signature):
-                raise UsageError(f"{path} is {what}. Convert it to plain or compressed text.")
         decoder = codecs.getincrementaldecoder(encoding or json.detect_encoding(block))()
         with_newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
         is_first = True
@@ -56,12 +40,12 @@ def read_blocks(
                 text = with_newlines.decode(block, final=not block)
             except UnicodeDecodeError as error:
                 line += error.object[: error.start].count(b"\n")
-                raise EncodingError(
+                raise UsageError(
                     f"{path}, line {line}: this is not {(encoding or error.encoding).upper()} "
                     "text. Save it as UTF-8 or, for data, name its encoding in --task.encoding."
                 ) from error
             if is_first and "\0" in text[:4096]:
-                raise UsageError(f"{path} is not a text file.")
+                raise UsageError(f"{path} is not a text file. Convert it to plain text.")
             if advance:
                 advance(raw.tell() - done)
                 done = raw.tell()
@@ -72,12 +56,10 @@ def read_blocks(
             block, is_first = file.read(BLOCK_BYTES), False
 
 
-def guess_encoding(path: Path) -> str | None:
-    """For tables and settings. Excel and Notepad write Windows-1252 where they write no Unicode."""
-    with _open(path) as (_, file):
-        content = file.read()
-    guess = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"])
-    return guess.detector.sniffed_encoding or guess.original_encoding  # a BOM has the last word
+def decode(content: bytes) -> tuple[str, str]:
+    """A table's or a settings file's text, and its encoding: Unicode, or else Excel's own."""
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
+    return decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
 
 
 def check_encoding(key: str, encoding: str | None) -> None:
@@ -88,7 +70,7 @@ def check_encoding(key: str, encoding: str | None) -> None:
 
 
 @contextlib.contextmanager
-def _open(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+def open_bytes(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     """The file as it is, and decompressed. Given no name, xopen goes by the content."""
     try:
         with open(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as file:

@@ -9,13 +9,14 @@ from collections.abc import Collection
 from pathlib import Path
 
 from config import FOR_AFTER_TRAINING, OF_THE_MACHINE, Config
+from engine.folder.older_runs import with_older_values
 from engine.folder.saved_run import hold_checkpoint
-from engine.settings.load import GROUPS, names_for_task, refuse
-from engine.settings.parsing import split_flags
-from engine.settings.saved import as_entries, with_older_values
-from tasks.settings import find_settings_class, task_keys
+from engine.settings.load import GROUPS
+from engine.settings.parsing import as_entries, split_flags
+from engine.settings.schema import Schema
+from engine.start import refuse
+from tasks.settings import find_settings_class, names_for_task, task_keys
 from utils.errors import UsageError, unknown
-from utils.settings import Schema
 from utils.storage.checkpoint_files import OpenCheckpoint, damaged
 
 
@@ -30,6 +31,12 @@ def run_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("run", metavar="RUN", help="a run folder, for its best, or a checkpoint")
     parser.add_argument("--weights", choices=["model", "ema"], help="default: those evaluated")
     return parser
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
 
 
 def parse_run_command(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Config]:

@@ -14,11 +14,11 @@ import yaml
 from config import NOT_SAVED, WITHOUT_EFFECT, Config
 from engine.folder.history import read_starts
 from engine.folder.ownership import is_run
-from engine.folder.run_dir import flatten, is_live
+from engine.folder.run_dir import is_live
 from engine.folder.saved_run import SavedRun, read_newest
+from engine.settings.parsing import flatten, show
 from tasks.settings import TaskSettings, find_settings_class, task_keys
 from utils.errors import UsageError
-from utils.settings import show
 
 
 @dataclass
@@ -123,7 +123,7 @@ def _with_effect(settings: Mapping[str, Any]) -> dict[str, str]:
     """A setting that was added since the run has had its default."""
     defaults = flatten(asdict(Config()))
     values = defaults | flatten(settings)
-    left_out = [*WITHOUT_EFFECT, *NOT_SAVED, "given", "saved", "command"]
+    left_out = [*WITHOUT_EFFECT, *NOT_SAVED, "given", "saved", "command", "recorder"]
     left_out += task_keys(_settings_class(values["task.name"]).WITHOUT_EFFECT)
     return {key: show(value) for key, value in values.items() if key not in left_out}
 

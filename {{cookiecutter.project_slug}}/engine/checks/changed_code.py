@@ -19,14 +19,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from config import Config
 from engine.checks.probe import Probe, stand_in, without_tf32
 from engine.loop.evaluation import all_in_eval_mode
 from tasks.base import Rows, Task
 from utils.distributed import gather_objects, get_rank
+from utils.files import short_hash
 from utils.parallel import unwrap_model
-from utils.reading.caching import short_hash
 from utils.seeding import preserve_rng, seed_device
-from utils.sharding import gathers_in_bf16, is_sharded, record_gathers, reshard
+from utils.sharding import gathers_in_bf16, is_sharded, reshard
 
 Results = dict[str, dict[str, Any]]
 """By part: `samples`, and for each of its `values` a few numbers."""
@@ -85,9 +86,9 @@ class Reference:
         if self.shares_a_pass:
             model, val, *_ = gather_objects(measure("val" if get_rank() % 2 else "model"))
         else:
-            with record_gathers(self.model) as for_model:
+            with _record_gathers(self.model) as for_model:
                 model = measure("model")
-            with record_gathers(self.model) as for_val:
+            with _record_gathers(self.model) as for_val:
                 val = measure("val")
             are_alike = gather_objects(for_model == for_val)
             self.shares_a_pass = len(are_alike) > 1 and all(are_alike)
@@ -204,3 +205,21 @@ def _example(before: list[float], today: list[float]) -> str:
         return "has another size"
     old, new = max(zip(before, today, strict=True), key=lambda pair: abs(pair[0] - pair[1]))
     return f"was {old:.4g}, is {new:.4g}"
+
+
+@contextlib.contextmanager
+def _record_gathers(model: nn.Module) -> Iterator[list[nn.Module]]:
+    """The sharded modules that are called in this block, in their order."""
+    called: list[nn.Module] = []
+    with contextlib.ExitStack() as hooks:
+        for module in filter(is_sharded, model.modules()):
+            hooks.enter_context(module.register_forward_pre_hook(lambda m, _: called.append(m)))
+        yield called
+
+
+def create_reference(
+    cfg: Config, task: Task, model: nn.Module, train_set: Any, val_sets: Mapping[str, Any]
+) -> Reference:
+    datasets = {"train": train_set, "val": next(iter(val_sets.values()))}
+    batch_size = min(cfg.micro_batch_size, cfg.eval_batch_size or cfg.micro_batch_size)
+    return Reference(task, model, {} if cfg.overfit else datasets, batch_size)

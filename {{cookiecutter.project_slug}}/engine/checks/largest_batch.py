@@ -1,12 +1,64 @@
 """Find the largest micro-batch that fits into the GPU's memory, by trying."""
 
+import contextlib
 import gc
-from collections.abc import Callable
+import logging
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 
+from config import Config
+from engine.checks.trial_run import Recorder, as_only_rank, trial_settings, tries_on_cpu
+
+log = logging.getLogger(__name__)
+
 LARGEST_TRIED = 4096
 SHARE_OF_THE_MEMORY = 0.9  # the rest is for NCCL, and for the gaps that a long run leaves
+
+
+class Fitted(Exception):
+    """It ends a try ahead of the evaluation and the save."""
+
+
+class _TwoSteps(Recorder):
+    def after_update(self) -> None:
+        if len(self.before_updates) == 2:
+            raise Fitted
+
+
+def check_memory(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
+    """Two steps of the real loop for each size. One process cannot show what FSDP2 would need."""
+    if tries_on_cpu(cfg) or cfg.parallel == "fsdp":
+        return
+
+    def try_size(size: int) -> None:
+        log.info("Trying a micro-batch of %d", size)
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+            as_only_rank(cfg.quiet),
+            contextlib.suppress(Fitted),
+        ):
+            trial = trial_settings(cfg, Path(folder), _TwoSteps())
+            # With two passes, as the second has the gradients of the first beside it.
+            trial.micro_batch_size, trial.batch_size = size, 2 * size
+            trial.eval_every = trial.save_every = trial.steps
+            trial.compile = trial.background_save = False
+            train(trial)
+
+    size = min(cfg.micro_batch_size, cfg.batch_size)
+    largest = find_largest(size, try_size)
+    if largest is None:
+        yield "not even one sample fits into this GPU's memory. Try --parallel fsdp on several."
+    elif largest < size:
+        log.warning("A micro-batch of %d is too much for this GPU's memory, or nearly so.", size)
+    if largest:
+        log.info(
+            "The largest that fitted into nine tenths of this GPU, uncompiled: "
+            "--micro_batch_size %d. It must divide the batch_size, with one for each process.",
+            largest,
+        )
 
 
 def find_largest(start: int, try_size: Callable[[int], None]) -> int | None:

@@ -7,7 +7,8 @@ import torch
 
 from engine.checks.probe import Probe, Result
 from engine.checks.sums import MOST_SEEDS, differ, find_means, find_non_sums, more_pairs
-from engine.loop.totals import ROWS_ADVICE, Rows
+from engine.loop.totals import ROWS_ADVICE, check_rows
+from tasks.base import Rows
 
 SUMS_ADVICE = (
     "It must return sums, never means. For a metric that is no sum, return Rows(tensor) with a row "
@@ -62,7 +63,7 @@ def check_batch(
     halves = [measure(numbers[:middle], 1), measure(numbers[middle:], 2)]
     for key, value in whole.value.items():
         if isinstance(value, Rows) and not whole.is_random:
-            rows = value.checked(key, len(numbers))
+            rows = check_rows(value, key, len(numbers))
             first, second = (torch.as_tensor(half.value[key].tensor) for half in halves)
             pairs = [(rows[:middle], first), (rows[middle:], second)]
             if any(differ(*pair, probe.rounding) for pair in pairs):

@@ -9,7 +9,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
+from torch.utils._pytree import tree_map_only
 
 from engine.loop.evaluation import all_in_eval_mode
-from engine.loop.loading import preserve_buffers, to_device
-from tasks.base import Task, create_task
+from engine.loop.model import build_model
+from engine.loop.passes import preserve_buffers
+from engine.loop.task import create_task
+from tasks.base import Task
 from tasks.settings import TaskSettings
+from utils.data import to_device
 from utils.errors import UnreadableSample, UsageError
 from utils.seeding import seed_cpu, seed_device, set_random_seed
 from utils.sharding import gathers_in_bf16
@@ -65,12 +69,14 @@ class Probe:
     def sample(self, split: str, number: int) -> Any:
         """One from anywhere in the split, and the same at every call."""
         if (split, number) not in self._samples:
-            self._samples[split, number] = self.load(split, number)
+            # Cloned, as a copy of a view would hold the whole tensor that it is a row of.
+            loaded = self.load(split, number)
+            self._samples[split, number] = tree_map_only(Tensor, Tensor.clone, loaded)
         return copy.deepcopy(self._samples[split, number])
 
     def load(self, split: str, number: int) -> Any:
         dataset = self.datasets[split]
-        indices = random.Random(0).sample(range(len(dataset)), min(len(dataset), MOST_TRIES))
+        indices = _some_indices(len(dataset))
         for index in itertools.islice(itertools.cycle(indices), number, MOST_TRIES):
             seed_cpu("probe", index)
             with contextlib.suppress(UnreadableSample):
@@ -101,15 +107,27 @@ class Probe:
             return self.task.evaluate(self.model, batch)
 
 
-def build_probe(settings: TaskSettings, device: torch.device | str = "cpu", seed: int = 0) -> Probe:
-    """A new task and model. The model is in training mode, but for BatchNorm and dropout."""
+@cache
+def _some_indices(length: int) -> list[int]:
+    return random.Random(0).sample(range(length), min(length, MOST_TRIES))
+
+
+def start_task(
+    settings: TaskSettings, device: torch.device | str, seed: int
+) -> tuple[Task, dict[str, Any]]:
+    """A new task and its data sets, by the steps of train.py up to `build_model`."""
     set_random_seed(seed)
     task = create_task(copy.deepcopy(settings))
     datasets = {split: task.build_dataset(split) for split in ["train", *task.validation_splits()]}
     set_random_seed(seed)
     task.setup(torch.device(device))
-    model = task.build_model().to(device).train()
+    return task, datasets
 
+
+def build_probe(settings: TaskSettings, device: torch.device | str = "cpu", seed: int = 0) -> Probe:
+    """The model is in training mode, but for BatchNorm and dropout."""
+    task, datasets = start_task(settings, device, seed)
+    model = build_model(task).to(device).train()
     for module in _all_modules(task, model).modules():
         if isinstance(module, NOISY_LAYERS):
             module.training = False
@@ -164,5 +182,5 @@ def _generator_states(device: torch.device) -> object:
     return (
         random.getstate(),
         pickle.dumps(np.random.get_state()),
-        [state.tolist() for state in of_torch],
+        [state.numpy().tobytes() for state in of_torch],
     )

@@ -19,8 +19,7 @@ from engine.checks.snapshots import (
     take_snapshot,
 )
 from engine.checks.sums import differ
-from engine.loop.totals import Rows
-from tasks.base import JointTask
+from tasks.base import JointTask, Rows
 from utils.seeding import seed_cpu
 
 GENERATOR_ADVICE = (

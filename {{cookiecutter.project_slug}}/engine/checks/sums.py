@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine.checks.mean_losses import factors_on_means
 from engine.checks.probe import Result
-from engine.loop.totals import Rows
+from tasks.base import Rows
 
 NEGLIGIBLE = 1e-5  # however small the values are
 TIES = 0.01  # the share of decisions, such as each pixel's argmax, that rounding may tip

@@ -22,11 +22,11 @@ from engine.checks.snapshots import (
     take_snapshot,
 )
 from engine.checks.state import STATE_ADVICE, saved_buffers
-from tasks.base import Task
+from tasks.base import JointTask, Task
 from utils.distributed import gather_objects, get_rank
 from utils.parallel import unwrap_model
 from utils.seeding import preserve_rng
-from utils.sharding import reshard
+from utils.sharding import is_sharded, reshard
 
 log = logging.getLogger(__name__)
 
@@ -36,17 +36,20 @@ SAMPLES = 4
 class Watch:
     """Every rank makes the same calls. They change nothing in the run."""
 
-    def __init__(self, task: Task, state: Mapping[str, Any], enabled: bool = True) -> None:
-        self.task, self.state = task, state
-        self.name = type(task).__name__
-        self.pending = {"data", "loss", "state", "evaluation"} if enabled else set()
+    evaluates_one_batch = False
+
+    def __init__(self) -> None:
+        self.pending = {"data", "loss", "state", "evaluation"}
         self.first_snapshots: tuple[Snapshot, Snapshot] | None = None
 
-    def check_data(self, train_set: Any) -> None:
+    def start(self, task: Task, state: Mapping[str, Any], train_set: Any) -> None:
+        self.task, self.state, self.name = task, state, type(task).__name__
         if self._is_pending("data"):
-            probe = Probe(self.task, self.state["model"], {"train": train_set})
             with _on_the_side():
-                _warn(*check_samples(probe, SAMPLES))
+                _warn(*check_samples(Probe(task, state["model"], {"train": train_set}), SAMPLES))
+
+    def before_update(self) -> None:
+        """Only the recorder of `--check` has something to do here."""
 
     def check_loss(self, loss: Tensor, count: float) -> None:
         if count > 1 and self._is_pending("loss") and is_a_mean(loss, count):
@@ -54,6 +57,8 @@ class Watch:
 
     def check_loss_before_compiling(self, train_set: Any) -> None:
         """A compiled loss no longer shows its operations, so try a few samples now."""
+        if isinstance(self.task, JointTask) or is_sharded(self.state["model"]):
+            return  # of these, only the model is compiled
         probe = Probe(stand_in(self.task), self.state["model"], {"train": train_set})
         with _on_the_side():
             result = probe.call(probe.loss, "train", range(2))
@@ -73,8 +78,8 @@ class Watch:
                 _warn(*problems.values())
             reshard(model)
 
-    def check_state(self) -> None:
-        """After each update. It compares what the first two have left."""
+    def after_update(self) -> None:
+        """It compares what the first two have left."""
         if "state" not in self.pending:
             return
         held = [unwrap_model(m) if isinstance(m, nn.Module) else m for m in self.state.values()]

@@ -5,13 +5,12 @@ import shutil
 from pathlib import Path
 
 from engine.folder.history import History
-from engine.folder.ownership import update_links
 from engine.folder.progress import Progress
 from engine.folder.saved_run import SavedRun
-from utils.errors import RunError
-from utils.files import sync_folder, synced_file
+from utils.files import discard, sync_folder, synced_file
 from utils.storage.checkpoint_files import own_files, read_meta, step_folder
-from utils.storage.shared_disks import discard
+from utils.storage.checkpoint_folder import create_temporary, explaining_failure
+from utils.storage.links import update_links
 
 
 def copy_checkpoints(parent: SavedRun, progress: Progress, directory: Path, given_as: str) -> None:
@@ -23,18 +22,16 @@ def copy_checkpoints(parent: SavedRun, progress: Progress, directory: Path, give
     steps = [parent.step]
     if best_step is not None and best_step != parent.step:
         steps.append(best_step)
-    temporary = directory / ".writing"
-    discard(temporary)
-    try:
-        for step in steps:
-            _copy(parent.checkpoints[step], step_folder(temporary, step), history, given_as)
-        for step in steps:
-            step_folder(temporary, step).rename(step_folder(directory, step))
+    with explaining_failure(step_folder(directory, parent.step)):
+        temporary = create_temporary(step_folder(directory, parent.step))
+        try:
+            for step in steps:
+                _copy(parent.checkpoints[step], step_folder(temporary, step), history, given_as)
+            for step in steps:
+                step_folder(temporary, step).rename(step_folder(directory, step))
+        finally:
+            discard(temporary)
         sync_folder(directory)
-    except OSError as error:
-        raise RunError(f"could not copy {parent.checkpoint} to {directory}: {error}") from error
-    finally:
-        discard(temporary)
     update_links(step_folder(directory, parent.step), best_step)
 
 

@@ -2,12 +2,12 @@
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
+from engine.folder.older_runs import changes_in_log
 from utils.files import write_atomically
 
 Row = dict[str, Any]
@@ -37,8 +37,9 @@ class History:
 
     @classmethod
     def from_meta(cls, meta: Mapping[str, Any], run_dir: Path | None) -> Self:
-        if "history" not in meta:  # an older train.py notes changes in its log alone
-            return cls(changes=_changes_in_log(run_dir, meta["step"]) if run_dir else [])
+        if "history" not in meta:
+            log = _read_lines(run_dir / "run.log") if run_dir else []
+            return cls(changes=changes_in_log(log, meta["step"]))
         known = {each.name for each in fields(cls)}
         return cls(**{key: value for key, value in meta["history"].items() if key in known})
 
@@ -53,17 +54,6 @@ class History:
     def keep(self, step: int | None) -> None:
         if step is not None and step not in self.kept_steps:
             self.kept_steps.append(step)
-
-
-def _changes_in_log(run_dir: Path, last_step: int) -> list[dict[str, Any]]:
-    changes, step = [], 0
-    for line in _read_lines(run_dir / "run.log"):
-        if resumed := re.search(r" INFO Resuming from .*step_(\d+)$", line):
-            step = int(resumed[1])
-        changed = re.search(r" WARNING Changed setting (\S+): (.*) -> (.*)$", line)
-        if changed and step < last_step:
-            changes.append({"step": step, "key": changed[1], "old": changed[2], "new": changed[3]})
-    return changes
 
 
 def read_starts(run_dir: Path) -> list[Row]:

@@ -1,19 +1,22 @@
-"""Where a run stands, and which checkpoint it goes on from."""
+"""Where a run stands: its step, its place in the data, and its best result."""
 
 import math
-from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Self
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
 
 from engine.folder.history import History
-from engine.folder.ownership import adopt_copies, check_output_dir, set_aside, update_links
-from engine.folder.run_dir import lock_run_dir
 from engine.folder.saved_run import SavedRun
 from engine.loop.evaluation import split_and_metric
+from tasks.base import Task
 from utils.distributed import gather_objects
 from utils.errors import UsageError
-from utils.storage.checkpoint_files import Damaged, find_damage, list_checkpoints
+
+# A part of the checkpoint format, whatever fields Progress gains.
+KEYS_IN_META = (
+    *("step", "position", "pending_row", "best_metric", "best_value", "best_step"),
+    *("data", "skipped", "evaluations_since_best", "outcome"),
+)
 
 
 @dataclass
@@ -36,18 +39,18 @@ class Progress:
     evaluations_since_best: int = 0
     outcome: str | None = None
     """`done` or `stopped early`, once the run has ended."""
-
-    def __post_init__(self) -> None:
-        # These are no fields, because meta.json's `progress` has a fixed set of keys.
-        self.history = History()
-        self.is_revised = False
-        """Whether this start has changed what the checkpoint of this step says."""
+    history: History = field(default_factory=History)
+    is_revised: bool = False
+    """Whether this start has changed what the checkpoint of this step says."""
 
     @classmethod
-    def of(cls, run: SavedRun) -> Self:
-        progress = cls(**run.progress)
-        progress.history = run.history
-        return progress
+    def from_meta(cls, run: SavedRun) -> Self:
+        stored = {key: run.progress[key] for key in KEYS_IN_META if key in run.progress}
+        return cls(**stored, history=run.history)
+
+    def to_meta(self) -> dict[str, Any]:
+        stored = {key: getattr(self, key) for key in KEYS_IN_META}
+        return {"progress": stored, "history": asdict(self.history)}
 
     @property
     def owes_evaluation(self) -> bool:
@@ -129,8 +132,9 @@ class Progress:
             return "To train further, raise --patience."
         return "To train further, raise --stop_at or leave it out."
 
-    def check_data(self, fingerprints: Mapping[str, str]) -> None:
+    def check_data(self, task: Task, datasets: Mapping[str, Any]) -> None:
         """Refuse to go on with other data than the run has had so far."""
+        fingerprints = {split: task.fingerprint(dataset) for split, dataset in datasets.items()}
         for split, saved in self.data.items():
             if fingerprints.get(split) != saved:
                 raise UsageError(
@@ -138,64 +142,9 @@ class Progress:
                     f"{fingerprints.get(split)}). Go back to the original data, or start a new "
                     "run from these weights with --init_from and another --output_dir."
                 )
-        self.data = dict(fingerprints)
+        self.data = fingerprints
+        self.history.data_before_folds = task.fingerprint_before_folds()
 
 
 def _is_better(value: float, other: float, direction: str) -> bool:
     return value > other if direction == "max" else value < other
-
-
-def find_checkpoint(
-    run_dir: Path | str | None, tested: Container[Path] = ()
-) -> tuple[Path | None, Progress]:
-    """Lock the run, if there is one, and find its newest sound checkpoint. Call it on one rank.
-
-    The checksums of the `tested` ones have just been found right.
-    """
-    if run_dir is None or not Path(run_dir).is_dir():
-        return None, Progress()
-    run_dir = Path(run_dir)
-    check_output_dir(run_dir)
-    lock_run_dir(run_dir)
-    directory = run_dir / "checkpoints"
-    adopt_copies(directory)
-    newest = _find_newest_sound(directory, tested)
-    if newest is None:
-        return None, Progress()
-
-    run = SavedRun(newest)
-    while (best := run.best_checkpoint) and best != newest and (damage := _test(best, tested)):
-        set_aside(best, "damaged", f"is damaged ({damage})")
-        run = SavedRun(newest)
-    update_links(newest, run.progress["best_step"])
-    return newest, Progress.of(run)
-
-
-def _find_newest_sound(directory: Path, tested: Container[Path]) -> Path | None:
-    damaged: dict[Path, str] = {}
-    for folder in reversed(list_checkpoints(directory)):
-        if damage := _test(folder, tested) or _find_damage_in_meta(folder):
-            damaged[folder] = damage
-            continue
-        for newer, damage in damaged.items():
-            set_aside(newer, "damaged", f"is damaged ({damage})")
-        return folder
-    if damaged:
-        found = "; ".join(f"{folder.name}: {damage}" for folder, damage in damaged.items())
-        raise UsageError(
-            f"every checkpoint in {directory} is damaged ({found}). Restore one, or train anew "
-            f"with --config {directory.with_name('config.yaml')} and another --output_dir."
-        )
-    return None
-
-
-def _test(folder: Path, tested: Container[Path]) -> str | None:
-    return None if folder.resolve() in tested else find_damage(folder)
-
-
-def _find_damage_in_meta(folder: Path) -> str | None:
-    try:
-        Progress.of(SavedRun(folder))
-    except (Damaged, TypeError) as error:
-        return f"meta.json: {error.__cause__ or error!r}"
-    return None

@@ -16,12 +16,16 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from engine.folder.history import drop_rows_after, is_evaluation, read_rows, with_nan
-from engine.folder.run_dir import flatten
+from config import Config
+from engine.folder.history import drop_rows_after, with_nan
+from engine.loop.data import Data
 from engine.loop.evaluation import Evaluation
 from engine.options.tracking import TrackerProcess
+from engine.settings.parsing import flatten
 from utils.distributed import NoOp, World, get_rank
 from utils.logs import FILE_ONLY, add_scalars, add_settings, init_tb_logger
+from utils.precision import resolve_precision
+from utils.summary import get_net_params
 
 log = logging.getLogger(__name__)
 
@@ -30,16 +34,25 @@ SECONDS_BEFORE_HINT = 20
 SECONDS_BETWEEN_CURVE_UPDATES = 1
 
 
-def log_banner(world: World, parallel: str, facts: Mapping[str, object]) -> None:
-    if not world.is_logger:
-        return
+def log_banner(
+    cfg: Config, world: World, parallel: str, state: Mapping[str, Any], data: Data, steps: int
+) -> None:
     on_gpu = world.device.type == "cuda"
     device = torch.cuda.get_device_name(world.device) if on_gpu else world.device.type
+    model, optimizer, scheduler = state["model"], state["optimizer"], state["scheduler"]
+    peak, of_the_task = float(scheduler.base_lrs[0]), getattr(scheduler, "scheduler", None)
+    schedule = cfg.scheduler.name if of_the_task is None else type(of_the_task).__name__
     lines = {
         "torch": torch.__version__,
         "device": f"{device}, {torch.get_num_threads()} CPU thread(s) a process",
         "processes": f"{world.world_size} on {world.nodes} node(s), parallel: {parallel}",
-        **facts,
+        "precision": resolve_precision(cfg.precision, world.device),
+        "batch": data.plan,
+        "steps": f"{steps:,} ({data.steps_per_epoch:,.1f} an epoch)",
+        "learning rate": f"{peak:g}, {type(optimizer).__name__}, {schedule}",
+        "lr scales": cfg.optimizer.lr_scales,
+        "parameters": f"{get_net_params(model, False):,} ({get_net_params(model):,} trainable)",
+        "run folder": cfg.output_dir,
     }
     banner = "\n".join(f"  {name:<14} {value}" for name, value in lines.items() if value)
     log.info("\n%s\n", banner)
@@ -95,19 +108,6 @@ class Reporter:
     def advance(self, step: int) -> None:
         self.bar.update(step - self.bar.n)
 
-    def write(
-        self, step: int, epoch: float, train: Mapping[str, float], val: Mapping[str, float]
-    ) -> None:
-        """Log one step. `val` is empty unless it was evaluated."""
-        self._write_row(step, epoch, train, {"val": val} if val else {})
-
-    def write_evaluation(
-        self, step: int, epoch: float, train: Mapping[str, float], results: Mapping[str, Evaluation]
-    ) -> None:
-        """Log one step with the metrics of all its validation splits."""
-        metrics = {split: result.metrics for split, result in results.items()}
-        self._write_row(step, epoch, train, metrics)
-
     def inherit(self, rows: Iterable[Mapping[str, Any]]) -> None:
         """Begin a branch's metrics and curves with its parent's."""
         for row in rows:
@@ -116,13 +116,15 @@ class Reporter:
             self.unsent.append((row["step"], metrics))
         self.flush()
 
-    def _write_row(
+    def write(
         self,
         step: int,
         epoch: float,
         train: Mapping[str, float],
-        validation: Mapping[str, Mapping[str, float]],
+        results: Mapping[str, Evaluation] | None = None,
     ) -> None:
+        """Log one step, with each validation split's `results` if it was evaluated."""
+        validation = {split: result.metrics for split, result in (results or {}).items()}
         row: dict[str, float] = {}
         for split, metrics in {"train": train, **validation}.items():
             row |= {f"{split}/{name}": value for name, value in metrics.items()}
@@ -194,9 +196,3 @@ def _format(values: Mapping[str, float]) -> str:
         style = ".0f" if abs(value) >= 1e3 else ".4g"
         parts.append(f"{name} {value:{style}}")
     return "  ".join(parts)
-
-
-def read_last_evaluation(run_dir: Path) -> dict[str, float]:
-    """The last row of metrics.jsonl that has validation metrics; empty if there is none."""
-    evaluations = [row for row in read_rows(run_dir) if is_evaluation(row)]
-    return with_nan(evaluations[-1]) if evaluations else {}

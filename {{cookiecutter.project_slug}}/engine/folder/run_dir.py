@@ -18,21 +18,19 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from safetensors import SafetensorError, safe_open
 
-from engine.folder.ownership import NONE_YET, check_output_dir
-from engine.folder.saved_run import pick_checkpoint
+from engine.folder.ownership import check_output_dir
+from engine.folder.saved_run import checkpoints_by_step
 from engine.process.slurm import submit_time
+from engine.settings.parsing import as_yaml
 from utils.errors import UsageError
 from utils.files import write_atomically
-from utils.storage.checkpoint_files import checkpoints_by_step, resolve_checkpoint
+from utils.storage.links import NONE_YET
 
 log = logging.getLogger(__name__)
 
 PROJECT = Path(__file__).parents[2]
 GIT_STATE_FILE = "git_state.json"
-HUB_FILES = ("model.safetensors", "pytorch_model.bin")
-HUB_INDEX = "model.safetensors.index.json"  # of weights in several files
 
 _locks: dict[Path, int] = {}
 
@@ -101,39 +99,6 @@ def is_live(run_dir: Path) -> bool:
     return False
 
 
-def find_weights(path: Path) -> Path:
-    """The file that `path` is, or that of a folder, a checkpoint or a run's best checkpoint.
-
-    A sharded checkpoint gives the name model.pt too, though it has no such file.
-    """
-    for file in (path, path / "model.pt", *(path / name for name in (*HUB_FILES, HUB_INDEX))):
-        if file.is_file() and not resolve_checkpoint(file).is_dir():  # links can be text files
-            return file
-    return pick_checkpoint(path) / "model.pt"
-
-
-def find_task_settings(weights: Path) -> dict[str, Any]:
-    """What a run, a checkpoint or an export says of its task. Others' files say nothing."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, SafetensorError):
-        file = find_weights(weights)
-        if file.name == "model.pt":
-            return dict(json.loads(file.with_name("meta.json").read_bytes())["settings"]["task"])
-        with safe_open(file, "numpy") as opened:
-            return dict(json.loads(opened.metadata()["facts"])["task"])
-    return {}
-
-
-def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Saved settings by their dotted keys. A map inside a group stays one value."""
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        is_group = isinstance(value, dict)
-        flat |= (
-            {f"{key}.{name}": item for name, item in value.items()} if is_group else {key: value}
-        )
-    return flat
-
-
 def record_start(run_dir: Path, settings: Mapping[str, Any], command: str | None = None) -> None:
     """Add this start's command, versions and settings to starts.jsonl, and write config.yaml."""
     start = {
@@ -153,10 +118,6 @@ def record_start(run_dir: Path, settings: Mapping[str, Any], command: str | None
         if yaml.safe_load((run_dir / "config.yaml").read_bytes()) == settings:
             return  # it may have the user's comments
     write_atomically(run_dir / "config.yaml", as_yaml(settings))
-
-
-def as_yaml(settings: Mapping[str, Any]) -> str:
-    return yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
 
 
 def git_state() -> dict[str, str | None]:

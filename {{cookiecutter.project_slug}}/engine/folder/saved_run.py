@@ -9,17 +9,42 @@ from typing import Any
 import yaml
 
 from engine.folder.history import History, Row, is_evaluation, read_rows
+from engine.folder.older_runs import direction_of
 from utils.errors import UsageError, missing_path
 from utils.storage.checkpoint_files import (
+    HUB_FILES,
+    HUB_INDEX,
     LINKS,
     OpenCheckpoint,
-    checkpoints_by_step,
     damaged,
+    is_link,
+    list_checkpoints,
     read_meta,
     resolve_checkpoint,
+    step_of,
 )
 
 MOST_ATTEMPTS = 20
+
+
+def list_copies(directory: Path) -> dict[Path, int]:
+    """Checkpoints under another name than their step's, each with its step.
+
+    `cp -rL` and `scp -r` turn the links into folders, and a crash can leave a `.replaced`.
+    """
+    copies = {}
+    for path in [*directory.glob("step_*.replaced"), *(directory / name for name in LINKS)]:
+        if not is_link(path):
+            with contextlib.suppress(UsageError):
+                copies[path] = read_meta(path)["step"]
+    return copies
+
+
+def checkpoints_by_step(directory: Path) -> dict[int, Path]:
+    """All that the directory holds, whatever its links say. Oldest first."""
+    found = {step: copy for copy, step in list_copies(directory).items()}
+    found |= {step_of(folder): folder for folder in list_checkpoints(directory)}
+    return dict(sorted(found.items()))
 
 
 class SavedRun:
@@ -45,8 +70,8 @@ class SavedRun:
         except (LookupError, TypeError, ValueError) as error:
             raise damaged(checkpoint / "meta.json", repr(error)) from error
         if self.history.lost_best or best_step not in [None, *self.checkpoints]:
-            metric = self.progress["best_metric"]
-            self._choose_best(self._values(metric), self._direction())
+            values, best = self._values(self.progress["best_metric"]), self.progress["best_value"]
+            self._choose_best(values, self.history.direction or direction_of(best, values.values()))
 
     @property
     def best_checkpoint(self) -> Path | None:
@@ -103,13 +128,6 @@ class SavedRun:
                 values[lost["step"]] = lost["value"]
         finite = {step: value for step, value in values.items() if isinstance(value, int | float)}
         return dict(sorted(finite.items()))
-
-    def _direction(self) -> str:
-        """Older checkpoints do not say it, but their best value shows it."""
-        if self.history.direction:
-            return self.history.direction
-        lowest = min(self._values(self.progress["best_metric"]).values())
-        return "min" if self.progress["best_value"] == lowest else "max"
 
     def _choose_best(self, values: dict[int, float], direction: str) -> None:
         ranked = sorted(values, key=values.__getitem__, reverse=direction == "max")
@@ -183,3 +201,14 @@ def hold_checkpoint(path: Path) -> OpenCheckpoint:
 
 def _pruned_too_fast(path: Path) -> UsageError:
     return UsageError(f"{path} is pruned faster than it can be opened. Stop the run first.")
+
+
+def find_weights(path: Path) -> Path:
+    """The file that `path` is, or that of a folder, a checkpoint or a run's best checkpoint.
+
+    A sharded checkpoint gives the name model.pt too, though it has no such file.
+    """
+    for file in (path, path / "model.pt", *(path / name for name in (*HUB_FILES, HUB_INDEX))):
+        if file.is_file() and not resolve_checkpoint(file).is_dir():  # links can be text files
+            return file
+    return pick_checkpoint(path) / "model.pt"

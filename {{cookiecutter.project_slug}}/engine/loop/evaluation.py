@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from engine.loop.loading import iterate, to_device
-from engine.loop.totals import Rows, Totals
+from engine.loop.loading import iterate
+from engine.loop.totals import Totals
+from tasks.base import Task
+from utils.data import to_device
 from utils.distributed import gather_objects, reduce_tensor
 from utils.errors import UsageError, check_choice
 from utils.modules import eval_mode
@@ -22,13 +24,6 @@ from utils.signals import StopRequest
 Autocast = Callable[[], AbstractContextManager[Any]]
 
 
-class Evaluates(Protocol):
-    def count(self, batch: Any) -> float | None: ...
-    def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | Rows]: ...
-    def summarize(self, totals: Mapping[str, Tensor]) -> Mapping[str, Tensor | float]: ...
-    def preview(self, model: nn.Module) -> Mapping[str, str]: ...
-
-
 class Evaluation(NamedTuple):
     metrics: dict[str, float]
     """The task's metrics, and `samples`."""
@@ -38,7 +33,7 @@ class Evaluation(NamedTuple):
 
 @torch.no_grad()
 def evaluate(
-    task: Evaluates,
+    task: Task,
     model: nn.Module,
     loader: DataLoader[Any],
     autocast: Autocast,
@@ -88,7 +83,7 @@ def evaluate(
 
 
 def evaluate_splits(
-    task: Evaluates,
+    task: Task,
     model: nn.Module,
     loaders: Mapping[str, DataLoader[Any]],
     autocast: Autocast,
@@ -120,7 +115,7 @@ def find_metric(results: Mapping[str, Evaluation], name: str) -> float:
 
 
 @torch.no_grad()
-def preview(task: Evaluates, model: nn.Module, autocast: Autocast) -> Mapping[str, str]:
+def preview(task: Task, model: nn.Module, autocast: Autocast) -> Mapping[str, str]:
     """The task's examples of what the model does, always under one seed. Call it on every rank."""
     model = unwrap_model(model)
     seed_device(next(model.parameters()).device, "preview")
@@ -131,10 +126,9 @@ def preview(task: Evaluates, model: nn.Module, autocast: Autocast) -> Mapping[st
     return examples
 
 
-def all_in_eval_mode(task: Any, model: nn.Module) -> AbstractContextManager[None]:
+def all_in_eval_mode(task: Task, model: nn.Module) -> AbstractContextManager[None]:
     """The model, and the modules in the task's `extra_state`, such as a teacher."""
-    extra = task.extra_state() if hasattr(task, "extra_state") else {}
-    others = [item for item in extra.values() if isinstance(item, nn.Module)]
+    others = [item for item in task.extra_state().values() if isinstance(item, nn.Module)]
     return eval_mode(nn.ModuleList([model, *others]) if others else model)
 
 

@@ -4,16 +4,18 @@ import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 
+from engine.loop.data import Data
 from engine.loop.evaluation import Autocast
-from engine.loop.loading import Loaders, Step, start_pass
+from engine.loop.loading import Step
+from engine.loop.passes import start_pass
+from tasks.base import Task
 from utils.clipping import dispatch_clip_grad
-from utils.data import BatchPlan, Draw, SampleStream
-from utils.distributed import get_rank, reduce_tensor
+from utils.data import Draw
+from utils.distributed import reduce_tensor
 
 log = logging.getLogger(__name__)
 
@@ -22,20 +24,17 @@ MOST_DESCRIBED = 32
 
 
 @dataclass
-class Culprits:
+class BadSampleFinder:
     """Steps count the finished updates, and a micro-batch goes by its position in the stream."""
 
-    task: Any
+    task: Task
     model: nn.Module
-    dataset: Any
-    stream: SampleStream
-    plan: BatchPlan
-    loaders: Loaders
+    data: Data
     autocast: Autocast
 
     def report_skip(self, step: int, position: int, suspects: list[int]) -> None:
         """Without running the model again, which would cost the run time."""
-        if get_rank() == self.loaders.world.logger_rank:
+        if self.data.loaders.world.is_logger:
             indices = [index for draw in self._draws(position, suspects) for index in draw.indices]
             message = "Skipped step %d, whose gradient is not finite. The cause is among %s"
             log.warning(message, step + 1, self._describe(indices))
@@ -75,11 +74,11 @@ class Culprits:
     def _draws(self, position: int, suspects: list[int]) -> list[Draw]:
         """The suspects or, without any, all micro-batches of the step that begins at `position`."""
         draws = []
-        for rank in range(self.plan.world_size):
-            for offsets in self.plan.passes(rank):
+        for rank in range(self.data.plan.world_size):
+            for offsets in self.data.plan.passes(rank):
                 start = position + offsets.start
                 if start in suspects or not suspects:
-                    draws.append(Draw(start, self.stream.take(start, len(offsets))))
+                    draws.append(Draw(start, self.data.stream.take(start, len(offsets))))
         return sorted(draws)
 
     def _fails(self, step: int, draw: Draw) -> bool:
@@ -87,8 +86,8 @@ class Culprits:
         self.model.zero_grad()
         # A task may refuse a batch that the run itself never gives it.
         with contextlib.suppress(Exception), torch.compiler.set_stance("force_eager"):
-            batch = self.loaders.load(self.dataset, draw)
-            alone = Step([batch], 0, 0, self.loaders.seed, self.loaders.world.device)
+            batch = self.data.loaders.load(self.data.train_set, draw)
+            alone = Step([batch], 0, 0, self.data.loaders.seed, self.data.loaders.world.device)
             with self.autocast():
                 loss, _ = self.task.loss(self.model, start_pass(alone, batch), step)
             (loss / max(1, batch.count_with(self.task.count))).backward()
@@ -98,7 +97,7 @@ class Culprits:
     def _describe(self, indices: list[int]) -> str:
         from engine.options.overfitting import FixedSamples
 
-        dataset = self.dataset
+        dataset = self.data.train_set
         if isinstance(dataset, FixedSamples):
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
         indices = sorted(set(indices))

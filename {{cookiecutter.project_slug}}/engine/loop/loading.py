@@ -1,4 +1,4 @@
-"""Load batches under keyed seeds, and run a step's micro-batches under theirs."""
+"""Load batches under seeds that are made from their place in the data."""
 
 import contextlib
 import functools
@@ -6,22 +6,21 @@ import itertools
 import logging
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
-from utils.data import BatchPlan, Draw, SampleStream, StreamSampler, split_evaluation
+from config import Config
+from tasks.base import Task
+from utils.data import BatchPlan, Draw, SampleStream, StreamSampler, split_evaluation, to_device
 from utils.distributed import World
 from utils.errors import UnreadableSample, UsageError
 from utils.metrics import get_timepc
-from utils.parallel import check_all_parameters_used
-from utils.seeding import seed_cpu, seed_device
+from utils.seeding import seed_cpu
 from utils.signals import shield_children
 
 log = logging.getLogger(__name__)
@@ -61,10 +60,6 @@ class Step:
     """How long the loader took to hand these over."""
     seed: int
     device: torch.device
-
-
-Passes = Callable[[nn.Module, Step, list[float], float], Iterator[tuple[Any, float]]]
-"""A way to a step's gradient, such as `plain_passes`."""
 
 
 @dataclass
@@ -258,75 +253,6 @@ def stop_workers() -> None:
     _warn_once.cache_clear()
 
 
-def plain_passes(
-    model: nn.Module, step: Step, counts: list[float], total_count: float
-) -> Iterator[tuple[Any, float]]:
-    """The usual way to a step's gradient: each micro-batch once, with its count."""
-    return zip(accumulate(model, step), counts, strict=True)
-
-
-def accumulate(model: nn.Module, step: Step) -> Iterator[Any]:
-    """Yield the step's micro-batches on the device, for a forward and a backward pass each.
-
-    Each runs under its own seed, and DDP sums the gradients only after this rank's last one.
-    """
-    for batch in step.micro_batches:
-        context: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if not batch.samples:
-            context = preserve_buffers(model)
-        elif isinstance(model, DistributedDataParallel) and batch is not step.micro_batches[-1]:
-            context = model.no_sync()
-        with context:
-            yield start_pass(step, batch)
-    check_all_parameters_used(model)
-    # What the rest of the update draws is then the same on every rank.
-    seed_device(step.device, step.seed, "update", step.end_position)
-
-
-def start_pass(step: Step, batch: Batch) -> Any:
-    """Seed the micro-batch's forward pass, and give its data on the device."""
-    seed_device(step.device, step.seed, "run", batch.position)
-    return batch.data if step.device.type == "cpu" else to_device(batch.data, step.device)
-
-
-@contextlib.contextmanager
-def preserve_buffers(model: nn.Module) -> Iterator[None]:
-    """For passes that must leave no trace in BatchNorm's statistics, such as a filler's."""
-    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    yield
-    for name, buffer in model.named_buffers():
-        if name in before and before[name].shape == buffer.shape:
-            buffer.data.copy_(before[name])  # through .data, as a graph may still hold it
-
-
-def to_device(data: Any, device: torch.device) -> Any:
-    """Move all tensors in a batch, which may be any nest of tuples, lists and dicts."""
-    if isinstance(data, torch.Tensor):
-        if device.type == "cuda" and data.is_cpu:
-            return _copy_to_gpu(data, device)
-        return data.to(device)
-    if hasattr(data, "to"):  # such as a PackedSequence, or a tokenizer's output
-        return data.to(device)
-    if isinstance(data, Mapping):
-        return {key: to_device(value, device) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        moved = [to_device(value, device) for value in data]
-        is_named_tuple = hasattr(data, "_fields")
-        return type(data)(*moved) if is_named_tuple else type(data)(moved)
-    return data
-
-
-def _copy_to_gpu(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """On a stream of its own, so that the copy overlaps with what the GPU still has to do."""
-    copying = _copy_stream(device)
-    computing = torch.cuda.current_stream(device)
-    with torch.cuda.stream(copying):
-        tensor = tensor.to(device, non_blocking=True)
-    computing.wait_stream(copying)
-    tensor.record_stream(computing)  # or the next copy could be given its memory too early
-    return tensor
-
-
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def create_loaders(cfg: Config, task: Task, world: World, sharded: bool) -> Loaders:
+    skip = cfg.unreadable == "skip"
+    return Loaders(task.collate, world, cfg.seed, cfg.num_workers, sharded, skip)

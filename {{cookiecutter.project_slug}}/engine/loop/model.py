@@ -1,32 +1,88 @@
-"""Start under FSDP2 without the whole model: build it empty, shard it, and then fill the shards."""
+"""Build a task's model: whole or, under FSDP2, empty until it has shards to fill."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable
+from typing import Literal
 
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from config import Config
-from tasks.base import Task
+from tasks.base import Recipe, Task
+from utils.errors import UsageError
 from utils.frozen_base import frozen_base, note_digest
-from utils.fsdp.first_weights import fill_shards
+from utils.optimizers.defaults import DEFAULTS
+from utils.seeding import preserve_rng
 
 
-def can_start_empty(cfg: Config, task: Task, parallel: str) -> bool:
-    return parallel == "fsdp" and cfg.sharded_start and task.can_start_sharded()
+def build_model(
+    task: Task, building: Literal["whole", "empty", "shards"] = "whole", restoring: bool = False
+) -> nn.Module:
+    """`restoring` says that a checkpoint has the weights, so that none need be fetched."""
+    task.building, task.is_restoring = building, restoring or building == "empty"
+    try:
+        return _build_empty(task) if building == "empty" else task.build_model()
+    finally:
+        del task.building, task.is_restoring  # a teacher that is built later does need weights
 
 
-def empty_model_is_enough(task: Task, cfg: Config, meta: Mapping[str, Any]) -> bool:
-    """Whether a sharded checkpoint with this meta.json can fill one by itself."""
-    return "shards" in meta and "base" not in meta and can_start_empty(cfg, task, "fsdp")
+def _build_empty(task: Task) -> nn.Module:
+    """It uses up no random numbers, so the shards get those of a plain start."""
+    from utils.fsdp.empty_models import empty_parameters
+    from utils.fsdp.first_weights import note_numbers
+
+    try:
+        with preserve_rng(), empty_parameters():
+            return note_numbers(task.build_model())
+    except (RuntimeError, TypeError) as error:
+        error.add_note(
+            "This model was being built empty. Skip what needs its weights' values when "
+            'self.building == "empty", or say --sharded_start false.'
+        )
+        raise
 
 
-def fill_model(task: Task, model: nn.Module, resuming: bool) -> None:
-    """With the weights of `task.build_model`, unless the checkpoint has them all."""
-    if resuming and not frozen_base(model):
+def can_start_empty(cfg: Config, task: Task) -> bool:
+    return cfg.sharded_start and task.can_start_sharded()
+
+
+def fill_model(task: Task, model: nn.Module, restoring: bool) -> None:
+    """Give an empty one the weights of a plain start, unless a checkpoint has them all."""
+    from utils.fsdp.first_weights import fill_shards
+
+    if restoring and not frozen_base(model):
         return
     twin = copy.copy(task)  # the task itself must not keep parts of this second model
-    twin.building = "shards"
-    fill_shards(model, twin.build_model_to_restore if resuming else twin.build_model)
+    fill_shards(model, lambda: build_model(twin, "shards", restoring))
     if frozen_base(model):
         note_digest(model)
+
+
+def take_values_of_first_rank(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        shared = tensor.detach().contiguous()
+        dist.broadcast(shared, src=0)
+        tensor.detach().copy_(shared)
+
+
+def apply_recipe(cfg: Config, task: Task, model: nn.Module, total_steps: int) -> Recipe:
+    """Fill the settings that are null with what the task recommends."""
+    name, given_lr = cfg.optimizer.name, cfg.optimizer.lr
+    recipe = task.recipe(model, "sgd" if name == "sgd" else "adamw")
+    if name not in DEFAULTS:
+        from utils.optimizers.timm_optimizers import check_name
+
+        check_name(name)
+        if given_lr is None:
+            raise UsageError(
+                f"{name} has no default rate, so give --optimizer.lr. AdamW's would be "
+                f"{recipe.lr:g} for this model."
+            )
+    lr = given_lr or recipe.lr * (recipe.muon_factor if name == "muon" else 1)
+    scales = {part: round(max(1, least / lr), 3) for part, least in recipe.fast_parts.items()}
+    cfg.optimizer.lr, cfg.optimizer.lr_scales = lr, scales | cfg.optimizer.lr_scales
+    if cfg.batch_norm == "auto":
+        cfg.batch_norm = recipe.batch_norm
+    if cfg.scheduler.warmup_steps is None:
+        cfg.scheduler.warmup_steps = min(total_steps // 10, 2000)
+    return recipe

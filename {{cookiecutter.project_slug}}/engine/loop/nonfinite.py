@@ -1,13 +1,13 @@
 """Keep a gradient that is not finite away from the weights, without waiting for the GPU.
 
-A fused optimizer drops such an update on the device, by a flag that lives there. The CPU reads the
-flags later: a step after a log line, or where the loop waits anyway, as for a checkpoint.
-To stop, all updates after a bad one are dropped too, and what the CPU has counted is taken back.
+A fused optimizer drops such an update on the device, by a flag that lives there. The loop reads the
+flags later: a step after a log line, or where it waits anyway, as for a checkpoint. To stop, all
+updates after a bad one are dropped too, and the step counter is reset to the last good step.
 """
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -19,8 +19,9 @@ from torch.optim import Optimizer
 
 from engine.folder.progress import Progress
 from engine.loop.async_reads import Moment, send_to_host
-from engine.loop.find_bad_samples import Culprits
+from engine.loop.find_bad_samples import BadSampleFinder
 from engine.loop.loading import Step
+from tasks.base import JointTask, Task
 from utils.distributed import gather_objects, reduce_tensor
 from utils.errors import RunError
 from utils.metrics import widen
@@ -66,19 +67,14 @@ class _Fixed:
 class Guard:
     """Every rank makes the same calls. Its `with` block names the samples behind a stop.
 
-    `policy` is `stop` or `skip`. `changes_in` names the task's methods that change its state.
+    `policy` is `stop` or `skip`.
     """
 
     def __init__(
-        self,
-        policy: str,
-        state: MutableMapping[str, Any],
-        progress: Progress,
-        culprits: Culprits,
-        changes_in: Mapping[str, bool],
+        self, policy: str, state: dict[str, Any], progress: Progress, finder: BadSampleFinder
     ) -> None:
         self.stops, self.state, self.progress = policy == "stop", state, progress
-        self.culprits = culprits
+        self.finder = finder
         self.optimizer, self.scaler = state["optimizer"], state["scaler"]
         others = {name: state[name] for name in state if name not in STATE_OF_THE_LOOP}
         modules = [state["model"], *(m for m in others.values() if isinstance(m, nn.Module))]
@@ -86,7 +82,7 @@ class Guard:
 
         # A joint loss may have put the bad samples into a queue, which only the CPU can undo.
         self.queues: list[str] = []
-        if changes_in["joint_loss"]:
+        if isinstance(state["task"], JointTask):
             self.queues = [name for name, m in others.items() if not isinstance(m, nn.Module)]
             self.queues += ["task"] if state["task"].state_dict() else []
         has_other_optimizers = any(isinstance(item, Optimizer) for item in others.values())
@@ -94,7 +90,7 @@ class Guard:
             not _takes_found_inf(self.optimizer)
             or self.queues
             or has_other_optimizers
-            or (self.stops and changes_in["after_update"])
+            or (self.stops and type(state["task"]).after_update is not Task.after_update)
         )
 
         device = next(state["model"].parameters()).device
@@ -127,11 +123,8 @@ class Guard:
         own = {key: widen(value) for key, value in sums.items()} if count else {}
         self._unsettled[-1].losses.append((own, count))
 
-    def step(self, optimizer: Optimizer, grad_norm: Tensor, is_last: bool = True) -> None:
-        """As `scaler.step` and `scaler.update`, for unscaled gradients with this norm.
-
-        If an update steps several optimizers, say `is_last=False` for all but the last.
-        """
+    def step(self, optimizer: Optimizer, grad_norm: Tensor) -> None:
+        """As `scaler.step`, for unscaled gradients with this norm."""
         update = self._unsettled[-1]
         is_not_finite = (grad_norm * 0).nan_to_num(1).to(self.is_dropped)
         is_bad = is_not_finite
@@ -141,14 +134,16 @@ class Guard:
             is_bad = torch.maximum(is_bad, self.is_dropped)
         self.is_dropped = update.is_bad = is_bad
         self._step_unless(optimizer, torch.maximum(is_not_finite, is_bad))
-
-        if is_last:
-            self._update_loss_scale()
-            self._buffers_before.restore(self._current_buffers(), where=is_bad)
-        if self.reads_at_once and is_bad and (is_last or self.stops):
+        if self.reads_at_once and self.stops and is_bad:
             self._undo_passes(update)
-            if self.stops:
-                self.settle()
+            self.settle()
+
+    def update(self) -> None:
+        """As `scaler.update`: call it once, when all optimizers have stepped."""
+        self._update_loss_scale()
+        self._buffers_before.restore(self._current_buffers(), where=self.is_dropped)
+        if self.reads_at_once and self.is_dropped:
+            self._undo_passes(self._unsettled[-1])
 
     def _undo_passes(self, update: _Update) -> None:
         """Take back what the forward passes since `begin` have changed."""
@@ -218,7 +213,7 @@ class Guard:
                 history.skipped_updates += 1
                 history.skips_in_a_row += 1
                 longest_series = max(longest_series, history.skips_in_a_row)
-                self.culprits.report_skip(update.step, update.position, _suspects(update))
+                self.finder.report_skip(update.step, update.position, _suspects(update))
             if update.then:
                 update.then()
         if longest_series >= MOST_SKIPS_IN_A_ROW:
@@ -245,7 +240,7 @@ class Guard:
         if isinstance(error, BadGradient) and self._stopped_at:
             update, suspects = self._stopped_at
             undo = partial(self._undo_passes, update)
-            found = self.culprits.search(update.step, update.position, suspects, undo)
+            found = self.finder.search(update.step, update.position, suspects, undo)
             saved = f"The run is saved at step {update.step}. " if update.step else ""
             raise RunError(
                 f"{error} {found}\n{saved}Mend the cause and resume, or drop such updates with "

@@ -2,37 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from tasks.base import Rows
 from utils.errors import UsageError
 from utils.metrics import widen
 
 ROWS_ADVICE = "If it has a row for each sample, return Rows(tensor), and summarize() gets them all."
 
 
-@dataclass(frozen=True)
-class Rows:
-    """A value of `evaluate` with a row for each sample, for a metric that is no sum.
-
-    `summarize` gets the rows of all samples as one tensor on the CPU, in the data set's order.
-    """
-
-    tensor: Tensor
-
-    def checked(self, key: str, samples: int) -> Tensor:
-        """A copy on the CPU. 16-bit floats become 32-bit ones, which NumPy can take."""
-        rows = torch.as_tensor(self.tensor).detach()
-        if rows.shape[:1] != (samples,):
-            raise UsageError(
-                f"evaluate() gave Rows of the shape {tuple(rows.shape)} for {key!r}, in a batch of "
-                f"{samples} samples. They need one row for each sample; pad, and add a mask."
-            )
-        is_half = rows.dtype in (torch.float16, torch.bfloat16)
-        return rows.to("cpu", torch.float32 if is_half else rows.dtype, copy=True)
+def check_rows(value: Rows, key: str, samples: int) -> Tensor:
+    """A copy on the CPU. 16-bit floats become 32-bit ones, which NumPy can take."""
+    rows = torch.as_tensor(value.tensor).detach()
+    if rows.shape[:1] != (samples,):
+        raise UsageError(
+            f"evaluate() gave Rows of the shape {tuple(rows.shape)} for {key!r}, in a batch of "
+            f"{samples} samples. They need one row for each sample; pad, and add a mask."
+        )
+    is_half = rows.dtype in (torch.float16, torch.bfloat16)
+    return rows.to("cpu", torch.float32 if is_half else rows.dtype, copy=True)
 
 
 class Totals:
@@ -56,7 +47,7 @@ class Totals:
         for place, (key, value) in enumerate({**values, **counts}.items()):
             self.first_seen.setdefault(key, (position, place))
             if isinstance(value, Rows):
-                self.rows[key][position] = value.checked(key, samples)
+                self.rows[key][position] = check_rows(value, key, samples)
             elif self.in_order and torch.as_tensor(value).is_floating_point():
                 self.kept[position, key] = torch.as_tensor(value).to("cpu", copy=True)
             else:

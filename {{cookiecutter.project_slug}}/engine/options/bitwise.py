@@ -17,8 +17,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from config import Config
-from engine.loop.loading import Passes, Step
-from utils.batch_norm import find_batch_norms, find_norms
+from engine.loop.loading import Step
+from engine.loop.model import take_values_of_first_rank
+from utils.batch_norm import Passes, find_batch_norms, find_norms
 from utils.data import BatchPlan, plan_batches
 from utils.distributed import gather_objects, reduce_tensor
 from utils.errors import UsageError
@@ -71,7 +72,7 @@ class OrderedGradients:
         self.state, self.steps = state, 0
         self.warned: set[str] = set()
         if plan.world_size > 1:
-            _take_weights_of_first_rank(self.model)
+            take_values_of_first_rank(self.model.buffers())  # as DDP would
 
         sizes = [p.numel() for p in self.parameters]
         self.slice_size = math.ceil(sum(sizes) / plan.world_size)
@@ -155,14 +156,6 @@ class OrderedGradients:
             self.flat.zero_()
         next(passes, None)  # lets it do what follows the last pass
         dist.all_gather(list(self.flat.view(ranks, -1)), own_slice)
-
-
-def _take_weights_of_first_rank(model: nn.Module) -> None:
-    """As DDP would."""
-    for tensor in [*model.parameters(), *model.buffers()]:
-        shared = tensor.detach().contiguous()
-        dist.broadcast(shared, src=0)
-        tensor.detach().copy_(shared)
 
 
 def _check_counts(counts: list[float]) -> None:

@@ -11,10 +11,10 @@ from torch import nn
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from torch.nn.parallel import DistributedDataParallel
 
+from tasks.base import JointTask, Task
 from utils.distributed import get_rank
 from utils.errors import UsageError
-from utils.parallel import compile_model
-from utils.sharding import is_sharded
+from utils.sharding import find_blocks
 
 CACHE = Path(".compile_cache")
 WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
@@ -30,12 +30,15 @@ def keep_cache() -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(CACHE.absolute() / f"rank_{get_rank()}")
 
 
-def compile_loss(loss: Loss, model: nn.Module, mode: str, model_alone: bool = False) -> Loss:
+def compile_loss(loss: Loss, task: Task, model: nn.Module, mode: str, parallel: str) -> Loss:
     """What to call in place of `loss`.
 
     Unless the model is compiled alone or in blocks, evaluation is not: its sizes cost nothing.
     """
-    model_alone = model_alone or is_sharded(model)
+    if parallel == "dp":
+        raise UsageError("--compile does not work with DataParallel. Use --parallel ddp.")
+    # Both passes of a JointTask must draw the same, so its model has to be compiled for both.
+    model_alone = isinstance(task, JointTask) or parallel == "fsdp"
     if mode in WITH_CUDA_GRAPHS and model_alone:
         raise UsageError(
             f"--compile_mode {mode} uses CUDA graphs, which work neither with --parallel fsdp nor "
@@ -44,7 +47,9 @@ def compile_loss(loss: Loss, model: nn.Module, mode: str, model_alone: bool = Fa
     keep_cache()
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # that is the setting tf32
     if model_alone:
-        compile_model(model, mode=mode)
+        blocks = find_blocks(model) if parallel == "fsdp" else []  # no graph can span a gather
+        for part in blocks or [model]:
+            part.compile(mode=mode)  # in place, which keeps the state dict's keys clean
     else:
         # Or a loss that reads `step` would be compiled again for its second value.
         torch.compiler.config.dynamic_sources = "L['step']"

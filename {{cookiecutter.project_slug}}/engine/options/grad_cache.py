@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from engine.checks.mean_losses import MEAN_ADVICE, is_a_mean
 from engine.folder.progress import Progress
-from engine.loop.loading import Batch, Step, accumulate, preserve_buffers, start_pass
+from engine.loop.loading import Batch, Step
+from engine.loop.passes import accumulate, preserve_buffers, start_pass
 from utils.distributed import gather_objects, get_rank, reduce_tensor
 from utils.errors import UsageError
 from utils.seeding import seed_device

@@ -14,15 +14,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from engine.folder.run_dir import HUB_INDEX, find_weights
-from engine.folder.saved_run import hold_checkpoint
-from utils.checkpoint import read_weights
+from engine.folder.saved_run import find_weights, hold_checkpoint
+from utils.checkpoint import check_together, read_weights
 from utils.errors import UsageError, check_choice
-from utils.fsdp.checkpoint import check_together
-from utils.fsdp.shard_files import StoredTensor
 from utils.parallel import trans_state_dict
-from utils.sharding import is_shard, is_sharded, shard_like
-from utils.storage.checkpoint_files import OpenCheckpoint, check_checksums
+from utils.sharding import StoredTensor, is_shard, is_sharded, shard_like
+from utils.storage.checkpoint_files import HUB_INDEX, OpenCheckpoint, check_checksums
 
 log = logging.getLogger(__name__)
 

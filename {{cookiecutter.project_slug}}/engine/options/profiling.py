@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import profiler
 
+from config import Config
 from utils.distributed import NoOp, World
 
 log = logging.getLogger(__name__)
@@ -14,16 +15,16 @@ log = logging.getLogger(__name__)
 STEPS_TO_SETTLE, STEPS_TRACED = 5, 5
 
 
-def get_profiler(enabled: bool, steps_left: int, run_dir: Path, world: World) -> Any:
+def get_profiler(cfg: Config, steps_left: int, world: World) -> Any:
     """A context for the loop, whose `step()` ends each step."""
-    if not enabled:
+    if not cfg.profile:
         return NoOp()
     on_gpu = world.device.type == "cuda"
     if not on_gpu:  # or the tracer reports the missing GPU as an error
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
     def write(result: profiler.profile) -> None:
-        file = run_dir / "profile" / f"rank_{world.rank}.json"
+        file = Path(cfg.output_dir or "", "profile", f"rank_{world.rank}.json")
         file.parent.mkdir(exist_ok=True)
         result.export_chrome_trace(str(file))
         column = "self_device_time_total" if on_gpu else "self_cpu_time_total"

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import yaml
 
-from engine.folder.run_dir import PROJECT, flatten
+from engine.folder.run_dir import PROJECT
+from engine.settings.parsing import flatten
 from utils.files import write_atomically
 from utils.signals import shield_children
 from utils.storage.shared_disks import take_turns

@@ -37,7 +37,9 @@ class Unfreezer:
         if step < self.unfreeze_at:
             for parameter in self.parameters:
                 parameter.grad = None  # so the optimizer passes it over, weight decay included
-        if step + 1 == self.unfreeze_at:
+
+    def after_update(self, step: int) -> None:
+        if step == self.unfreeze_at:
             log.info("Training %s from step %d on.", ", ".join(self.parts), self.unfreeze_at)
             self._set_trainable(True)
 

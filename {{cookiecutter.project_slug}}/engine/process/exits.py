@@ -10,11 +10,14 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NoReturn
 
-from utils.distributed import end_training, get_rank, get_store, get_world_size
+import torch
+import torch.distributed as dist
+
+from utils.distributed import end_training, get_rank, get_store, get_world_size, reduce_tensor
 from utils.errors import RunError, UsageError
 from utils.launcher import find_launcher
 from utils.logs import FILE_ONLY
@@ -23,6 +26,21 @@ from utils.signals import EXIT_STATUS
 log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 5
+
+
+def agree_on_step(
+    count: float, received: Collection[signal.Signals], wish: bool = False
+) -> tuple[float, signal.Signals | None, bool]:
+    """One exchange on the CPU, with `wish` true if this rank wants a checkpoint.
+
+    It gives the sum of the counts, any rank's stop signal, and whether any rank wants a checkpoint.
+    """
+    if not received and not dist.is_initialized():
+        return count, None, wish
+    values = [count, wish, *(number in received for number in EXIT_STATUS)]
+    total, wishes, *flags = reduce_tensor(torch.tensor(values, dtype=torch.float64), "sum").tolist()
+    signals = (number for number, flag in zip(EXIT_STATUS, flags, strict=True) if flag)
+    return total, next(signals, None), wishes > 0
 
 
 def run_and_exit(main: Callable[[], int]) -> NoReturn:

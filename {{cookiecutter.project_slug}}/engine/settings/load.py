@@ -1,26 +1,22 @@
-"""Gather a run's settings from the command line and the files, and check them. Imports no torch."""
+"""Gather a run's settings from the command line and the files. Imports no torch."""
 
 import dataclasses
-import json
 import os
-import shlex
 import sys
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from config import FIXED_FOR_A_RUN, NOT_SAVED, Config
-from engine.folder.run_dir import find_task_settings, find_weights
+from config import NOT_SAVED, Config
+from engine.folder.older_runs import is_of_a_run, with_older_values
 from engine.folder.saved_run import SavedRun, pick_checkpoint
-from engine.options.tracking import list_trackers
 from engine.process.slurm import folder_of_job
-from engine.settings.parsing import Entry, split_file, split_flags
-from engine.settings.saved import as_entries, is_of_a_run, read_run_folder, with_older_values
-from tasks.settings import find_settings_class, task_keys
-from utils.errors import UsageError, check_choice, missing_path
-from utils.launcher import find_launcher
-from utils.settings import Schema, show
+from engine.settings.parsing import Entry, as_entries, show, split_file, split_flags
+from engine.settings.rules import check_branch_settings, check_resumed_settings, check_settings
+from engine.settings.saved import read_run_folder
+from engine.settings.schema import Schema
+from tasks.settings import find_settings_class, names_for_task
+from utils.errors import UsageError
 
 DEFAULTS = Path(__file__).parents[2] / "configs" / "default.yaml"
 GROUPS: dict[str, Any] = {
@@ -33,38 +29,11 @@ DESCRIPTION = """Train a model. Later wins: configs/default.yaml, the run's sett
 a branch, each --config FILE, flags. In a file, --optimizer.lr is `lr` nested under `optimizer`."""
 
 
-def read_command_line() -> Config:
-    """The settings of this start. On --help, or on a mistake, print and exit."""
-    try:
-        return load_config(sys.argv[1:])
-    except UsageError as error:
-        refuse(error)
-
-
-def read_flags(flags: Sequence[object]) -> Config:
-    """The settings of a `train.run`. A mistake raises."""
-    words = as_words(flags)
-    if {"-h", "--help"} & set(words):
-        raise UsageError("for the help, run `python train.py --help`.")
-    # In a SLURM job, all trials of a search would otherwise be one run.
-    config = load_config(words, use_job_folder=False)
-    config.command = shlex.join(["python", "train.py", *words])
-    return config
-
-
 def as_words(flags: Sequence[object]) -> list[str]:
     if isinstance(flags, str):
         raise UsageError(f"flags are a list of words, such as {flags.split()}, and not one string.")
     is_yaml = dict | list | tuple | None
     return [show(flag) if isinstance(flag, is_yaml) else str(flag) for flag in flags]
-
-
-def refuse(error: UsageError) -> NoReturn:
-    if find_launcher().rank == 0:
-        print(f"error: {error}", file=sys.stderr)
-    else:
-        time.sleep(2)  # a launcher kills all ranks when one exits, and rank 0 has yet to speak
-    sys.exit(2)
 
 
 def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config:
@@ -110,11 +79,11 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
         config.given.add("batch_size")
         if config.accumulation_steps is None:
             config.given.add("micro_batch_size")
-    _check(config)
+    check_settings(config)
     if parent:
-        _check_branch(config, schema.values(config))
+        check_branch_settings(config, schema.values(config))
     elif saved:
-        _check_resume(config, schema.values(config))
+        check_resumed_settings(config, schema.values(config))
     return config
 
 
@@ -138,30 +107,12 @@ def _read_run(
     return saved_values, edited_values
 
 
-def names_for_task(keys: Iterable[str]) -> list[str]:
-    return [key.removeprefix("task.") for key in keys if key.startswith("task.")]
-
-
 def keep_for_task(defaults: list[Entry], task_name: str | None) -> list[Entry]:
     """Without the settings of the default task that the task of this name does not have."""
     if task_name == _last("task.name", defaults):
         return defaults
     known = {f"task.{field.name}" for field in dataclasses.fields(find_settings_class(task_name))}
     return [entry for entry in defaults if entry.key in known or not entry.key.startswith("task.")]
-
-
-def settings_to_save(config: Config) -> dict[str, Any]:
-    values = dataclasses.asdict(config)
-    left_out = (*NOT_SAVED, "given", "saved", "command")
-    kept = {key: value for key, value in values.items() if key not in left_out}
-    return json.loads(json.dumps(kept, default=str))  # plain values, also for a Path
-
-
-def describe_changes(config: Config) -> list[str]:
-    """The settings that differ from those that the run folder held."""
-    today = Schema(Config, GROUPS | {"task": type(config.task)}).values(config)
-    changed = [key for key, value in config.saved.items() if today[key] != value]
-    return [f"{key}: {show(config.saved[key])} -> {show(today[key])}" for key in changed]
 
 
 def find_output_dir(arguments: Sequence[str]) -> str | None:
@@ -209,64 +160,3 @@ def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
                 merged |= {"steps": None, "epochs": None}
             merged[key] = value
     return merged
-
-
-def _check(config: Config) -> None:
-    if config.steps is None and config.epochs is None:
-        raise UsageError("the run has no length. Give --steps or --epochs.")
-    if config.unfreeze_at and not config.freeze:
-        raise UsageError("--unfreeze_at needs the parts that are frozen until then, in --freeze.")
-    if "compile_mode" in config.given and config.compile_mode != "default" and not config.compile:
-        raise UsageError("--compile_mode needs --compile.")
-    if "shard_size" in config.given and config.shard_size and config.parallel != "fsdp":
-        raise UsageError("--shard_size needs --parallel fsdp.")
-    check_choice("tracker.name", config.tracker.name, ["none", *list_trackers()])
-    config.task.check()
-    if config.init_key and not config.init_from:
-        raise UsageError("--init_key names a part of the file in --init_from, which is not given.")
-    if config.init_from:
-        path = Path(os.path.expanduser(config.init_from))
-        if not config.saved and not path.exists():
-            raise missing_path("init_from", path)
-        config.init_from = os.path.abspath(path)
-        if not config.saved:
-            _inherit(config, Path(config.init_from))
-
-
-def _fixed_for_a_run(config: Config) -> list[str]:
-    of_the_task = [name for name in config.task.FIXED if name not in config.task.places()]
-    return [*FIXED_FOR_A_RUN, *task_keys(of_the_task)]
-
-
-def _check_resume(config: Config, values: dict[str, Any]) -> None:
-    if config.branch_from != config.saved["branch_from"]:
-        raise UsageError(
-            f"{config.output_dir} already holds a run. A branch needs an --output_dir of its own; "
-            "to resume this one, leave --branch_from out."
-        )
-    for key in _fixed_for_a_run(config):
-        if key in config.saved and values.get(key) != config.saved[key]:
-            undo = f"Leave --{key} out" if key in config.given else "Undo that in its config.yaml"
-            raise UsageError(
-                f"{config.output_dir} holds a run with {key} {show(config.saved[key])}, not "
-                f"{show(values.get(key))}. {undo} to resume it, or use another --output_dir for a "
-                f"new run (--init_from {config.output_dir} starts it from these weights)."
-            )
-
-
-def _check_branch(config: Config, values: dict[str, Any]) -> None:
-    for key in (*_fixed_for_a_run(config), "init_from"):
-        if key != "seed" and key in config.saved and values.get(key) != config.saved[key]:
-            raise UsageError(
-                f"a branch goes on with its parent's {key}, which is {show(config.saved[key])}. "
-                f"Leave --{key} out, or start afresh with --init_from and no --branch_from."
-            )
-
-
-def _inherit(config: Config, weights: Path) -> None:
-    theirs = find_task_settings(weights)
-    if not theirs:
-        theirs = config.task.of_foreign_weights(find_weights(weights))
-    elif theirs.get("name") != config.task.name:
-        return
-    config.task.inherit(theirs, names_for_task(config.given), weights)

@@ -1,14 +1,15 @@
-"""Split flags and YAML files into entries. Values stay text: only a type says what `2024` is."""
+"""Settings as flags and YAML, and back. Values stay text: only a type says what `2024` is."""
 
+import json
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 
 from utils.errors import UsageError, missing_path
-from utils.textfiles import guess_encoding, read_blocks
+from utils.textfiles import decode, open_bytes
 
 MOST_BYTES = 500_000
 MOST_NESTING = 20
@@ -84,14 +85,11 @@ def parse_yaml(text: str, source: str) -> yaml.Node | None:
 def _read(path: Path) -> str:
     if not path.exists():
         raise missing_path("the settings file", path)
-    # A pipe can be read only once, and a large file is about to be refused.
-    can_look_ahead = path.is_file() and path.stat().st_size <= MOST_BYTES
-    text = ""
-    for block in read_blocks(path, guess_encoding(path) if can_look_ahead else None):
-        text += block
-        if len(text.encode()) > MOST_BYTES:
-            raise UsageError(f"{path} is over {MOST_BYTES:,} bytes, too large for a settings file.")
-    return text
+    with open_bytes(path) as (_, file):
+        content = file.read(MOST_BYTES + 1)
+    if len(content) > MOST_BYTES:
+        raise UsageError(f"{path} is over {MOST_BYTES:,} bytes, too large for a settings file.")
+    return decode(content)[0]
 
 
 def _check_limits(text: str, source: str) -> None:
@@ -144,3 +142,32 @@ def _text(node: yaml.Node) -> str:
         node.flow_style = True  # as in a flag, where a map without braces would pass for a list
         return yaml.serialize(node).strip()
     return node.value
+
+
+def show(value: Any) -> str:
+    """A value as one would write it in a flag or a file."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Saved settings by their dotted keys. A map inside a group stays one value."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        is_group = isinstance(value, dict)
+        flat |= (
+            {f"{key}.{name}": item for name, item in value.items()} if is_group else {key: value}
+        )
+    return flat
+
+
+def as_yaml(settings: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+
+
+def as_entries(settings: Mapping[str, Any], source: Path | str) -> list[Entry]:
+    entries = []
+    for key, value in flatten(settings).items():
+        is_nested = isinstance(value, list | dict)
+        text = yaml.safe_dump(value, default_flow_style=True) if is_nested else show(value)
+        entries.append(Entry(key, [text], f"{source}: "))
+    return entries

@@ -1,23 +1,38 @@
-"""The settings that a run folder or a checkpoint holds, as entries. Imports no torch."""
+"""The settings that a run folder or a checkpoint holds. Imports no torch."""
 
 import contextlib
+import json
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from config import BEFORE_THEY_EXISTED
+from config import NOT_SAVED, Config
 from engine.folder.history import read_starts
 from engine.folder.ownership import check_output_dir, is_run
-from engine.folder.run_dir import as_yaml, flatten
-from engine.folder.saved_run import SavedRun
-from engine.settings.parsing import Entry, split_file
-from tasks.settings import TaskSettings
+from engine.folder.saved_run import SavedRun, checkpoints_by_step
+from engine.settings.parsing import Entry, as_entries, as_yaml, flatten, show, split_file
 from utils.errors import UsageError
-from utils.settings import show
-from utils.storage.checkpoint_files import SHARD_INDEX, Damaged, checkpoints_by_step
+from utils.storage.checkpoint_files import SHARD_INDEX, Damaged
+
+
+def settings_to_save(config: Config) -> dict[str, Any]:
+    """As plain values, also for a Path."""
+    names = [each.name for each in fields(config) if each.init and each.name not in NOT_SAVED]
+    values = {name: getattr(config, name) for name in names}
+    plain = {k: asdict(value) if is_dataclass(value) else value for k, value in values.items()}  # type: ignore[arg-type]
+    return json.loads(json.dumps(plain, default=str))
+
+
+def find_changed_settings(config: Config, stored: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+    """The old and the new value of each. One that is not `stored` has had its default."""
+    before = json.loads(json.dumps(config.saved, default=str)) | flatten(stored)
+    return {
+        key: (show(before[key]), show(value))
+        for key, value in flatten(settings_to_save(config)).items()
+        if before.get(key, value) != value and key != "branch_from"
+    }
 
 
 def read_run_folder(run_dir: Path, groups: Collection[str]) -> tuple[list[Entry], list[Entry]]:
@@ -64,36 +79,3 @@ def _check_is_for_one_run(run_dir: Path) -> None:
             f"output_dir {run_dir} holds runs, but is none. Give one of them, such as "
             f"{inner.parent}, or a new folder."
         )
-
-
-def as_entries(settings: Mapping[str, Any], source: Path) -> list[Entry]:
-    flat = flatten(settings)
-    return [Entry(key, [_as_word(value)], f"{source}: ") for key, value in flat.items()]
-
-
-def is_of_a_run(entries: list[Entry]) -> bool:
-    """A run's config.yaml has every setting, also those that nobody writes by hand."""
-    keys = {entry.key for entry in entries}
-    return keys >= {"logger_rank", "stdout_only", "timeout_minutes", "optimizer.base_batch_size"}
-
-
-def with_older_values(
-    saved: list[Entry], task: type[TaskSettings], is_new_data: bool = False
-) -> list[Entry]:
-    """A run that was saved before a setting existed goes on as it began.
-
-    For new data, that holds only for the settings that are fixed for a run.
-    """
-    older = [Entry(key, [_as_word(value)], "") for key, value in BEFORE_THEY_EXISTED]
-    older += [
-        Entry(f"task.{key}", [_as_word(value)], "")
-        for key, value in task.BEFORE_THEY_EXISTED
-        if key in task.FIXED or not is_new_data
-    ]
-    return older + saved if saved else []
-
-
-def _as_word(value: Any) -> str:
-    if isinstance(value, list | dict):
-        return yaml.safe_dump(value, default_flow_style=True)
-    return show(value)

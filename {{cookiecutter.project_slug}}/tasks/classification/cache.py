@@ -11,8 +11,8 @@ from PIL import Image
 from tasks.classification.images import Split
 from utils.distributed import run_on_rank
 from utils.errors import UnreadableSample
-from utils.files import synced_file
-from utils.reading.caching import MappedArray, build_once, short_hash, stamp_files
+from utils.files import short_hash, synced_file
+from utils.reading.caching import MappedArray, build_once, stamp_files
 from utils.reading.scanning import scan
 
 CACHE_VERSION = 1  # raise it when you change how images are decoded

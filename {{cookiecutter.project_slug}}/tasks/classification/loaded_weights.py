@@ -12,10 +12,10 @@ from safetensors import SafetensorError, safe_open
 from timm.layers import resample_abs_pos_embed, resample_abs_pos_embed_nhwc, to_2tuple
 from torch import Tensor
 
-from engine.folder.run_dir import find_task_settings
 from tasks.classification.models import find_heads
 from tasks.classification.reading.labels import natural_key
 from tasks.classification.settings import Settings, read_hub_config
+from tasks.settings import find_task_settings
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from engine.folder.run_dir import HUB_FILES
 from tasks.settings import TaskSettings
 from utils.errors import UsageError, check_choice, missing_path
 from utils.settings import AboveZero, BelowOne, Count, Index, NonNegative, Positive, Share
+from utils.storage.checkpoint_files import HUB_FILES
 from utils.textfiles import check_encoding
 
 NAMED_DATASETS = ("fashion_mnist", "mnist", "cifar10", "cifar100")

@@ -12,9 +12,9 @@ from torch import Tensor
 from torchvision import transforms
 from torchvision.transforms import v2
 
-from engine.loop.loading import to_device
 from tasks.classification.images import ImageDataset, stack_images
 from tasks.classification.transforms import RandomHorizontalFlip
+from utils.data import to_device
 
 
 class UnmovedImages(NamedTuple):

@@ -17,8 +17,8 @@ from tasks.language_model.settings import Settings
 from tasks.language_model.token_files import TOKEN_FILE, TokenFiles
 from tasks.language_model.tokenizer import Tokenizer
 from utils.errors import UsageError
-from utils.files import synced_file
-from utils.reading.caching import MappedArray, build_once, short_hash, stamp_files
+from utils.files import short_hash, synced_file
+from utils.reading.caching import MappedArray, build_once, stamp_files
 
 CACHE_VERSION = 2  # raise it when you change how text becomes tokens
 

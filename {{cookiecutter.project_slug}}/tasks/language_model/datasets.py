@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from tasks.language_model.corpus import AnyCorpus, Corpus
 from tasks.language_model.settings import Settings
-from utils.data import Shuffled
+from tasks.language_model.shuffling import Shuffled
 from utils.errors import UsageError
 
 log = logging.getLogger(__name__)

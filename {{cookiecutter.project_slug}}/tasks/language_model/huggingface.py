@@ -11,11 +11,11 @@ from unittest import mock
 import torch
 from torch import nn
 
-from engine.folder.run_dir import HUB_FILES, HUB_INDEX
 from tasks.language_model.lora import add_adapters
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError, unknown
 from utils.modules import load_hf
+from utils.storage.checkpoint_files import HUB_FILES, HUB_INDEX
 from utils.storage.shared_disks import private_folder, publish
 
 LARGEST_FILE = "2GB"  # a larger model is exported in parts

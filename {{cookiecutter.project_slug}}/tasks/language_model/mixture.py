@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import Dataset
 
 from tasks.language_model.datasets import Pairs, Sample, SlidingWindows, Windows
-from utils.data import Shuffled
+from tasks.language_model.shuffling import Shuffled
 from utils.seeding import derive_seed
 
 Part = Windows | Pairs

@@ -21,11 +21,10 @@ from tasks.language_model.encoding import Encoder, Piece, in_batches
 from tasks.language_model.passages import Notes, Passage, Reader
 from tasks.language_model.progress import reading_progress
 from utils.errors import UsageError
-from utils.files import synced_file
+from utils.files import discard, short_hash, synced_file
 from utils.launcher import cpus_per_process, find_launcher
-from utils.reading.caching import short_hash, stamp_files
+from utils.reading.caching import stamp_files
 from utils.signals import shield_children
-from utils.storage.shared_disks import discard
 
 log = logging.getLogger("tokenising")
 

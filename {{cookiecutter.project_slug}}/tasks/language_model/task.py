@@ -1,5 +1,6 @@
 """Predict the next token: with a compact GPT from scratch, or any Hugging Face causal model."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -44,12 +45,12 @@ from tasks.language_model.network import GPT
 from tasks.language_model.packing import WIDEST_ROW, Packed, keeps_records_apart, pack
 from tasks.language_model.report import report_corpus, report_fields, report_padding
 from tasks.language_model.settings import Settings, corpora_of_mixture, settings_of_each_corpus
+from tasks.language_model.shuffling import Shuffled
 from tasks.language_model.sources import find_files
 from tasks.language_model.tokenizer import Bytes, Characters, HuggingFace, Tokenizer
-from utils.data import Shuffled
 from utils.errors import UsageError
 from utils.frozen_base import leave_base_out
-from utils.fsdp.empty_models import stand_in_weights
+from utils.modules import runnable
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +135,7 @@ class LanguageModel(Task):
 
         if self.settings.lora_rank:
             leave_base_out(model, self.settings.model)
-        with stand_in_weights(model):
+        with runnable(model):
             offer_targets(model, partial(self.logits, model))
             if self.records and not self.is_reopened:
                 self.widest_row = self.choose_widest_row(model)
@@ -202,8 +203,12 @@ class LanguageModel(Task):
         task = cls(settings)
         task.build_dataset("train")  # which gives the data report
         if task.records:  # building the model adds the share of real tokens
-            build = task.build_empty_model if task.can_start_sharded() else task.build_model
-            build()
+            from utils.fsdp.empty_models import empty_parameters
+
+            if task.can_start_sharded():
+                task.building, task.is_restoring = "empty", True
+            with empty_parameters() if task.building == "empty" else contextlib.nullcontext():
+                task.build_model()
 
     def fingerprint(self, dataset: Split) -> str:
         digests = ", ".join(part.corpus.digest for part in parts_of(dataset))

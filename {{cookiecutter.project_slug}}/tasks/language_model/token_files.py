@@ -13,8 +13,8 @@ from tasks.language_model.passages import Notes
 from tasks.language_model.progress import reading_progress
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError
-from utils.files import synced_file
-from utils.reading.caching import build_once, short_hash, stamp_files
+from utils.files import short_hash, synced_file
+from utils.reading.caching import build_once, stamp_files
 
 TOKEN_FILE = re.compile(r"\.(bin|npy)$", re.IGNORECASE)
 HEADER_BYTES = 1024  # llm.c's. It begins with one of these numbers:

@@ -12,7 +12,7 @@ import numpy as np
 from tasks.language_model.chats import ChatTemplate
 from tasks.language_model.huggingface import load_tokenizer
 from utils.errors import UsageError
-from utils.reading.caching import short_hash
+from utils.files import short_hash
 
 
 class Tokenizer(ABC):

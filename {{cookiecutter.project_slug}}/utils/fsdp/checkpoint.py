@@ -17,35 +17,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_any_only
 
-from utils.distributed import (
-    gather_objects,
-    get_rank,
-    get_world_size,
-    run_on_all_ranks,
-    run_on_rank,
-)
-from utils.errors import UsageError
-from utils.fsdp.shard_files import Part, ShardReader, write_parts
-from utils.parallel import plain_key, unwrap_model
-from utils.sharding import count_replicas, is_shard, local_part, local_rows, nth_share
-from utils.storage.background import BackgroundWriter
-from utils.storage.checkpoint_files import (
+from ..distributed import get_rank, get_world_size, run_on_all_ranks, run_on_rank
+from ..parallel import plain_key, unwrap_model
+from ..sharding import is_shard, local_part
+from ..storage.background import BackgroundWriter
+from ..storage.checkpoint_files import (
     PARTIAL_FORMAT_VERSION,
     SHARD_INDEX,
     OpenCheckpoint,
     sha256_of,
 )
-from utils.storage.checkpoint_folder import create_temporary, explaining_failure, write_folder
-
-LARGEST_WHOLE_BYTES = 2e9  # gathering and writing that stops training for a few seconds
-
-
-def is_too_large_to_gather(state: Mapping[str, Any]) -> bool:
-    """Before the first update, so the optimizer is taken to keep as much as AdamW does."""
-    modules = [item for item in state.values() if isinstance(item, nn.Module)]
-    saved = {value for module in modules for value in _tensors_in(_state_dict(module))}
-    trained = [parameter for parameter in state["model"].parameters() if parameter.requires_grad]
-    return sum(tensor.nbytes for tensor in [*saved, *trained, *trained]) > LARGEST_WHOLE_BYTES
+from ..storage.checkpoint_folder import create_temporary, explaining_failure, write_folder
+from .rows import count_replicas, local_rows, nth_share
+from .shard_files import Part, ShardReader, write_parts
 
 
 def save_sharded(
@@ -57,7 +41,7 @@ def save_sharded(
     background: BackgroundWriter | None,
 ) -> None:
     """Every rank must call it. `writer_rank` completes the folder, and then calls `afterwards`."""
-    outline, parts = _split(state)
+    outline, parts = split_state(state)
     content = (outline if get_rank() == writer_rank else None), parts, meta
     write = partial(_write, folder, afterwards, writer_rank)
     if background is None:
@@ -66,13 +50,7 @@ def save_sharded(
         background.start(partial(write, background.group, *background.copy(content)))
 
 
-def find_own_parts(state: Mapping[str, Any]) -> dict[str, Part]:
-    """What this rank would write."""
-    large = {name: item for name, item in state.items() if isinstance(item, nn.Module | Optimizer)}
-    return _split(large)[1]
-
-
-def _split(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Part]]:
+def split_state(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Part]]:
     """The outline, and this rank's part of each tensor that is left out of it."""
     alike = _alike_on_all_ranks(state)
     parts = {}
@@ -167,15 +145,6 @@ def _check_all_are_here(temporary: Path, shards: Mapping[str, str]) -> None:
                 f"another rank's {name} is not there. Sharded checkpoints need a disk that all "
                 "nodes share: use another --output_dir, or --checkpoint_format whole"
             )
-
-
-def check_together(checkpoint: OpenCheckpoint) -> None:
-    """Test its checksums, each rank those of some files. Every rank must call it."""
-    run_on_all_ranks(lambda: checkpoint.check(checkpoint.files[get_rank() :: get_world_size()]))
-    if len(set(gather_objects(checkpoint.meta["step"]))) > 1:
-        raise UsageError(
-            f"the processes see different checkpoints for {checkpoint.folder}. Name one."
-        )
 
 
 def fill_outline(outline: Mapping[str, Any], checkpoint: OpenCheckpoint) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from utils.sharding import find_blocks
+from ..sharding import find_blocks
 
 
 @contextlib.contextmanager
@@ -43,7 +43,7 @@ def empty_parameters() -> Iterator[None]:
 
 @contextlib.contextmanager
 def stand_in_weights(model: nn.Module) -> Iterator[None]:
-    """Let an empty model run on the CPU, to try how it behaves. Any other stays as it is.
+    """Let an empty model run on the CPU, to try how it behaves.
 
     All its matrices are views of the same random numbers, so they take the memory of the largest.
     """
@@ -63,7 +63,7 @@ def stand_in_weights(model: nn.Module) -> Iterator[None]:
     stand_ins = {parameter: stand_in(parameter) for parameter in empty}
     replace_parameters(model, stand_ins)
     try:
-        with _skipping_repeats(find_blocks(model) if empty else []):
+        with _skipping_repeats(find_blocks(model)):
             yield
     finally:
         replace_parameters(model, {new: old for old, new in stand_ins.items()})

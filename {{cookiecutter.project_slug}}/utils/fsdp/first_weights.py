@@ -22,9 +22,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from utils.errors import UsageError
-from utils.seeding import remember_rng
-from utils.sharding import local_part, local_rows, rows_on
+from ..errors import UsageError
+from ..seeding import remember_rng
+from ..sharding import local_part
+from .rows import local_rows, rows_on
 
 log = logging.getLogger(__name__)
 

@@ -2,8 +2,7 @@
 
 import pickle
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -14,11 +13,11 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.utils._pytree import tree_map_only
 
-from utils.sharding import local_part, local_rows
-from utils.storage.checkpoint_files import SHARD_INDEX, OpenCheckpoint, damaged
-from utils.storage.checkpoint_folder import first_cause
+from ..sharding import StoredTensor, local_part
+from ..storage.checkpoint_files import SHARD_INDEX, OpenCheckpoint, damaged
+from ..storage.checkpoint_folder import first_cause
+from .rows import local_rows
 
 CLASSES_IN_THE_INDEX = {
     "torch": [
@@ -85,28 +84,6 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         return self.parts[index.fqn].rows
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    """A tensor of a sharded checkpoint that is still on the disk."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    read_part: Callable[[Part], None]
-
-    def read_into(self, target: Tensor) -> Tensor:
-        """Fill a tensor of this shape. For a shard, only the files with its rows are read."""
-        self.read_part(Part(local_part(target), local_rows(target).start, tuple(self.shape)))
-        return target
-
-    def read(self) -> Tensor:
-        return self.read_into(torch.empty(self.shape, dtype=self.dtype))
-
-
-def read_whole(state: Any) -> Any:
-    """With a plain tensor in place of each StoredTensor."""
-    return tree_map_only(StoredTensor, StoredTensor.read, state)
-
-
 class ShardReader:
     def __init__(self, checkpoint: OpenCheckpoint) -> None:
         self.checkpoint = checkpoint  # which holds the files open
@@ -124,14 +101,16 @@ class ShardReader:
     def find(self, key: str) -> StoredTensor:
         stored = self.index.state_dict_metadata[key]
 
-        def read_part(part: Part) -> None:
+        def read_into(target: Tensor) -> Tensor:
+            part = Part(local_part(target), local_rows(target).start, tuple(stored.size))
             items = create_read_items_for_chunk_list(key, stored, [part.chunk])
             try:
                 self.files.read_data(dcp.LoadPlan(items), _LoadPlanner(part)).wait()
             except (OSError, RuntimeError, pickle.UnpicklingError) as error:
                 raise damaged(self.checkpoint.folder, f"{key}: {error}") from error
+            return target
 
-        return StoredTensor(stored.size, stored.properties.dtype, read_part)
+        return StoredTensor(stored.size, stored.properties.dtype, read_into)
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):

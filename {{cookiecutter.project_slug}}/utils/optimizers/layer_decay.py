@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from utils.errors import UsageError
-from utils.sharding import find_blocks
+from ..errors import UsageError
+from ..sharding import find_blocks
 
 log = logging.getLogger(__name__)
 

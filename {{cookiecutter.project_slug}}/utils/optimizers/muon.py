@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
-from utils.sharding import shard_like, whole_tensor
+from ..sharding import shard_like, whole_tensor
 
 NEWTON_SCHULZ_STEPS = 5
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -30,21 +30,13 @@ class Muon(Optimizer):
         self,
         params: Any,
         lr: float,
-        momentum: float = 0.85,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        fused: bool = False,
+        momentum: float,
+        betas: tuple[float, float],
+        eps: float,
+        fused: bool,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "momentum": momentum,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "fused": fused,
-            "use_muon": False,
-        }
+        defaults = {"lr": lr, "momentum": momentum, "betas": betas, "eps": eps}
+        defaults |= {"weight_decay": 0.0, "fused": fused, "use_muon": False}
         super().__init__(params, defaults)
         self.takes_found_inf = fused
 

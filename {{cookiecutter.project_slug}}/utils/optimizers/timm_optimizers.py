@@ -5,7 +5,7 @@ from typing import Any
 from timm.optim import create_optimizer_v2, get_optimizer_info, list_optimizers
 from torch.optim import Optimizer
 
-from utils.errors import UsageError, check_choice
+from ..errors import UsageError, check_choice
 
 
 def check_name(name: str) -> None:
@@ -14,14 +14,10 @@ def check_name(name: str) -> None:
         raise UsageError(f"{name} needs second derivatives, which the loop does not compute.")
 
 
-def create_timm_optimizer(
-    name: str, groups: list[dict[str, Any]], lr: float, **options: Any
-) -> Optimizer:
-    """An option that is None keeps the optimizer's own default."""
+def create_timm_optimizer(name: str, groups: Any, lr: float, given: dict[str, Any]) -> Optimizer:
     check_name(name)
-    given = {key: value for key, value in options.items() if value is not None}
     try:
-        return create_optimizer_v2(groups, name, lr, **given)  # type: ignore[arg-type]
+        return create_optimizer_v2(groups, name, lr, **given)
     except (AssertionError, ImportError) as error:  # the names for Apex and bitsandbytes
         raise UsageError(f"timm cannot make {name} here: {error}") from error
     except (ValueError, IndexError) as error:  # Adan, for one, takes three betas

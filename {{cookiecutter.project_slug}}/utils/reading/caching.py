@@ -9,13 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from utils.errors import UsageError
-from utils.files import sync_folder, write_atomically
-from utils.storage.shared_disks import discard, private_folder, publish, take_turns
-
-
-def short_hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:16]
+from ..errors import UsageError
+from ..files import discard, sync_folder, write_atomically
+from ..storage.shared_disks import private_folder, publish, take_turns
 
 
 def stamp_files(paths: Iterable[Path]) -> str:

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from utils.errors import UsageError
+from ..errors import UsageError
 
 LITTER = {
     *("__macosx", "icon\r"),

@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
-from utils.errors import UsageError
-from utils.launcher import cpus_per_process, find_launcher
-from utils.signals import shield_children
+from ..errors import UsageError
+from ..launcher import cpus_per_process, find_launcher
+from ..signals import shield_children
 
 log = logging.getLogger(__name__)
 

@@ -5,20 +5,19 @@ import mmap
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn import Module
-from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from utils.distributed import get_world_size, join_group
+from ..distributed import get_world_size, join_group
 
 SMALLEST_MAPPED_BYTES = 1 << 16
+THREAD_NAME = "checkpoint writer"
 
 
 class BackgroundWriter:
@@ -31,7 +30,6 @@ class BackgroundWriter:
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
         self._buffers: list[Tensor] = []
-        self._has_reserved = False
         # A loader worker must not inherit a half-written file.
         os.register_at_fork(before=self._join)
 
@@ -45,17 +43,9 @@ class BackgroundWriter:
         if kind is None:
             self.check()
 
-    def reserve(self, state: Mapping[str, Any]) -> None:
-        """Claim the first copy's memory on the thread, once. Call it after an update."""
-        large = [item for item in state.values() if isinstance(item, Module | Optimizer)]
-        self.reserve_for(lambda: [item.state_dict() for item in large])
-
-    def reserve_for(self, find_tensors: Callable[[], Any]) -> None:
-        """As `reserve`, for the tensors in whatever that function returns."""
-        if self._has_reserved:
-            return
-        self._has_reserved = True
-        tensors = _distinct_tensors(find_tensors())
+    def reserve(self, state: Any) -> None:
+        """Claim the memory for a copy of its tensors on the thread, ahead of the first save."""
+        tensors = _distinct_tensors(state)
         self.start(lambda: self._buffers.extend(_buffer_for(t).zero_() for t, *_ in tensors))
 
     @cached_property
@@ -93,7 +83,7 @@ class BackgroundWriter:
 
         self._join()
         self.check()
-        self._thread = threading.Thread(target=run, name="checkpoint writer")
+        self._thread = threading.Thread(target=run, name=THREAD_NAME)
         self._thread.start()
 
     def check(self) -> None:

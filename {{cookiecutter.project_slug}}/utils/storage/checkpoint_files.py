@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from utils.errors import UsageError
+from ..errors import UsageError
 
 T = TypeVar("T")
 
@@ -23,6 +23,8 @@ PARTIAL_FORMAT_VERSION = 2
 FILES = ("meta.json", "model.pt", "trainer.pt")
 SHARD_INDEX = ".metadata"
 SHARD_NAME = re.compile(r"__\d+_\d+\.distcp|\.metadata")  # torch.distributed.checkpoint's
+HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+HUB_INDEX = "model.safetensors.index.json"  # of weights in several files
 MOST_OPEN_FILES = 512
 LINKS = ("latest", "best")
 STEP_NAME = re.compile(r"step_\d{8,}")
@@ -57,26 +59,6 @@ def list_checkpoints(directory: Path) -> list[Path]:
     """Oldest first."""
     found = [path for path in directory.glob("step_*") if STEP_NAME.fullmatch(path.name)]
     return sorted(found, key=step_of)
-
-
-def list_copies(directory: Path) -> dict[Path, int]:
-    """Checkpoints under another name than their step's, each with its step.
-
-    `cp -rL` and `scp -r` turn the links into folders, and a crash can leave a `.replaced`.
-    """
-    copies = {}
-    for path in [*directory.glob("step_*.replaced"), *(directory / name for name in LINKS)]:
-        if not is_link(path):
-            with contextlib.suppress(UsageError):
-                copies[path] = read_meta(path)["step"]
-    return copies
-
-
-def checkpoints_by_step(directory: Path) -> dict[int, Path]:
-    """All that the directory holds, whatever its links say. Oldest first."""
-    found = {step: copy for copy, step in list_copies(directory).items()}
-    found |= {step_of(folder): folder for folder in list_checkpoints(directory)}
-    return dict(sorted(found.items()))
 
 
 def is_link(path: Path) -> bool:

@@ -9,15 +9,14 @@ from typing import Any
 
 import torch
 
-from engine.folder.ownership import merge_into
-from utils.errors import RunError
-from utils.files import sync_folder, synced_file
-from utils.storage.shared_disks import discard
+from ..errors import RunError
+from ..files import discard, sync_folder, synced_file
+from .links import merge_into
 
 
 def create_temporary(folder: Path) -> Path:
     """Where to write what will be `folder`. What a killed save has left is removed."""
-    for remains in [*folder.parent.glob(".saving-*"), folder.with_name(".writing")]:
+    for remains in list(folder.parent.glob(".saving-*")):
         discard(remains)
     # A new name each time: on NFS, another node may take an old one for the folder that it became.
     temporary = folder.with_name(f".saving-{uuid.uuid4().hex}")

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from utils.fsdp.shard_files import StoredTensor
-from utils.sharding import shard_like
+from ..sharding import StoredTensor, shard_like
 
 
 def note_initial_values(optimizer: Optimizer) -> None:

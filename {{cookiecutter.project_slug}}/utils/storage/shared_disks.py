@@ -8,11 +8,12 @@ import contextlib
 import fcntl
 import logging
 import os
-import shutil
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+from ..files import discard
 
 log = logging.getLogger(__name__)
 
@@ -81,14 +82,3 @@ def publish(private: Path, folder: Path) -> None:
                 publish(path, target)
             elif not target.exists() or target.stat().st_size != path.stat().st_size:
                 path.replace(target)
-
-
-def discard(folder: Path) -> None:
-    """Free the folder's name at once, so that a half-deleted one never passes for whole.
-
-    NFS keeps a deleted file as `.nfsXXXX` while it is open. A later call clears such remains.
-    """
-    with contextlib.suppress(OSError):
-        folder.rename(folder.with_name(f".pruning-{uuid.uuid4().hex}"))
-    for trash in folder.parent.glob(".pruning*"):
-        shutil.rmtree(trash, ignore_errors=True)

@@ -8,7 +8,7 @@ from typing import Any
 import mlflow
 from mlflow.exceptions import MlflowException
 
-from utils.storage.shared_disks import take_turns
+from ..storage.shared_disks import take_turns
 
 
 class Tracker:

@@ -22,8 +22,8 @@ from tasks.classification.reading.rows import Rows
 from tasks.classification.reading.tar_files import index_tar
 from tasks.classification.settings import Settings
 from utils.errors import UsageError
-from utils.files import synced_file
-from utils.reading.caching import build_once, short_hash, stamp_files
+from utils.files import short_hash, synced_file
+from utils.reading.caching import build_once, stamp_files
 from utils.reading.scanning import scan
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,14 @@ from tasks.classification.reading.columns import Table, find_by_name
 from tasks.classification.reading.parquet import is_parquet, read_columns
 from tasks.classification.settings import Settings
 from utils.errors import UsageError
-from utils.textfiles import COMPRESSED, guess_encoding, parse_json_lines, read_blocks, split_lines
+from utils.textfiles import (
+    COMPRESSED,
+    decode,
+    open_bytes,
+    parse_json_lines,
+    read_blocks,
+    split_lines,
+)
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +40,8 @@ def open_table(file: Path, settings: Settings, is_an_id: Callable[[str], bool]) 
     """`is_an_id` tells whether a text is the name of an image, and so cannot be a column's."""
     if is_parquet(file):
         return read_columns(file)
-    encoding = settings.encoding or guess_encoding(file)
+    with open_bytes(file) as (_, opened):
+        encoding = settings.encoding or decode(opened.read())[1]
     if not settings.encoding and not str(encoding).startswith("utf"):
         log.info("Reading %s as %s. --task.encoding names another.", file.name, encoding)
     lines = list(split_lines(file, read_blocks(file, encoding)))

@@ -1,0 +1,218 @@
+"""For `--check`: two steps of the real loop. The second is made again after a resume."""
+
+import contextlib
+import copy
+import logging
+import math
+import os
+import tempfile
+import traceback
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from config import Config
+from engine.checks.disk import check_room, find_disk, is_writable
+from engine.checks.randomness import describe_own_generator
+from engine.checks.snapshots import (
+    GENERATOR,
+    Snapshot,
+    changed_paths,
+    is_scratch,
+    name_some,
+    roots_of,
+    take_snapshot,
+)
+from engine.checks.state import STATE_ADVICE
+from engine.checks.watch import Watch
+from engine.folder.history import read_rows
+from engine.folder.run_dir import unlock_run_dirs
+from utils.checkpoint import read_weights
+from utils.distributed import end_training
+from utils.files import discard
+from utils.logs import init_logger
+from utils.sharding import StoredTensor
+from utils.storage.checkpoint_files import OpenCheckpoint, list_checkpoints
+
+log = logging.getLogger(__name__)
+
+
+class TooFewSamples(Exception):
+    """A metric such as AUROC has failed on the trial's two validation samples."""
+
+
+class Recorder(Watch):
+    """Stands in for the watch of a plain run, and notes what the task and its model hold."""
+
+    def __init__(self, evaluates_one_batch: bool = True) -> None:
+        self.pending, self.evaluates_one_batch = set(), evaluates_one_batch
+        self.before_updates: list[Snapshot] = []
+        self.at_the_end: Snapshot = {}
+
+    def before_update(self) -> None:
+        self.before_updates.append(self.snapshot())
+
+    def snapshot(self) -> Snapshot:
+        model = self.state["model"]
+        roots = roots_of(self.task) | {"model": model}
+        return take_snapshot(roots, skip=model.state_dict(keep_vars=True).values())
+
+
+def check_trial(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
+    """Train, evaluate, save and resume, on the disk that the run would use."""
+    disk = find_disk(cfg)
+    if not is_writable(disk):
+        disk = Path(tempfile.gettempdir())
+    log.info("Trying two steps, an evaluation, a checkpoint and a resume")
+    with tempfile.TemporaryDirectory(
+        prefix=".check-", dir=disk, ignore_cleanup_errors=True
+    ) as folder:
+        try:
+            yield from _make_the_second_step_twice(cfg, train, Path(folder), whole_splits=False)
+        except TooFewSamples as error:
+            log.info("Two samples may be too few (%s), so evaluating on all", error)
+            discard(Path(folder, "run"))
+            yield from _make_the_second_step_twice(cfg, train, Path(folder), whole_splits=True)
+        trial = list_checkpoints(Path(folder, "run/checkpoints"))[-1]
+        size = sum(file.stat().st_size for file in trial.iterdir())
+    yield from check_room(cfg, size)
+
+
+def _make_the_second_step_twice(
+    cfg: Config, train: Callable[[Config], int], folder: Path, whole_splits: bool
+) -> Iterator[str]:
+    """First in one go with the first step, and then after a resume from that."""
+
+    def start() -> Recorder:
+        trial = trial_settings(cfg, folder, Recorder(evaluates_one_batch=not whole_splits))
+        with as_only_rank(cfg.quiet):
+            try:
+                train(trial)
+            except Exception as error:
+                callers = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
+                if callers & {"summarize", "details"} and not whole_splits:
+                    raise TooFewSamples(error) from error
+                raise
+        trial.recorder.at_the_end = trial.recorder.snapshot()
+        return trial.recorder
+
+    unbroken = start()
+    row = read_rows(folder / "run")[-1]
+    not_finite = [key for key, value in row.items() if key.endswith("/loss") and value is None]
+    if not_finite and "train/loss" not in not_finite and not whole_splits:
+        raise TooFewSamples(f"{not_finite[0]} is not finite")
+    for key in not_finite:
+        yield f"{key} is not finite in the second step."
+
+    *_, first, second = list_checkpoints(folder / "run/checkpoints")
+    second.rename(folder / "unbroken")
+    resumed = start()
+
+    # A GPU may round differently each time.
+    losses = [each.get("train/loss") or 0 for each in (row, read_rows(folder / "run")[-1])]
+    update = _distance(first, folder / "unbroken")
+    weights_differ = _distance(second, folder / "unbroken") > 0.01 * update
+    results_differ = weights_differ or not math.isclose(*losses, rel_tol=1e-5)
+    yield from _compare_starts(unbroken, resumed, results_differ)
+
+
+def _compare_starts(unbroken: Recorder, resumed: Recorder, results_differ: bool) -> Iterator[str]:
+    """`unbroken` made two updates, and `resumed` made the second one again."""
+    name, lost = unbroken.name, []
+    if len(unbroken.before_updates) == 2 and resumed.before_updates:
+        at_start, after_one = unbroken.before_updates
+        lost = changed_paths(after_one, resumed.before_updates[0])
+        changes = changed_paths(at_start, after_one)
+        lost = [path for path in lost if path in changes] or (lost if results_differ else [])
+
+    # What the next step writes anew is not missed, unless that step's results say so.
+    ends = unbroken.at_the_end, resumed.at_the_end
+    in_both = [path for path in lost if all(path in end for end in ends)]
+    missed = [path for path in in_both if ends[0][path] != ends[1][path] and not is_scratch(path)]
+    if results_differ:
+        missed = missed or lost
+
+    generators = [path for path in missed if ends[0].get(path, "").startswith(GENERATOR)]
+    if generators:
+        yield describe_own_generator(name, generators)
+    elif missed:
+        yield (
+            f"{name} changes {name_some(missed)} in training, say in after_update(), but no "
+            f"checkpoint holds that, so a resumed run would differ. {STATE_ADVICE}"
+        )
+    elif results_differ:
+        yield (
+            "a step gave another result when it was made again after a resume. Look for an "
+            "unseeded generator, and for state that is in no state_dict(): that of the task, of "
+            "what its build_optimizer() or build_scheduler() gives, or of train.py."
+        )
+
+
+def trial_settings(cfg: Config, folder: Path, recorder: Recorder) -> Config:
+    """Two steps of two samples, which a login node can afford."""
+    trial = copy.deepcopy(cfg)
+    trial.output_dir = str(folder / "run")
+    trial.dist_url = f"file://{folder}/meeting-{uuid.uuid4()}"
+    trial.batch_size = trial.eval_batch_size = 2
+    trial.micro_batch_size = min(2, cfg.micro_batch_size, cfg.batch_size)  # BatchNorm may mind one
+    trial.accumulation_steps = None
+    trial.steps = max(cfg.steps or 1000, 2)  # a task's own schedule may need some length
+    trial.stop_at = trial.keep_checkpoints = 2
+    trial.eval_every = trial.save_every = 1
+    trial.unfreeze_at = 1 if cfg.unfreeze_at else None
+    trial.eval_at_start = trial.profile = False
+    trial.logger_rank = trial.num_workers = 0
+    trial.quiet = trial.stdout_only = True
+    trial.tracker.name = "none"
+    trial.patience = trial.branch_from = trial.keep_every = trial.shard_size = None
+    trial.saved, trial.recorder = {}, recorder
+    if not recorder.evaluates_one_batch:
+        trial.eval_batch_size = cfg.eval_batch_size or cfg.micro_batch_size
+    if cfg.saved and not Path(cfg.init_from or "").exists():  # a resume no longer needs it
+        trial.init_from = None
+    if tries_on_cpu(cfg):
+        trial.device, trial.precision, trial.compile = "cpu", "fp32", False
+        trial.batch_norm = "reduce" if cfg.batch_norm == "sync" else cfg.batch_norm
+    return trial
+
+
+def tries_on_cpu(cfg: Config) -> bool:
+    return cfg.device == "cpu" or not torch.cuda.is_available()
+
+
+@contextlib.contextmanager
+def as_only_rank(quiet: bool) -> Iterator[None]:
+    """A group of one, so that DDP or FSDP2 gets to object to the model."""
+    with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE="1"), mute_tasks():
+        try:
+            yield
+        finally:
+            end_training()
+            unlock_run_dirs()
+            init_logger(quiet=quiet)
+
+
+@contextlib.contextmanager
+def mute_tasks() -> Iterator[None]:
+    """What the data has to say has been said, but --init_from's report is new."""
+    logger = logging.getLogger("tasks")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _distance(first: Path, second: Path) -> float:
+    """Between the weights of two checkpoints."""
+    both = [read_weights(OpenCheckpoint(each), mmap=True, check=False) for each in (first, second)]
+    one, other = tree_map_only(StoredTensor, StoredTensor.read, both)
+    keys = [
+        key for key, value in one.items() if torch.is_tensor(value) and value.is_floating_point()
+    ]
+    return math.hypot(*((one[key] - other[key]).nan_to_num(0).float().norm() for key in keys))

@@ -1,0 +1,80 @@
+"""Make or reopen the run folder as the loop begins, and say how the run has ended."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from config import Config
+from engine.folder.branching import copy_checkpoints
+from engine.folder.progress import Progress
+from engine.folder.reporting import Reporter
+from engine.folder.revising import is_new_branch
+from engine.folder.run_dir import create_run_dir, record_start
+from engine.folder.saved_run import SavedRun
+from engine.options.tracking import catch_up
+from engine.process.exits import agree_on_step
+from engine.settings.saved import find_changed_settings, settings_to_save
+from utils.distributed import NoOp, World, run_on_rank
+from utils.files import write_atomically
+from utils.logs import init_logger, kept_records
+from utils.signals import EXIT_STATUS, StopRequest
+
+log = logging.getLogger(__name__)
+
+
+def open_run_folder(
+    cfg: Config, world: World, checkpoint: Path | None, progress: Progress, total_steps: int
+) -> Any:
+    """It sets `cfg.output_dir`, and gives the logging rank a Reporter that writes there."""
+    parent = SavedRun(checkpoint) if checkpoint and is_new_branch(cfg, checkpoint) else None
+    output_dir = Path(cfg.output_dir) if cfg.output_dir else None
+    run_dir = run_on_rank(cfg.logger_rank, lambda: create_run_dir(output_dir))
+    cfg.output_dir = str(run_dir)
+    report = run_on_rank(0, _data_report)  # rank 0 has read the data
+    init_logger(run_dir, logger_rank=cfg.logger_rank, stdout_only=cfg.stdout_only, quiet=cfg.quiet)
+    if not world.is_logger:
+        return NoOp()
+    if report and not (checkpoint and (run_dir / "data_report.txt").exists()):
+        write_atomically(run_dir / "data_report.txt", report.encode(errors="backslashreplace"))
+    settings = settings_to_save(cfg)
+    record_start(run_dir, settings, cfg.command)
+    last_row_kept = -1 if parent else progress.finished_step
+    reporter = Reporter(run_dir, settings, last_row_kept, total_steps, cfg.quiet)
+    if parent:
+        reporter.inherit(row for row in parent.rows if row["step"] <= progress.finished_step)
+        copy_checkpoints(parent, progress, run_dir / "checkpoints", str(cfg.branch_from))
+    return reporter
+
+
+def _data_report() -> str:
+    """All that the task has logged so far."""
+    return "".join(
+        f"{'warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}\n"
+        for record in kept_records()
+        if record.name.partition(".")[0] == "tasks"
+    )
+
+
+def conclude_at_once(cfg: Config, world: World, progress: Progress) -> int:
+    """For a start that finds nothing left to train."""
+    if cfg.tracker.name != "none" and cfg.output_dir and world.is_logger:
+        catch_up(cfg.tracker.name, cfg.tracker.project, Path(cfg.output_dir))
+    log.info("%s has finished step %d. %s", cfg.output_dir, progress.step, progress.advice())
+    if changes := find_changed_settings(cfg, {}):
+        listed = "; ".join(f"{key}: {old} -> {new}" for key, (old, new) in changes.items())
+        log.warning("These changes therefore have no effect: %s", listed)
+    return 0
+
+
+def conclude(cfg: Config, progress: Progress, last_step: int, stop: StopRequest) -> int:
+    """It returns the exit status."""
+    # No rank exits before the last write is done. A signal may have come in an evaluation.
+    _, stop_signal, _ = agree_on_step(0, stop.received)
+    if skipped := progress.history.skipped_updates:
+        log.warning("%d update(s) were skipped, as their gradients were not finite.", skipped)
+    if progress.outcome:
+        best = progress.describe_best()
+        log.info("%s: %s. The run is in %s", progress.outcome.capitalize(), best, cfg.output_dir)
+        return 0
+    log.info("Stopped at step %d. To go on: --output_dir %s", progress.step, cfg.output_dir)
+    return EXIT_STATUS[stop_signal] if stop_signal and progress.finished_step < last_step else 0

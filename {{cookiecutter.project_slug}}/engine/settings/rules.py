@@ -1,0 +1,74 @@
+"""Refuse settings that contradict each other, or the run that they go on with."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from config import FIXED_FOR_A_RUN, Config
+from engine.folder.saved_run import find_weights
+from engine.options.tracking import list_trackers
+from engine.settings.parsing import show
+from tasks.settings import find_task_settings, names_for_task, task_keys
+from utils.errors import UsageError, check_choice, missing_path
+
+
+def check_settings(config: Config) -> None:
+    if config.steps is None and config.epochs is None:
+        raise UsageError("the run has no length. Give --steps or --epochs.")
+    if config.unfreeze_at and not config.freeze:
+        raise UsageError("--unfreeze_at needs the parts that are frozen until then, in --freeze.")
+    if "compile_mode" in config.given and config.compile_mode != "default" and not config.compile:
+        raise UsageError("--compile_mode needs --compile.")
+    if "shard_size" in config.given and config.shard_size and config.parallel != "fsdp":
+        raise UsageError("--shard_size needs --parallel fsdp.")
+    check_choice("tracker.name", config.tracker.name, ["none", *list_trackers()])
+    config.task.check()
+    if config.init_key and not config.init_from:
+        raise UsageError("--init_key names a part of the file in --init_from, which is not given.")
+    if config.init_from:
+        path = Path(os.path.expanduser(config.init_from))
+        if not config.saved and not path.exists():
+            raise missing_path("init_from", path)
+        config.init_from = os.path.abspath(path)
+        if not config.saved:
+            _inherit(config, Path(config.init_from))
+
+
+def _fixed_for_a_run(config: Config) -> list[str]:
+    of_the_task = [name for name in config.task.FIXED if name not in config.task.places()]
+    return [*FIXED_FOR_A_RUN, *task_keys(of_the_task)]
+
+
+def check_resumed_settings(config: Config, values: dict[str, Any]) -> None:
+    if config.branch_from != config.saved["branch_from"]:
+        raise UsageError(
+            f"{config.output_dir} already holds a run. A branch needs an --output_dir of its own; "
+            "to resume this one, leave --branch_from out."
+        )
+    for key in _fixed_for_a_run(config):
+        if key in config.saved and values.get(key) != config.saved[key]:
+            undo = f"Leave --{key} out" if key in config.given else "Undo that in its config.yaml"
+            raise UsageError(
+                f"{config.output_dir} holds a run with {key} {show(config.saved[key])}, not "
+                f"{show(values.get(key))}. {undo} to resume it, or use another --output_dir for a "
+                f"new run (--init_from {config.output_dir} starts it from these weights)."
+            )
+
+
+def check_branch_settings(config: Config, values: dict[str, Any]) -> None:
+    for key in (*_fixed_for_a_run(config), "init_from"):
+        if key != "seed" and key in config.saved and values.get(key) != config.saved[key]:
+            raise UsageError(
+                f"a branch goes on with its parent's {key}, which is {show(config.saved[key])}. "
+                f"Leave --{key} out, or start afresh with --init_from and no --branch_from."
+            )
+
+
+def _inherit(config: Config, weights: Path) -> None:
+    file = find_weights(weights)
+    theirs = find_task_settings(file)
+    if not theirs:
+        theirs = config.task.of_foreign_weights(file)
+    elif theirs.get("name") != config.task.name:
+        return
+    config.task.inherit(theirs, names_for_task(config.given), weights)
