@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import io
 import json
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -14,11 +15,11 @@ from xopen import xopen
 
 from .errors import UsageError
 
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it warns even of an empty file
+
 BLOCK_BYTES = 1 << 18
 LONGEST_LINE = 32_000_000
 """In bytes, for formats that are read a line at a time. Plain text may have any."""
-COMPRESSED = r"(\.(gz|bz2|xz|zst))?"
-"""A pattern for what may follow a text file's extension."""
 
 
 def read_blocks(
@@ -56,17 +57,16 @@ def read_blocks(
             block, is_first = file.read(BLOCK_BYTES), False
 
 
-def decode(content: bytes) -> tuple[str, str]:
-    """A table's or a settings file's text, and its encoding: Unicode, or else Excel's own."""
+def decode(content: bytes) -> tuple[str, str | None]:
+    """A table's or a settings file's text, and its encoding: Unicode, or else Excel's own.
+
+    The encoding is None if the bytes fit none, or not the one that their BOM names.
+    """
     decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
-    return decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
-
-
-def check_encoding(key: str, encoding: str | None) -> None:
-    try:
-        "".encode(encoding or "utf-8")
-    except LookupError:
-        raise UsageError(f"{key} {encoding!r} is no encoding, such as utf-8 or cp1251.") from None
+    text, encoding = decoded.unicode_markup or "", decoded.original_encoding
+    defies_its_bom = decoded.detector.sniffed_encoding not in (None, encoding)
+    is_damaged = decoded.contains_replacement_characters or defies_its_bom
+    return text, None if text and is_damaged else encoding
 
 
 @contextlib.contextmanager

@@ -52,6 +52,7 @@ FORMS = {
     "UTF-16 with tabs": SEMICOLONS.replace(";", "\t").encode("utf-16"),
     "Windows-1252": CLEAN.encode("cp1252"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
     "semicolons": "sep=;\n" + SEMICOLONS,
     "title": 'Image, as of "May\nExported;by me\n,\n\n' + CLEAN,
     "empty rows and columns": CLEAN.replace("\n", ",,\n\n,,,\n"),
@@ -101,7 +102,10 @@ def test_every_form_gives_the_same_images(read, form):
         ("id,label\na1,x\na2,x", "at least two labels"),
         ("id,label\n", "no rows"),
         ("", "no table"),
-        (b"PK\x03\x04", "Office file"),
+        (b"PK\x03\x04\x14\0\0\0", "not a text file"),  # how an Office file begins
+        (CLEAN.encode("utf-16-le"), "not a text file.*--task.encoding"),
+        (b"\xef\xbb\xbf" + CLEAN.encode("cp1252"), "unknown encoding"),
+        (bytes(range(1, 256)), "unknown encoding"),
         ('{"id": "a1", "label": ["x", "y"]}', "line 1: each field must be one text"),
     ],
     ids=lambda value: str(value)[-25:],
@@ -109,6 +113,10 @@ def test_every_form_gives_the_same_images(read, form):
 def test_what_is_ambiguous_is_named(read, content, words):
     with pytest.raises(UsageError, match=rf"(t\.txt|unknown).*{words}"):
         read(content, "t.txt")
+
+
+def test_a_named_encoding_is_used(read):
+    assert read(CLEAN.encode("utf-16-le"), encoding="utf-16-le") == read(CLEAN)
 
 
 def test_ids_are_looked_for_in_the_folder_of_their_split(read, tmp_path):

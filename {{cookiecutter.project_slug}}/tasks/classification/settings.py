@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 from tasks.settings import TaskSettings
 from utils.errors import UsageError, check_choice, missing_path
+from utils.reading.tables import check_encoding
 from utils.settings import AboveZero, BelowOne, Count, Index, NonNegative, Positive, Share
 from utils.storage.checkpoint_files import HUB_FILES
-from utils.textfiles import check_encoding
 
 NAMED_DATASETS = ("fashion_mnist", "mnist", "cifar10", "cifar100")
 

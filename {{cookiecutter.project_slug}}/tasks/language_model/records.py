@@ -9,14 +9,14 @@ from typing import Any
 
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError, import_optional
-from utils.textfiles import COMPRESSED, LONGEST_LINE, parse_json_lines, read_blocks, split_lines
+from utils.reading.tables import COMPRESSED, QUOTING, open_parquet, read_rows
+from utils.textfiles import LONGEST_LINE, parse_json_lines, read_blocks, split_lines
 
 JSON_LINES = re.compile(rf"\.(jsonl|ndjson|json){COMPRESSED}$", re.IGNORECASE)
 JSON = re.compile(rf"\.json{COMPRESSED}$", re.IGNORECASE)
 CSV = re.compile(rf"\.(csv|tsv){COMPRESSED}$", re.IGNORECASE)
 PARQUET = re.compile(r"\.parquet$", re.IGNORECASE)
 ROWS_AT_ONCE = 256
-QUOTING = "A cell that holds a quote must stand in quotes, with its own doubled."
 
 Records = Iterator[tuple[str, dict[str, Any]]]
 """Each with its origin, such as `a.jsonl, line 3`."""
@@ -72,29 +72,21 @@ def _read_json_array(file: Path, blocks: Iterable[str], on_error: OnError) -> Re
 
 def _read_csv(file: Path, blocks: Iterable[str], delimiter: str, on_error: OnError) -> Records:
     csv.field_size_limit(LONGEST_LINE)
-    lines = (f"{line}\n" for line in split_lines(file, blocks))
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
     header: list[str] = []
-    line = 1  # where the next row begins
-    try:
-        for row in reader:
-            origin, line = f"{file}, line {line}", reader.line_num + 1
-            if not "".join(row).strip():  # a spreadsheet writes an empty row as commas
-                continue
-            if not header:
-                header = [name.strip() for name in row]
-                if len(set(header)) < len(header):
-                    raise UsageError(f"{origin}: two columns have the same name, in {header}.")
-            elif delimiter == "\t" and _are_joined_rows(row):
-                problem = f"{origin}: a cell starts with a quote, and so takes in the next rows."
-                on_error(UsageError(f"{problem} {QUOTING}"))
-            elif len(row) == len(header):
-                yield origin, dict(zip(header, row, strict=True))
-            else:
-                problem = f"{origin}: {len(row)} cell(s) for the columns {header}."
-                on_error(UsageError(f"{problem} Commas part those of .csv, and tabs of .tsv."))
-    except csv.Error as error:
-        raise UsageError(f"{file}, line {line}: not valid CSV ({error}). {QUOTING}") from error
+    for line, row in read_rows(file, split_lines(file, blocks), delimiter=delimiter, strict=True):
+        origin = f"{file}, line {line}"
+        if not header:
+            header = [name.strip() for name in row]
+            if len(set(header)) < len(header):
+                raise UsageError(f"{origin}: two columns have the same name, in {header}.")
+        elif delimiter == "\t" and _are_joined_rows(row):
+            problem = f"{origin}: a cell starts with a quote, and so takes in the next rows."
+            on_error(UsageError(f"{problem} {QUOTING}"))
+        elif len(row) == len(header):
+            yield origin, dict(zip(header, row, strict=True))
+        else:
+            problem = f"{origin}: {len(row)} cell(s) for the columns {header}."
+            on_error(UsageError(f"{problem} Commas part those of .csv, and tabs of .tsv."))
 
 
 def _are_joined_rows(row: list[str]) -> bool:
@@ -104,16 +96,12 @@ def _are_joined_rows(row: list[str]) -> bool:
 
 
 def _read_parquet(file: Path, advance: Advance | None) -> Records:
-    parquet = import_optional("pyarrow.parquet", f"to read {file}")
     row = 0
-    try:
-        with parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
-            bytes_in_a_row = file.stat().st_size / max(1, table.metadata.num_rows)
-            for batch in table.iter_batches(ROWS_AT_ONCE, use_threads=False):
-                for record in batch.to_pylist():
-                    row += 1
-                    yield f"{file}, row {row}", record
-                if advance:
-                    advance(round(len(batch) * bytes_in_a_row))
-    except (OSError, ValueError, NotImplementedError) as error:
-        raise UsageError(f"cannot read {file} as Parquet, from row {row + 1}: {error}") from error
+    with open_parquet(file, buffer_size=1 << 20) as table:
+        bytes_in_a_row = file.stat().st_size / max(1, table.metadata.num_rows)
+        for batch in table.iter_batches(ROWS_AT_ONCE, use_threads=False):
+            for record in batch.to_pylist():
+                row += 1
+                yield f"{file}, row {row}", record
+            if advance:
+                advance(round(len(batch) * bytes_in_a_row))

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from tasks.settings import TaskSettings
 from utils.errors import UsageError, check_choice, missing_path
+from utils.reading.tables import check_encoding
 from utils.settings import BelowOne, Bounds, Count, Index, Positive
-from utils.textfiles import check_encoding
 
 FIELD_SETTINGS = {
     "pairs": ("prompt_field", "completion_field"),

@@ -1,6 +1,5 @@
 """Parquet files: their columns as text, and where the bytes of each image lie. Needs pyarrow."""
 
-import contextlib
 import functools
 import json
 import mmap
@@ -13,6 +12,7 @@ import numpy as np
 
 from tasks.classification.reading.columns import Table
 from utils.errors import UsageError
+from utils.reading.tables import open_parquet
 
 ROWS_AT_ONCE = 64
 IN_ROW_GROUP = -1
@@ -25,7 +25,7 @@ def is_parquet(file: Path) -> bool:
 
 def image_columns(file: Path) -> list[str]:
     """Those of plain bytes, or of `bytes` and `path` as the Hugging Face hub has them."""
-    with _open(file) as parquet:
+    with open_parquet(file) as parquet:
         leaves = [parquet.schema.column(place) for place in range(len(parquet.schema))]
     raw = [
         c.path for c in leaves if (c.physical_type, c.logical_type.type) == ("BYTE_ARRAY", "NONE")
@@ -36,7 +36,7 @@ def image_columns(file: Path) -> list[str]:
 def read_columns(file: Path) -> Table:
     """All but the images. Where the hub has stored class names, they replace the numbers."""
     images = {name.partition(".")[0] for name in image_columns(file)}
-    with _open(file) as parquet:
+    with open_parquet(file) as parquet:
         names = [name for name in parquet.schema_arrow.names if name not in images]
         table = Table(file, names, [], range(1, parquet.metadata.num_rows + 1))
         table.class_names = _read_class_names(parquet.schema_arrow.metadata or {})
@@ -53,7 +53,7 @@ def locate_images(file: Path, column: str) -> np.ndarray:
     """Each row's offset and size. An image that is stored as it is can be read without pyarrow."""
     places: list[tuple[int, int]] = []
     with (
-        _open(file) as parquet,
+        open_parquet(file) as parquet,
         file.open("rb") as raw,
         mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as content,
     ):
@@ -107,13 +107,13 @@ def _images_in(parquet: Any, group: int, column: str) -> Iterator[bytes | None]:
 
 @functools.lru_cache(maxsize=1)  # a pass in order, such as an evaluation, reads each group once
 def _read_row_group(file: Path, column: str, group: int) -> Any:
-    with _open(file, _read_metadata(file)) as parquet:
+    with open_parquet(file, metadata=_read_metadata(file)) as parquet:
         return _bytes_of(parquet.read_row_group(group, [column], use_threads=False).column(0))
 
 
 @functools.lru_cache(maxsize=4096)
 def _read_metadata(file: Path) -> Any:
-    with _open(file) as parquet:
+    with open_parquet(file) as parquet:
         return parquet.metadata
 
 
@@ -142,16 +142,3 @@ def _as_text(value: Any, class_names: list[str] | None) -> str:
     if class_names and isinstance(value, int):
         return class_names[value] if value >= 0 else ""  # the hub's unlabelled rows have -1
     return sys.intern(str(value).strip())
-
-
-@contextlib.contextmanager
-def _open(file: Path, metadata: Any = None) -> Iterator[Any]:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise UsageError(f"to read {file}, run `pip install pyarrow`.") from None
-    try:
-        with pyarrow.parquet.ParquetFile(file, metadata=metadata, pre_buffer=False) as parquet:
-            yield parquet
-    except (OSError, IndexError, pyarrow.ArrowException) as error:
-        raise UsageError(f"cannot read {file}: {error}") from error

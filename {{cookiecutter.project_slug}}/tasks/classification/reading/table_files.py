@@ -1,6 +1,7 @@
 """From a file to a table's cells: CSV and its kin, lists of words, JSON Lines and Parquet."""
 
 import csv
+import io
 import json
 import logging
 import re
@@ -15,14 +16,8 @@ from tasks.classification.reading.columns import Table, find_by_name
 from tasks.classification.reading.parquet import is_parquet, read_columns
 from tasks.classification.settings import Settings
 from utils.errors import UsageError
-from utils.textfiles import (
-    COMPRESSED,
-    decode,
-    open_bytes,
-    parse_json_lines,
-    read_blocks,
-    split_lines,
-)
+from utils.reading.tables import COMPRESSED, read_rows
+from utils.textfiles import decode, open_bytes, parse_json_lines, read_blocks, split_lines
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +35,7 @@ def open_table(file: Path, settings: Settings, is_an_id: Callable[[str], bool]) 
     """`is_an_id` tells whether a text is the name of an image, and so cannot be a column's."""
     if is_parquet(file):
         return read_columns(file)
-    with open_bytes(file) as (_, opened):
-        encoding = settings.encoding or decode(opened.read())[1]
-    if not settings.encoding and not str(encoding).startswith("utf"):
-        log.info("Reading %s as %s. --task.encoding names another.", file.name, encoding)
-    lines = list(split_lines(file, read_blocks(file, encoding)))
+    lines = _read_lines(file, settings.encoding)
     looks_like_json = "".join(lines[:LINES_BEFORE_HEADER]).lstrip().startswith(("{", "["))
     if ".jsonl" in file.name.lower() or (looks_like_json and ".csv" not in file.name.lower()):
         return _read_json_lines(file, lines)
@@ -57,6 +48,21 @@ def open_table(file: Path, settings: Settings, is_an_id: Callable[[str], bool]) 
     else:
         rows = _read_csv(file, lines, first, delimiter)
     return _collect(file, rows, header, delimiter)
+
+
+def _read_lines(file: Path, encoding: str | None) -> list[str]:
+    if encoding:
+        return list(split_lines(file, read_blocks(file, encoding)))
+    with open_bytes(file) as (_, opened):
+        text, encoding = decode(opened.read())
+    if not encoding or "\0" in text[:4096]:
+        raise UsageError(
+            f"{file} is not a text file, or in an unknown encoding. Save it as CSV in UTF-8, or "
+            "name its encoding in --task.encoding."
+        )
+    if not encoding.startswith("utf"):
+        log.info("Reading %s as %s. --task.encoding names another.", file.name, encoding)
+    return list(split_lines(file, io.StringIO(text, newline=None)))
 
 
 def _read_json_lines(file: Path, lines: list[str]) -> Table:
@@ -144,19 +150,12 @@ def _find_header(
 def _read_csv(
     file: Path, lines: list[str], first: int, delimiter: str
 ) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(
-        (f"{line}\n" for line in lines[first:]), delimiter=delimiter, skipinitialspace=True
-    )
-    number = first + 1
-    try:
-        for cells in reader:
-            is_last = first + reader.line_num == len(lines)
-            if is_last and cells and "\n" in cells[-1].strip() and cells[-1].endswith("\n"):
-                raise csv.Error("a quote is not closed")
-            yield number, [cell.strip() for cell in cells]
-            number = first + reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(f"{file}, line {number}: {error}.") from error
+    rows = read_rows(file, lines[first:], first + 1, delimiter=delimiter, skipinitialspace=True)
+    for number, cells in rows:
+        # Such a cell takes in the line break of each line that is left.
+        if "\n" in cells[-1].strip() and number + "".join(cells).count("\n") > len(lines):
+            raise UsageError(f"{file}, line {number}: a quote is not closed.")
+        yield number, [cell.strip() for cell in cells]
 
 
 def _read_word_list(lines: list[str], first: int) -> Iterator[tuple[int, list[str]]]:
