@@ -3,13 +3,12 @@
 import logging
 import math
 import random
-import shutil
-import uuid
 from pathlib import Path
 
 from PIL import Image, ImageDraw
 
 from utils.errors import UsageError
+from utils.storage.shared_disks import private_folder, publish
 
 log = logging.getLogger(__name__)
 
@@ -33,21 +32,19 @@ def write_sample(folder: Path) -> Path:
     if folder.is_dir():
         return folder
     log.info("No --task.data, so drawing a sample of shapes in %s", folder)
-    temporary = folder.with_name(f".{folder.name}-{uuid.uuid4().hex}")
     generator = random.Random(0)
     try:
-        for split, count in IMAGES_PER_CLASS.items():
-            for shape in OUTLINES:
-                (temporary / split / shape).mkdir(parents=True)
-                for number in range(count):
-                    _draw(shape, generator).save(temporary / split / shape / f"{number:03d}.png")
-        temporary.rename(folder)
+        with private_folder(folder.parent) as private:
+            for split, count in IMAGES_PER_CLASS.items():
+                for shape in OUTLINES:
+                    (private / split / shape).mkdir(parents=True)
+                    for number in range(count):
+                        _draw(shape, generator).save(private / split / shape / f"{number:03d}.png")
+            publish(private, folder)
     except OSError as error:
-        shutil.rmtree(temporary, ignore_errors=True)
-        if not folder.is_dir():
-            raise UsageError(
-                f"cannot write the sample to {folder}: {error.strerror}. Set --task.data_dir."
-            ) from error
+        raise UsageError(
+            f"cannot write the sample to {folder}: {error.strerror}. Set --task.data_dir."
+        ) from error
     return folder
 
 

@@ -17,7 +17,7 @@ from tasks.language_model.settings import Settings
 from tasks.language_model.token_files import TOKEN_FILE, TokenFiles
 from tasks.language_model.tokenizer import Tokenizer
 from utils.errors import UsageError
-from utils.files import short_hash, synced_file
+from utils.files import short_hash, synced_file, write_atomically
 from utils.reading.caching import MappedArray, build_once, stamp_files
 
 CACHE_VERSION = 2  # raise it when you change how text becomes tokens
@@ -41,10 +41,9 @@ class Corpus:
         def build(folder: Path) -> str:
             reader = Reader(settings, self.fields)
             may_grow = len(files) > 1 or os.path.isdir(settings.data or "")
-            home = _cache(settings) / "pieces" / rules
+            home = settings.cache_folder / "pieces" / rules
             digest = _join(Pieces(files, reader, encoder, home, may_grow), encoder, folder)
-            with synced_file(folder / "notes.json") as file:
-                file.write(json.dumps(asdict(reader.notes)).encode())
+            write_atomically(folder / "notes.json", json.dumps(asdict(reader.notes)))
             return f"{digest}-{short_hash(asdict(reader.notes))[:6]}"
 
         folder = build_once(_home(files, settings, rules), stamp_files(files), build)
@@ -90,8 +89,7 @@ def find_alphabet(files: list[Path], settings: Settings) -> str:
         seen: set[str] = set()
         for passage in read_passages(files, settings, "Collecting the characters of"):
             seen.update(passage.text, passage.prompt or "")
-        with synced_file(folder / "alphabet") as file:
-            file.write("".join(sorted(seen)).encode())
+        write_atomically(folder / "alphabet", "".join(sorted(seen)))
         return short_hash(sorted(seen))
 
     rules = _rules(settings, choose_fields(files, settings), "alphabet")
@@ -104,12 +102,8 @@ def _rules(settings: Settings, fields: object, identity: object) -> str:
     return short_hash([CACHE_VERSION, settings.reading_rules, settings.encoding, fields, identity])
 
 
-def _cache(settings: Settings) -> Path:
-    return Path(settings.data_dir).expanduser().absolute()
-
-
 def _home(files: list[Path], settings: Settings, rules: str) -> Path:
-    return _cache(settings) / "tokens" / f"{files[0].name[:40]}-{short_hash([files, rules])}"
+    return settings.cache_folder / "tokens" / f"{files[0].name[:40]}-{short_hash([files, rules])}"
 
 
 def _join(pieces: Iterable[Piece], encoder: Encoder, folder: Path) -> str:

@@ -5,7 +5,6 @@ import itertools
 import json
 import logging
 import os
-import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -25,6 +24,7 @@ from utils.files import discard, short_hash, synced_file
 from utils.launcher import cpus_per_process, find_launcher
 from utils.reading.caching import stamp_files
 from utils.signals import shield_children
+from utils.storage.shared_disks import private_folder, publish
 
 log = logging.getLogger("tokenising")
 
@@ -160,8 +160,8 @@ class _Worker(Dataset[Piece | Exception]):
             with np.load(job.file) as arrays:
                 return Piece(**arrays)
         except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile) as error:
+            job.file.unlink(missing_ok=True)
             if job.passages is None:
-                job.file.unlink(missing_ok=True)
                 raise UsageError(f"{job.file} was damaged. Start again to make it anew.") from error
         piece = self.encoder.encode(job.passages)
         with _new_file(job.file) as file:
@@ -172,12 +172,11 @@ class _Worker(Dataset[Piece | Exception]):
 @contextlib.contextmanager
 def _new_file(path: Path) -> Iterator[BinaryIO]:
     """It appears whole or not at all, also if two processes write it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}")
-    with synced_file(temporary) as file:
-        yield file
-    with contextlib.suppress(FileNotFoundError):  # the other has finished, and cleared up
-        temporary.replace(path)
+    with private_folder(path.parent) as private:
+        with synced_file(private / path.name) as file:
+            yield file
+        with contextlib.suppress(FileNotFoundError):  # the other has finished, and cleared up
+            publish(private, path.parent)
 
 
 def _use_one_thread(worker: int) -> None:

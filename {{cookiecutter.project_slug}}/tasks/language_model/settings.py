@@ -112,6 +112,10 @@ class Settings(TaskSettings):
     sample_length: Index = 120
     """Its length in tokens. 0: none."""
 
+    @property
+    def cache_folder(self) -> Path:
+        return Path(self.data_dir).expanduser().absolute()
+
     def inherit(self, theirs: Mapping[str, Any], given: Collection[str], weights: Path) -> None:
         super().inherit(theirs, given, weights)
         if theirs.get("lora_rank") and not self.lora_rank:

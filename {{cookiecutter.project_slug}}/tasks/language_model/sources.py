@@ -2,7 +2,6 @@
 
 import logging
 import re
-import uuid
 from pathlib import Path
 
 from tasks.language_model.records import CSV, JSON_LINES, PARQUET
@@ -10,6 +9,7 @@ from tasks.language_model.settings import Settings
 from tasks.language_model.token_files import TOKEN_FILE
 from utils.errors import UsageError
 from utils.reading.listing import SPLIT_NAMES, split_in_name, walk_files
+from utils.storage.shared_disks import private_folder, publish
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def find_files(settings: Settings) -> dict[str, list[Path]]:
     """The files of `train`, and of `val` and `test` if there are any."""
     if settings.mixture:
         raise UsageError("this task's code reads one corpus, and does not carry out task.mixture.")
-    data = Path(settings.data or _write_sample(Path(settings.data_dir).expanduser()))
+    data = Path(settings.data or _write_sample(settings.cache_folder))
     files = _files_in(data, settings)
     splits = _split_by_names(files, data, settings) if data.is_dir() else {"train": files}
     if settings.val_data:
@@ -114,22 +114,18 @@ def _report_ignored(files: list[Path], reason: str) -> None:
 
 def _write_sample(folder: Path) -> Path:
     """As a file, so that a run can go on under another version of Python."""
-    path = folder.absolute() / "python_help.txt"
-    if not path.exists():
-        from pydoc_data.topics import topics
+    path = folder / "python_help.txt"
+    if path.exists():
+        return path
+    from pydoc_data.topics import topics
 
-        log.info("No --task.data, so writing Python's help texts to %s", path)
-        temporary = folder / f".{uuid.uuid4().hex}"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            # Some topics repeat others, which would put validation text into training.
-            paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
-            temporary.write_text("\n\n".join(paragraphs), encoding="utf-8")
-            if not path.exists():
-                temporary.rename(path)
-            temporary.unlink(missing_ok=True)
-        except OSError as error:
-            raise UsageError(
-                f"cannot write {path}: {error.strerror}. Set --task.data_dir."
-            ) from error
+    log.info("No --task.data, so writing Python's help texts to %s", path)
+    # Some topics repeat others, which would put validation text into training.
+    paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
+    try:
+        with private_folder(folder) as private:
+            (private / path.name).write_text("\n\n".join(paragraphs), encoding="utf-8")
+            publish(private, folder)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}. Set --task.data_dir.") from error
     return path

@@ -13,7 +13,7 @@ from tasks.language_model.passages import Notes
 from tasks.language_model.progress import reading_progress
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError
-from utils.files import short_hash, synced_file
+from utils.files import short_hash, write_atomically
 from utils.reading.caching import build_once, stamp_files
 
 TOKEN_FILE = re.compile(r"\.(bin|npy)$", re.IGNORECASE)
@@ -34,7 +34,7 @@ class TokenFiles:
         self.tokens = JoinedFiles(files, dtype)
         self.pairs = np.empty((0, 3), np.int64)
         self.notes = Notes()
-        home = Path(settings.data_dir).expanduser().absolute() / "checked"
+        home = settings.cache_folder / "checked"
         self.digest = short_hash([_check_once(file, dtype, vocabulary, home) for file in files])
 
 
@@ -91,8 +91,7 @@ def _check_once(file: Path, dtype: str, vocabulary: int, home: Path) -> str:
                 _check_range(file, part, start, vocabulary)
                 digest.update(part.data)
                 advance(part.nbytes)
-        with synced_file(folder / "source") as note:
-            note.write(bytes(file))
+        write_atomically(folder / "source", bytes(file))
         return digest.hexdigest()[:12]
 
     key = short_hash([file, dtype, vocabulary])
