@@ -23,16 +23,15 @@ def audit_images(settings: Settings) -> Iterator[Exception | str]:
     _log_class_counts(classes, splits)
     first_seen: dict[bytes, tuple[str, int]] = {}
     for name, split in splits.items():
-        for index, outcome in enumerate(
-            scan(partial(_digest, split), len(split), f"Reading {name}")
-        ):
+        digests = scan(partial(_digest, split), len(split), f"Reading {name}")
+        for index, outcome in enumerate(digests):
             if isinstance(outcome, Exception):
                 yield outcome
                 continue
             other, twin = first_seen.setdefault(outcome, (name, index))
             if other == name and np.array_equal(split.labels[twin], split.labels[index]):
                 continue
-            pair = f"{_describe(splits[other], twin)} and {_describe(split, index)}"
+            pair = f"{splits[other].describe(twin)} and {split.describe(index)}"
             if other == name:
                 log.warning("One image has two labels: %s", pair)
             elif split.root is None:  # a published data set is as it is
@@ -45,10 +44,6 @@ def _digest(split: Split, index: int) -> bytes:
     """Of the pixels, so that a copy under another name or with other tags is found too."""
     pixels = split.read(index)
     return hashlib.sha1(repr(pixels.shape).encode() + pixels.tobytes()).digest()
-
-
-def _describe(split: Split, index: int) -> str:
-    return str(split.path(index)) if split.root else f"number {index}"
 
 
 def _log_class_counts(classes: list[str], splits: dict[str, Split]) -> None:

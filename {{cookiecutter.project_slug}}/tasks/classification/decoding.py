@@ -44,6 +44,10 @@ def suffix(name: str) -> str:
     return os.path.splitext(name)[1].lower()
 
 
+def is_image_name(name: str) -> bool:
+    return suffix(name) in EXTENSIONS
+
+
 def is_image(path: str) -> bool:
     """By its extension or, if that says nothing, by its content."""
     extension = suffix(path)

@@ -4,8 +4,10 @@ import logging
 import os
 from pathlib import Path
 
-from tasks.classification.decoding import EXTENSIONS, FOREIGN_EXTENSIONS, is_image, suffix
-from tasks.classification.images import make_splits
+import numpy as np
+
+from tasks.classification.decoding import FOREIGN_EXTENSIONS, is_image, is_image_name, suffix
+from tasks.classification.images import Split
 from tasks.classification.reading.listings import Listing
 from utils.errors import UsageError, unknown
 from utils.reading.listing import SPLIT_NAMES, is_folder, list_entries, normal_name, walk_files
@@ -33,8 +35,10 @@ def list_training_folder(folder: Path, known: list[str] | None) -> Listing | Non
 def _as_listing(folder: Path, files: dict[str, list[str]]) -> Listing | None:
     if not files:
         return None
-    labels, splits = make_splits({"train": files}, {"train": folder}, folder)
-    return Listing(folder, splits["train"], labels)
+    classes = sorted(files)
+    paths = np.array([os.fsencode(path) for name in classes for path in files[name]])
+    labels = np.repeat(range(len(classes)), [len(files[name]) for name in classes])
+    return Listing(folder, Split(paths, labels, folder), classes)
 
 
 def find_splits(root: Path, needs_train: bool) -> dict[str, Path]:
@@ -62,7 +66,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def has_images(folder: Path) -> bool:
-    return any(suffix(name) in EXTENSIONS for name in walk_files(folder))
+    return any(is_image_name(name) for name in walk_files(folder))
 
 
 def _files_by_class(folder: Path) -> dict[str, list[str]]:

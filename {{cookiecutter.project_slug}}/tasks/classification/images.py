@@ -3,7 +3,7 @@
 import hashlib
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +15,7 @@ from torch.utils.data import Dataset, default_collate
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from tasks.classification.decoding import read_image
-from utils.errors import UsageError, unknown
+from utils.errors import UsageError
 from utils.reading.caching import MappedArray
 from utils.reading.listing import normal_name
 
@@ -41,6 +41,9 @@ class Split:
 
     def path(self, index: int) -> Path:
         return Path(self.root or "", os.fsdecode(self.images[index]))
+
+    def describe(self, index: int) -> str:
+        return str(self.path(index)) if self.root else f"number {index}"
 
     def read(self, index: int, least_side: int | None = None) -> np.ndarray:
         """As `read_image` gives it. The caller may change it."""
@@ -107,28 +110,6 @@ class Split:
             except OSError as error:
                 raise UsageError(f"cannot read {self.path(index)}: {error.strerror}.") from error
         return f"{len(self)} images, {digest.hexdigest()[:12]}"
-
-
-def make_splits(
-    files: Mapping[str, Mapping[str, list[str]]],
-    roots: Mapping[str, Path],
-    source: Path,
-    known: list[str] | None = None,
-) -> tuple[list[str], dict[str, Split]]:
-    """From each split's paths by class name. Unless `known`, the classes are those of `train`."""
-    classes = known or sorted(files["train"])
-    numbers, splits = {name: number for number, name in enumerate(classes)}, {}
-    for split, by_class in files.items():
-        if strange := sorted(by_class.keys() - numbers.keys()):
-            where = source if split == "train" else f"{split} of {source}"
-            error = unknown(f"class in {where}:", strange[0], classes)
-            others = f", nor of {', '.join(strange[1:9])}" if strange[1:] else ""
-            raise UsageError(f"{error} No training image is of that class{others}.")
-        names = sorted(by_class)
-        paths = np.array([os.fsencode(path) for name in names for path in by_class[name]])
-        labels = np.repeat([numbers[name] for name in names], [len(by_class[n]) for n in names])
-        splits[split] = Split(paths, labels, roots[split])
-    return classes, splits
 
 
 @dataclass

@@ -28,22 +28,16 @@ def fit_head(
     """A head of the right shape is loaded, so its outputs must mean what this run's do."""
     own = model.state_dict()
     keys = [f"{head}.{part}" for head in _heads(model, classes) for part in ("weight", "bias")]
-    keys = [
-        key
-        for key in keys
-        if key in weights and key in own and weights[key].shape == own[key].shape
-    ]
+    keys = [key for key in keys if key in own and key in weights]
+    keys = [key for key in keys if weights[key].shape == own[key].shape]
     if not keys:
         return weights
     theirs = _find_classes(file)
     if theirs is None or len(theirs) != len(classes):
         doubt_class_order(classes, settings, str(file))
     elif set(theirs) != set(classes):
-        log.info(
-            "The head in %s is for other classes, such as %r.",
-            file,
-            min(set(theirs) - set(classes), default=""),
-        )
+        other = min(set(theirs) - set(classes), default="")
+        log.info("The head in %s is for other classes, such as %r.", file, other)
         doubt_class_order(classes, settings, str(file))
     elif theirs != classes:
         log.info("%s has these classes in another order, so its head is reordered.", file)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tasks.classification.decoding import EXTENSIONS, suffix
+from tasks.classification.decoding import is_image_name
 from tasks.classification.images import Split
+from tasks.classification.reading.columns import name_some
 from tasks.classification.reading.listings import Listing
 from tasks.classification.reading.shards import ShardSplit
 from tasks.classification.settings import Settings
@@ -32,7 +33,7 @@ def log_sources(data: Path, listings: dict[str, Listing]) -> None:
     if unlisted:
         unused.insert(0, f"{unlisted:,} image(s) that no row lists")
     if unused:
-        log.info("Unused there: %s", _some_of(unused))
+        log.info("Unused there: %s", name_some(unused, MOST_NAMED))
 
 
 def log_data(
@@ -79,13 +80,12 @@ def _describe_sample(split: Split, classes: list[str]) -> str:
     index = len(split) // 2
     label = split.labels[index]
     names = [classes[c] for c in (np.flatnonzero(label) if label.ndim else [label])]
-    place = split.path(index) if split.root else f"number {index}"
     try:
         height, width, channels = split.read(index).shape
         looks = f"{width} x {height}, {'grey' if channels == 1 else 'colour'}"
     except UsageError:
         looks = "unreadable"
-    return f"{place} ({looks}) is {', '.join(map(repr, names)) or 'without tags'}"
+    return f"{split.describe(index)} ({looks}) is {', '.join(map(repr, names)) or 'without tags'}"
 
 
 def _find_unused(home: Path, listings: dict[str, Listing]) -> list[str]:
@@ -99,7 +99,7 @@ def _find_unused(home: Path, listings: dict[str, Listing]) -> list[str]:
             used |= {os.fsdecode(top) for top in {path.partition(b"/")[0] for path in split.images}}
         used |= {os.path.relpath(path, home).partition("/")[0] for path in paths}
     entries = [entry for entry in list_entries(home) if entry.name not in used]
-    return [e.name + "/" * is_folder(e) for e in entries if suffix(e.name) not in EXTENSIONS]
+    return [e.name + "/" * is_folder(e) for e in entries if not is_image_name(e.name)]
 
 
 def _count_unlisted(listings: dict[str, Listing]) -> int:
@@ -111,15 +111,10 @@ def _count_unlisted(listings: dict[str, Listing]) -> int:
     entries = (
         entry for folder in set(map(os.path.dirname, listed)) for entry in list_entries(folder)
     )
-    return sum(suffix(entry.name) in EXTENSIONS and entry.path not in listed for entry in entries)
+    return sum(is_image_name(entry.name) and entry.path not in listed for entry in entries)
 
 
 def _short(path: Path, home: Path) -> str:
     if path == home:
         return "its class folders"
     return str(path.relative_to(home) if path.is_relative_to(home) else path) + "/" * path.is_dir()
-
-
-def _some_of(names: list[str]) -> str:
-    more = len(names) - MOST_NAMED
-    return ", ".join(names[:MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")

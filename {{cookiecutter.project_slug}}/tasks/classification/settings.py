@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from tasks.settings import TaskSettings
 from utils.errors import UsageError, check_choice, missing_path
+from utils.reading.listing import existing_path
 from utils.reading.tables import check_encoding
 from utils.settings import AboveZero, BelowOne, Count, Index, NonNegative, Positive, Share
 from utils.storage.checkpoint_files import HUB_FILES
@@ -186,8 +187,8 @@ class Settings(TaskSettings):
         if self.data is not None:
             self.data = _locate(self.data)
         self._check_reading()
-        self.val_data = self.val_data and _locate_split("task.val_data", self.val_data)
-        self.test_data = self.test_data and _locate_split("task.test_data", self.test_data)
+        self.val_data = self.val_data and existing_path("task.val_data", self.val_data)
+        self.test_data = self.test_data and existing_path("task.test_data", self.test_data)
         if self.image_dir is not None:
             self.image_dir = os.path.abspath(os.path.expanduser(self.image_dir))
             if not os.path.isdir(self.image_dir):
@@ -205,16 +206,9 @@ class Settings(TaskSettings):
         for key in ("label_column", "label_separator", "label_pattern", "label_bins"):
             if self.label_columns and getattr(self, key):
                 raise UsageError(f"give task.label_columns or task.{key}, not both.")
-        for_files: list[object] = [
-            self.val_data,
-            self.test_data,
-            self.exclude,
-            self.label_pattern,
-            self.label_map,
-            self.label_bins,
-        ]
-        for_files += [self.is_multi_label, self.class_order != "auto"]
-        if self.data in NAMED_DATASETS and any(for_files):
+        for_files = [self.val_data, self.test_data, self.exclude, self.class_order != "auto"]
+        for_labels = [self.label_pattern, self.label_map, self.label_bins, self.is_multi_label]
+        if self.data in NAMED_DATASETS and (any(for_files) or any(for_labels)):
             raise UsageError(
                 f"{self.data} is taken as it is. The settings for labels, task.exclude, "
                 "task.val_data and task.test_data are for your own files."
@@ -230,13 +224,6 @@ def read_hub_config(weights: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError, TypeError):
         return dict(json.loads(weights.with_name("config.json").read_bytes()))
     return {}
-
-
-def _locate_split(key: str, given: str) -> str:
-    path = os.path.abspath(os.path.expanduser(given))
-    if not os.path.exists(path):
-        raise missing_path(key, Path(path))
-    return path
 
 
 def _locate(data: str) -> str:

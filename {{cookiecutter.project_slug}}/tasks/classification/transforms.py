@@ -35,9 +35,8 @@ def image_transform(
     interpolation = INTERPOLATIONS.get(facts["interpolation"], v2.InterpolationMode.BICUBIC)
     steps = _resize_and_crop_centre(inputs, crop_share, facts["crop_mode"], interpolation)
     height, width = inputs.shape
-    side = 2 * round(
-        max(height, width) / crop_share
-    )  # twice, or it would differ from a full decode
+    # Twice, or it would differ from a full decode.
+    side = 2 * round(max(height, width) / crop_share)
     if not training:
         return v2.Compose(steps), side
 

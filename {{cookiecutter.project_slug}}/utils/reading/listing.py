@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import UsageError
+from ..errors import UsageError, missing_path
 
 LITTER = {
     *("__macosx", "icon\r"),
@@ -62,3 +62,11 @@ def walk_files(folder: Path | str, above: frozenset[str] = frozenset()) -> Itera
             yield from (f"{entry.name}/{path}" for path in walk_files(entry.path, above))
         else:
             yield entry.name
+
+
+def existing_path(key: str, given: str) -> str:
+    """That of the setting `key`. It is absolute, so that a resume works from any folder."""
+    path = os.path.abspath(os.path.expanduser(given))
+    if not os.path.exists(path):
+        raise missing_path(key, Path(path))
+    return path

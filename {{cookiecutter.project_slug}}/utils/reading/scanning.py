@@ -26,8 +26,9 @@ def scan(
     """The results in order. An error is a result too, so one bad sample hides no other."""
     workers = min(cpus_per_process(find_launcher()), MOST_WORKERS, length // (4 * CHUNK))
     loader = DataLoader(
-        _Calls(function, length),
+        _Calls(function),
         CHUNK,
+        sampler=range(length),
         num_workers=workers,
         collate_fn=list,
         generator=torch.Generator(),
@@ -44,10 +45,6 @@ def scan(
 @dataclass
 class _Calls(Dataset[Any]):
     function: Callable[[int], Any]
-    length: int
-
-    def __len__(self) -> int:
-        return self.length
 
     def __getitem__(self, index: int) -> Any:
         try:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tasks.classification.decoding import EXTENSIONS, suffix
+from tasks.classification.decoding import is_image_name
 from tasks.classification.folders import subfolders
 from tasks.classification.images import Split
 from tasks.classification.reading.listings import Listing
@@ -83,7 +83,7 @@ def _with_same_names(split: Split, folder: Path) -> Split | None:
     names = []
     for name in split.names():
         found = folder.glob(f"{glob.escape(Path(name).stem)}.*")
-        twin = next((file for file in found if suffix(file.name) in EXTENSIONS), None)
+        twin = next((file for file in found if is_image_name(file.name)), None)
         if twin is None:
             return None
         names.append(os.fsencode(twin.name))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tasks.classification.decoding import EXTENSIONS, suffix
+from tasks.classification.decoding import is_image_name
 from tasks.classification.reading.listings import NoLabels
 from tasks.classification.settings import Settings
 from utils.errors import UsageError, unknown
@@ -35,7 +35,6 @@ TRUTH = {
     **dict.fromkeys(["1", "1.0", "true", "yes"], True),
     **dict.fromkeys(["0", "0.0", "false", "no", ""], False),
 }
-MOST_NAMES_LISTED = 12
 
 
 @dataclass
@@ -85,7 +84,7 @@ def find_by_name(role: str, names: list[str], settings: Settings) -> list[str]:
 def find_path_column(table: Table, settings: Settings, is_an_id: Callable[[str], bool]) -> str:
     found = find_by_name("path", table.names, settings)
     if not found and not settings.path_column:
-        for names_an_image in (lambda cell: suffix(cell) in EXTENSIONS, is_an_id):
+        for names_an_image in (is_image_name, is_an_id):
             found = found or [name for name in table.names if _mostly(names_an_image, table[name])]
         found = found if table.has_header else found[:1]
     return _only_one("path", found, table, settings)
@@ -115,15 +114,20 @@ def choose_roles(table: Table, settings: Settings, path: str | None, is_main: bo
 def log_roles(table: Table, roles: Roles) -> None:
     said = [f"{name!r} for the {role}" for role in COLUMNS if (name := getattr(roles, role))]
     if roles.classes:
-        said.append(f"one for each class or tag: {_list(roles.classes)}")
+        said.append(f"one for each class or tag: {name_some(roles.classes)}")
     elif not roles.label:
         said.append("none for the label")
-    unused = f"; unused: {_list(roles.unused(table))}" if roles.unused(table) else ""
+    unused = f"; unused: {name_some(roles.unused(table))}" if roles.unused(table) else ""
     log.info("Columns of %s: %s%s", table.file.name, ", ".join(said), unused)
 
 
 def is_binary(cells: Sequence[str]) -> bool:
     return all(cell.lower() in TRUTH for cell in set(cells))
+
+
+def name_some(names: list[str], most: int = 12) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _find_label_by_values(table: Table, roles: Roles, settings: Settings) -> None:
@@ -141,10 +145,10 @@ def _find_label_by_values(table: Table, roles: Roles, settings: Settings) -> Non
     elif not rivals and (one_hot := _find_one_hot(table, binary)):
         roles.classes = one_hot
     elif len(binary) > 1 and (table.has_header or binary == others):
+        which = "all" if binary == others else "with their names"
         raise NoLabels(
-            f"{table.file}: no column is the label, but {_list(binary)} hold 0 and 1. If those are "
-            f"tags, add --task.label_columns {'all' if binary == others else 'with their names'}. "
-            "Or name one in --task.label_column."
+            f"{table.file}: no column is the label, but {name_some(binary)} hold 0 and 1. If those "
+            f"are tags, add --task.label_columns {which}. Or name one in --task.label_column."
         )
     elif others and not table.has_header:
         roles.label = others[0]
@@ -200,8 +204,3 @@ def _recurs(cells: list[str]) -> bool:
 
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", normal_name(name)).casefold()
-
-
-def _list(names: list[str]) -> str:
-    more = len(names) - MOST_NAMES_LISTED
-    return ", ".join(names[:MOST_NAMES_LISTED]) + (f" and {more} more" if more > 0 else "")

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from tasks.classification.decoding import EXTENSIONS, suffix
+from tasks.classification.decoding import is_image_name
 from tasks.classification.folders import has_images, subfolders
 from tasks.classification.reading.labels import natural_key
 from tasks.classification.reading.shards import is_shard
@@ -94,7 +94,7 @@ def _shards_below(folder: Path, levels: int) -> Iterator[Path]:
     for entry in list_entries(folder):
         if is_folder(entry):
             yield from _shards_below(Path(entry), levels - 1) if levels > 1 else []
-        elif suffix(entry.name) not in EXTENSIONS and is_shard(Path(entry)):
+        elif not is_image_name(entry.name) and is_shard(Path(entry)):
             yield Path(entry)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
 
-from tasks.classification.decoding import EXTENSIONS, is_image, suffix
+from tasks.classification.decoding import EXTENSIONS, is_image, is_image_name
 from tasks.classification.reading.rows import Row
 from utils.errors import UsageError
 from utils.reading.listing import is_folder, list_entries, normal_name, split_in_name, walk_files
@@ -114,7 +114,7 @@ class Finder:
         for entry in list_entries(self.root / folder) if (self.root / folder).is_dir() else []:
             key = _key(entry.name)
             names[key].append(entry.name)
-            if suffix(key) in EXTENSIONS:
+            if is_image_name(key):
                 names[f"{key.rpartition('.')[0]}.*"].append(entry.name)
         return names
 
@@ -123,7 +123,7 @@ class Finder:
     def _anywhere(self, given: str) -> list[str]:
         """Its folders may be fewer than the file's or, as from another machine, more."""
         path = _key(_normal_path(given))
-        stem = os.path.splitext(path)[0] if suffix(path) in EXTENSIONS else path
+        stem = os.path.splitext(path)[0] if is_image_name(path) else path
         found = []
         for candidate in self._by_stem.get(os.path.basename(stem), []):
             whole = _key(candidate) if stem != path else os.path.splitext(_key(candidate))[0]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import clevercsv
 
-from tasks.classification.decoding import EXTENSIONS, suffix
+from tasks.classification.decoding import EXTENSIONS, is_image_name
 from tasks.classification.reading.columns import Table, find_by_name
 from tasks.classification.reading.parquet import is_parquet, read_columns
 from tasks.classification.settings import Settings
@@ -95,7 +95,7 @@ def _guess_delimiter(lines: list[str], settings: Settings) -> str:
     def sets_off_a_path(mark: str) -> bool:
         rows = (_split(line, mark) for line in lines[:LINES_BEFORE_HEADER])
         return any(
-            _has_file_name(cells) or find_by_name("path", cells, settings)
+            any(map(is_image_name, cells)) or find_by_name("path", cells, settings)
             for cells in rows
             if len(cells) > 1
         )
@@ -107,10 +107,6 @@ def _guess_delimiter(lines: list[str], settings: Settings) -> str:
     sample = "\n".join(line[:10_000] for line in lines[:LINES_IN_A_SAMPLE] if line.strip())
     dialect = clevercsv.Detector().detect(sample, delimiters=marks or list(",;\t|"))
     return (dialect and dialect.delimiter) or " "
-
-
-def _has_file_name(cells: list[str]) -> bool:
-    return any(suffix(cell) in EXTENSIONS for cell in cells)
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -126,7 +122,7 @@ def _find_header(
     for number, cells in enumerate(start):
         if sum(map(bool, cells)) < 2:
             continue
-        if _has_file_name(cells):
+        if any(map(is_image_name, cells)):
             break
         known = sum(bool(find_by_name(role, cells, settings)) for role in ("path", "label"))
         if known > most_known:
@@ -134,7 +130,7 @@ def _find_header(
     if header is not None:
         return header + 1, start[header]
 
-    for names_an_image in (lambda cell: suffix(cell) in EXTENSIONS, is_an_id):
+    for names_an_image in (is_image_name, is_an_id):
         for number, cells in enumerate(start):
             if any(map(names_an_image, cells)):
                 above = start[number - 1] if number else []
