@@ -229,7 +229,7 @@ def test_generation_draws_from_the_softmax_and_stops_at_the_end():
         return torch.tensor([0.1, 0.3, 0.6]).log().expand(*ids.shape, 3)
 
     prompt = torch.tensor([[1]])
-    written = generate(model, prompt, 2000, context=4, end=9, temperature=1)
+    written = generate(model, prompt, 2000, context=4, ends=[9], temperature=1)
     assert [written.count(n) / 2000 for n in range(3)] == pytest.approx([0.1, 0.3, 0.6], abs=0.03)
-    assert generate(model, prompt, 3, context=4, end=9, temperature=0) == [2, 2, 2]
-    assert generate(model, prompt, 3, context=4, end=2, temperature=0) == []
+    assert generate(model, prompt, 3, context=4, ends=[9], temperature=0) == [2, 2, 2]
+    assert generate(model, prompt, 3, context=4, ends=[2], temperature=0) == []

@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tasks.language_model.huggingface import position_limit
+
 
 @torch.no_grad()
 def generate(
-    model: Any, prompt: Tensor, length: int, context: int, end: int | list[int], temperature: float
+    model: Any, prompt: Tensor, length: int, context: int, ends: list[int], temperature: float
 ) -> list[int]:
-    """Up to `length` ids after a (1, time) prompt, until an `end`. Temperature 0 is greedy."""
-    ends = [end] if isinstance(end, int) else end
+    """Up to `length` ids after a (1, time) prompt, until an end. Temperature 0 is greedy."""
     if hasattr(model, "generate"):
         written = _with_transformers(model, prompt, length, ends, temperature)
     else:
         tokens = prompt
-        for _ in range(length):  # past `end` too: under FSDP2 all ranks must make equal passes
+        for _ in range(length):  # past an end too: under FSDP2 all ranks must make equal passes
             logits = model(tokens[:, -context:])[:, -1].float().nan_to_num()
             # The largest of the logits plus Gumbel noise is a draw from their softmax.
             noise = -torch.empty_like(logits).exponential_().log()
@@ -30,8 +31,7 @@ def _with_transformers(
     model: Any, prompt: Tensor, length: int, ends: list[int], temperature: float
 ) -> list[int]:
     """Its own loop keeps keys and values, which a large model needs to be quick."""
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
-    if limit > 0:
+    if limit := position_limit(model.config):
         prompt = prompt[:, -max(limit - length, limit // 2) :]
         length = min(length, limit - prompt.shape[1])
     output = model.generate(

@@ -13,7 +13,7 @@ from torch import nn
 
 from tasks.language_model.lora import add_adapters
 from tasks.language_model.settings import Settings
-from utils.errors import UsageError, unknown
+from utils.errors import UsageError, import_optional, unknown
 from utils.modules import load_hf
 from utils.storage.checkpoint_files import HUB_FILES, HUB_INDEX
 from utils.storage.shared_disks import private_folder, publish
@@ -21,7 +21,7 @@ from utils.storage.shared_disks import private_folder, publish
 LARGEST_FILE = "2GB"  # a larger model is exported in parts
 
 
-def load_tokenizer(name: str, data_dir: str | None = None) -> Any:
+def load_tokenizer(name: str, data_dir: str) -> Any:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # workers that tokenise switch it off
     auto = _transformers().AutoTokenizer
 
@@ -41,9 +41,9 @@ def load_tokenizer(name: str, data_dir: str | None = None) -> Any:
     return _load_and_keep(WithVocabulary, name, "tokenizer", data_dir)
 
 
-def _load_and_keep(cls: Any, name: str, kind: str, data_dir: str | None) -> Any:
+def _load_and_keep(cls: Any, name: str, kind: str, data_dir: str) -> Any:
     """Keep a copy of these small files, so that a run outlives the hub's cache on offline nodes."""
-    if data_dir is None or os.path.isdir(name):
+    if os.path.isdir(name):
         return load_hf(cls, name)
     copy = Path(data_dir, "hub", name.replace("/", "--"), kind).expanduser()
     try:
@@ -175,12 +175,7 @@ class LogitsOnly(nn.Module):
 
 
 def _transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise UsageError(
-            "Hugging Face models and tokenizers need `pip install transformers`."
-        ) from error
+    transformers = import_optional("transformers", "for Hugging Face models and tokenizers")
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     return transformers

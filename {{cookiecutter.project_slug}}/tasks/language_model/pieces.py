@@ -126,17 +126,16 @@ def _run(jobs: Iterator[Job], encoder: Encoder, size: int) -> Iterator[Piece]:
     workers = min(cpus, size // BYTES_FOR_A_WORKER)
     loader: DataLoader = DataLoader(
         _Worker(encoder),
-        batch_size=None,
         sampler=jobs,
         num_workers=workers if workers > 1 else 0,
-        collate_fn=_unchanged,
+        collate_fn=list,
         worker_init_fn=_use_one_thread,
         generator=torch.Generator(),
     )
     with shield_children():
         results: Any = iter(loader)
     try:
-        for result in results:
+        for (result,) in results:
             if isinstance(result, Exception):
                 raise result
             yield result
@@ -181,7 +180,3 @@ def _new_file(path: Path) -> Iterator[BinaryIO]:
 
 def _use_one_thread(worker: int) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-
-
-def _unchanged(result: Any) -> Any:
-    return result

@@ -78,19 +78,14 @@ def report_fields(split: str, corpus: AnyCorpus, tokenizer: Tokenizer) -> None:
 
 def _how_to_read(corpus: Corpus, name: str) -> str:
     fields = corpus.fields
+    with_it = ",".join([*(fields.prompt or fields.text), name])
     if fields.prompt:
-        return (
-            f"A prompt may have several fields: --task.prompt_field {_joined(fields.prompt, name)}"
-        )
+        return f"A prompt may have several fields: --task.prompt_field {with_it}"
     if fields.text:
-        return f"A document may have several fields: --task.text_field {_joined(fields.text, name)}"
+        return f"A document may have several fields: --task.text_field {with_it}"
     if name in THOUGHTS:
         return "Thoughts are trained only in a turn, under a chat template that writes them."
     return "A chat is read from its turns alone. --task.messages_field takes several fields."
-
-
-def _joined(names: tuple[str, ...], one_more: str) -> str:
-    return ",".join([*names, one_more])
 
 
 def _name_files(files: list[Path]) -> str:

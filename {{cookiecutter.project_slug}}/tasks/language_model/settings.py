@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from tasks.settings import TaskSettings
-from utils.errors import UsageError, check_choice, missing_path
+from utils.errors import UsageError, check_choice
+from utils.reading.listing import existing_path
 from utils.reading.tables import check_encoding
 from utils.settings import BelowOne, Bounds, Count, Index, Positive
 
@@ -147,8 +148,8 @@ class Settings(TaskSettings):
         if self.val_fraction == 0:
             raise UsageError("task.val_fraction must be above 0: a run needs validation text.")
         check_encoding("task.encoding", self.encoding)
-        self.data = self.data and _locate("task.data", self.data)
-        self.val_data = self.val_data and _locate("task.val_data", self.val_data)
+        self.data = self.data and existing_path("task.data", self.data)
+        self.val_data = self.val_data and existing_path("task.val_data", self.val_data)
         if self.mixture:
             self._check_mixture()
         if self.model != "gpt":
@@ -185,8 +186,8 @@ class Settings(TaskSettings):
         located = {}
         for path, entry in self.mixture.items():
             if isinstance(entry, dict) and entry.get("val_data"):
-                entry = entry | {"val_data": _locate("task.mixture", str(entry["val_data"]))}
-            located[_locate("task.mixture", str(path))] = entry
+                entry = entry | {"val_data": existing_path("task.mixture", str(entry["val_data"]))}
+            located[existing_path("task.mixture", str(path))] = entry
         if len(located) < len(self.mixture):
             raise UsageError("task.mixture names one corpus twice.")
         self.mixture = located
@@ -239,14 +240,6 @@ def settings_of_each_corpus(settings: Settings) -> list[Settings]:
     return [corpus.settings for corpus in corpora_of_mixture(settings).values()] or [settings]
 
 
-def _locate(key: str, text: str) -> str:
-    """An absolute path, so that a resume works from any folder."""
-    path = os.path.abspath(os.path.expanduser(text))
-    if not os.path.exists(path):
-        raise missing_path(key, Path(path))
-    return path
-
-
 def _locate_if_local(key: str, name: str) -> str:
     is_path = os.path.isdir(name) or name.startswith(("/", ".", "~")) or name.count("/") > 1
-    return _locate(key, name) if is_path else name
+    return existing_path(key, name) if is_path else name

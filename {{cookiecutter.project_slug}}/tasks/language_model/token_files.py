@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from tasks.language_model.passages import Notes
 from tasks.language_model.progress import reading_progress
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError
@@ -33,7 +32,6 @@ class TokenFiles:
         self.source, self.files = files[0], files
         self.tokens = JoinedFiles(files, dtype)
         self.pairs = np.empty((0, 3), np.int64)
-        self.notes = Notes()
         home = settings.cache_folder / "checked"
         self.digest = short_hash([_check_once(file, dtype, vocabulary, home) for file in files])
 

@@ -98,9 +98,7 @@ def _code_points(text: str) -> np.ndarray:
 
 
 class HuggingFace(Tokenizer):
-    def __init__(
-        self, name: str, data_dir: str | None = None, chat_template: str | None = None
-    ) -> None:
+    def __init__(self, name: str, data_dir: str, chat_template: str | None) -> None:
         self.inner = inner = load_tokenizer(name, data_dir)
         self.owner_of_template = "task.chat_template" if chat_template else name
         inner.chat_template = chat_template or inner.chat_template
