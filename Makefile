@@ -2,9 +2,11 @@ PYTHON ?= python3
 PROJECT := {{cookiecutter.project_slug}}
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
+# One more than two cores have, as a test often waits for its processes.
+WORKERS := -n 3 --dist loadgroup
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-lowest lint dist gpu-report
+.PHONY: demo test test-slow test-lowest lint dist gpu-report
 
 # Generate a project in demo/ and train it on two CPU processes.
 demo: $(INSTALLED)
@@ -12,11 +14,15 @@ demo: $(INSTALLED)
 	cd demo && NPROC=2 scripts/torchrun.sh --device cpu
 
 test: $(INSTALLED)
-	"$(BIN)/pytest" -n 2 --dist loadgroup $(ARGS)
+	"$(BIN)/pytest" $(WORKERS) -m "not slow" $(ARGS)
 
-# The same on the lowest versions that the project's requirements.txt allows.
+# The cross products, and SLURM.
+test-slow: $(INSTALLED)
+	"$(BIN)/pytest" $(WORKERS) -m slow $(ARGS)
+
+# Both on the lowest versions that the project's requirements.txt allows.
 test-lowest: .venv-lowest/.installed
-	.venv-lowest/bin/pytest -n 2 --dist loadgroup $(ARGS)
+	.venv-lowest/bin/pytest $(WORKERS) $(ARGS)
 
 # The CUDA tests, and the speed beside the scripts in peers/. It installs and fetches nothing.
 gpu-report:

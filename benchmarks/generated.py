@@ -25,6 +25,14 @@ def generate_project(folder: Path, template: Path = TEMPLATE, /, **answers: str)
     return folder / "project"
 
 
+def generate_at(commit: str, folder: Path, /, **answers: str) -> Path:
+    """A project from the template as it was at that commit."""
+    archive = folder / f"{commit}.zip"
+    command = ["git", "archive", "--prefix", "template/", "-o", str(archive), commit]
+    subprocess.run(command, cwd=TEMPLATE, check=True)
+    return generate_project(folder / commit, archive, **answers)
+
+
 def write_tokenizer(folder: Path, vocabulary: int) -> Path:
     """Of made-up words, for a model of a real one's size without a download."""
     from tokenizers import Tokenizer, models

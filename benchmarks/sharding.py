@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from generated import TEMPLATE, generate_project, train, write_tokenizer
+from generated import generate_at, generate_project, train, write_tokenizer
 
 # Appended to the project's task. It notes the peak of resident memory in each phase, with mapped
 # files and shared pages, and the seconds of each save once the write before it is done.
@@ -40,9 +40,9 @@ def save(saver, save=Saver.save):
     saver._writer._join()
     end_phase("save" if _found["saves"] else "step")
     torch.distributed.barrier()
-    began, before = time.perf_counter(), saver._saved_step
+    began, before = time.perf_counter(), saver._saved_steps
     save(saver)
-    if saver._saved_step != before:
+    if saver._saved_steps != before:
         _found["saves"].append(time.perf_counter() - began)
 
 @atexit.register
@@ -87,8 +87,7 @@ def collect(project: Path) -> list[dict[str, Any]]:
     return found
 
 
-def generate_with_probe(folder: Path, template: Path, probe: str) -> Path:
-    project = generate_project(folder, template, task="language_model")
+def add_probe(project: Path, probe: str) -> Path:
     with (project / "tasks/language_model/task.py").open("a") as file:
         file.write(probe)
     return project
@@ -104,16 +103,11 @@ def time_saves(project: Path, more_flags: list[str], processes: int) -> list[flo
 
 
 def measure_saves(project: Path) -> None:
-    archive = project.with_name("release.zip")
-    command = ["git", "archive", "--prefix", "template/", "-o", str(archive), RELEASE]
-    subprocess.run(command, cwd=TEMPLATE, check=True)
+    release = generate_at(RELEASE, project.parent, task="language_model")
     contenders = {
         "sharded": (project, ["--checkpoint_format", "sharded"]),
         "whole": (project, ["--checkpoint_format", "whole"]),
-        "the first release": (
-            generate_with_probe(project.with_name("release"), archive, PROBE_OF_THE_RELEASE),
-            [],
-        ),
+        "the first release": (add_probe(release, PROBE_OF_THE_RELEASE), []),
     }
     for processes in (2, 4):
         medians = {}
@@ -186,7 +180,7 @@ def main() -> None:
     parser.add_argument("what", choices=measures)
     measure = measures[parser.parse_args().what]
     with tempfile.TemporaryDirectory() as folder:
-        measure(generate_with_probe(Path(folder), TEMPLATE, PROBE))
+        measure(add_probe(generate_project(Path(folder), task="language_model"), PROBE))
 
 
 if __name__ == "__main__":

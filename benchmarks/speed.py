@@ -32,6 +32,7 @@ WORKS = {
     "loss": speed_loss.loss,
     "save": speed_overheads.save,
     "start": speed_overheads.start_up,
+    "one_step": speed_overheads.one_step,
     "memory": speed_overheads.memory,
 }
 
@@ -42,6 +43,9 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--photos", type=Path, help="a folder with a few hundred ImageNet JPEGs")
     parser.add_argument("--repeats", type=int, default=5, help="more are steadier; 5 by default")
+    parser.add_argument(
+        "--beside", metavar="COMMIT", help="mlp and one_step also time its train.py"
+    )
     arguments = parser.parse_args()
     works = arguments.works = arguments.works or list(WORKS)
     if unknown := set(works) - set(WORKS):
@@ -67,7 +71,8 @@ def main() -> None:
         signal.signal(stop, lambda number, _: sys.exit(128 + number))
     for work in arguments.works:
         with tempfile.TemporaryDirectory() as folder:
-            WORKS[work](Bench(Path(folder), arguments.device, arguments.repeats, arguments.jpegs))
+            settings = arguments.device, arguments.repeats, arguments.jpegs, arguments.beside
+            WORKS[work](Bench(Path(folder), *settings))
 
 
 if __name__ == "__main__":

@@ -12,14 +12,16 @@ from typing import Any
 
 import torch
 
-from generated import generate_project
+from generated import generate_at, generate_project
 from timing import Bench, enter, print_table, run_train_py
 
 
 def _let_minutes_pass() -> None:
     """As between a real run's saves: the background thread gets done."""
+    from utils.storage.background import THREAD_NAME
+
     for thread in threading.enumerate():
-        if thread.name == "checkpoint writer":
+        if thread.name == THREAD_NAME:
             thread.join()
 
 
@@ -79,6 +81,38 @@ def start_up(bench: Bench) -> None:
         "--help": partial(until, b"usage", "train.py", "--help"),
     }
     bench.compare("The start of the default run", "s", contenders)
+
+
+BARE_SCRIPT = """
+import torch
+from torch import nn
+
+model = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 1))
+optimizer = torch.optim.AdamW(model.parameters())
+model(torch.randn(32, 8)).square().mean().backward()
+optimizer.step()
+torch.save(model.state_dict(), "model.pt")
+"""
+
+
+def _cpu_seconds(project: Path, *arguments: str) -> float:
+    before = os.times()
+    subprocess.run([sys.executable, *arguments], cwd=project, check=True)
+    after = os.times()
+    return after.children_user + after.children_system - sum(before[2:4])
+
+
+def one_step(bench: Bench) -> None:
+    projects = {"train.py": generate_project(bench.folder, task="custom")}
+    if bench.beside:
+        earlier = generate_at(bench.beside, bench.folder, task="custom")
+        projects[f"train.py of {bench.beside}"] = earlier
+    flags = ["train.py", "--steps", "1", "--quiet", "--device", bench.device]
+    contenders = {name: partial(_cpu_seconds, place, *flags) for name, place in projects.items()}
+    contenders["a bare script"] = partial(_cpu_seconds, bench.folder, "-c", BARE_SCRIPT)
+    for contender in contenders.values():
+        contender()  # fills Python's caches
+    bench.compare("A whole run of one step, with its evaluation and save", "CPU s", contenders)
 
 
 def _resident(project: Path, device: str) -> dict[str, list[float]]:

@@ -21,7 +21,7 @@ from timm.optim import param_groups_weight_decay
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from generated import generate_project
+from generated import generate_at, generate_project
 from timing import Bench, Clock, enter, run_train_py
 
 CLASSES, IMAGES = 16, 1024
@@ -161,8 +161,12 @@ def contenders(work: Work, flags: list[object]) -> dict[str, Callable[[Clock], N
 
 def mlp(bench: Bench) -> None:
     work = Work(generate_project(bench.folder, task="custom"), bench.device, 32)
-    sliced = {"bare loop, batches sliced": partial(bare, replace(work, sliced=True))}
-    bench.take_turns("A tiny MLP, batch 32", 200, contenders(work, []) | sliced)
+    entries = contenders(work, [])
+    entries["bare loop, batches sliced"] = partial(bare, replace(work, sliced=True))
+    if bench.beside:
+        earlier = generate_at(bench.beside, bench.folder, task="custom")
+        entries[f"train.py of {bench.beside}"] = partial(ours, replace(work, project=earlier), [])
+    bench.take_turns("A tiny MLP, batch 32", 200, entries)
 
 
 def write_images(work: Work) -> list[object]:

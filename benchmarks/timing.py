@@ -34,6 +34,8 @@ class Bench:
     device: str
     repeats: int
     photos: list[Path]
+    beside: str | None = None
+    """A commit whose train.py runs too."""
 
     def compare(self, title: str, unit: str, contenders: Mapping[str, Callable[[], float]]) -> None:
         results: dict[str, list[float]] = {name: [] for name in contenders}

@@ -10,7 +10,7 @@ from urllib.parse import quote
 ANSWERS = dict(json.loads(r'''{{ cookiecutter.items() | list | tojson }}'''))  # fmt: skip
 ORIGIN = json.loads(r'''{{ cookiecutter | origin | tojson }}''')  # fmt: skip
 SLURM_FILES = ("scripts/slurm.sbatch", "scripts/snapshot.py")
-MANUAL = ("guarantees", "settings", "files", "speed", "sharding", "clusters")
+MANUAL = ("architecture", "guarantees", "settings", "files", "speed", "sharding", "clusters")
 
 
 def remove_what_was_not_chosen() -> None:
@@ -30,8 +30,8 @@ def remove_what_was_not_chosen() -> None:
     if ANSWERS["task"] != "classification":
         Path("configs/fashion_mnist.yaml").unlink()
     if ANSWERS["task"] == "custom":  # these serve the readers of images and of text
-        Path("utils/reading/caching.py").unlink()
-        Path("utils/reading/listing.py").unlink()
+        for name in ("caching", "listing", "tables"):
+            Path(f"utils/reading/{name}.py").unlink()
     for cache in [*Path().rglob("__pycache__"), *Path().glob(".*_cache")]:
         shutil.rmtree(cache)  # left by tools that ran in the template's own folder
 

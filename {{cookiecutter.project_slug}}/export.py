@@ -45,7 +45,7 @@ def write(kind: str, run: Trained, export: Export, path: Path) -> Callable[[Tens
     facts = {**export.facts, "step": run.meta["step"], "task": task}
     if kind in ("pt2", "onnx"):
         save = exporting.save_pt2 if kind == "pt2" else exporting.save_onnx
-        return save(export.module, export.make_batch(2), export.free_axes, facts, path)
+        return save(export, facts, path)
     twin: nn.Module
     if kind == "hub":
         twin = run.task.save_for_hub(run.model, path)

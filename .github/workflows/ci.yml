@@ -10,6 +10,8 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0  # a test updates a project from the last release
       - uses: mamba-org/setup-micromamba@v2  # .ci/run gets actionlint through it
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: .ci/run

@@ -105,12 +105,15 @@ class Job:
 
     def wait(self, timeout=TIMEOUT):
         try:
-            wait_for(lambda: not any(p.is_alive() for p in self.processes), "the ranks", timeout)
+            wait_for(self.is_over, "the ranks", timeout)
         except BaseException:
             self.kill()
             print(self.output())
             raise
         return Result([process.exitcode for process in self.processes], self.output())
+
+    def is_over(self):
+        return not any(process.is_alive() for process in self.processes)
 
     def output(self):
         return (self.folder / "output").read_text()
@@ -141,7 +144,9 @@ def start_training(project, flags, ranks=None, before=(), script="train.py"):
 
     Each function in `before` runs first in every rank, to plant a fault.
     """
-    return Job(_train, (project, [str(flag) for flag in flags], before, script), ranks)
+    return Job(
+        _train, (project, [str(flag) for flag in flags], pickle.dumps(before), script), ranks
+    )
 
 
 def _train(url, project, flags, before, script):
@@ -149,7 +154,7 @@ def _train(url, project, flags, before, script):
     sys.path.insert(0, str(project))
     sys.dont_write_bytecode = False  # the server may have been started with that flag
     sys.argv = [script, *flags, "--dist_url", url]
-    for function in before:
+    for function in pickle.loads(before):  # only now, so that they import this project's code
         function()
     runpy.run_path(script, run_name="__main__")
 

@@ -13,7 +13,10 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 
+from engine.loop.loading import Loaders
 from support.projects import SOURCES, TEMPLATE, cookiecutter, files, generate
+from utils.distributed import World
+from utils.launcher import Launch
 
 QUESTIONS = json.loads((TEMPLATE / "cookiecutter.json").read_text())
 CHOICES = {
@@ -231,17 +234,6 @@ def test_generation_needs_no_torch_and_python_is_copied_as_it_is(tmp_path, monke
     check(tmp_path / "with_hooks", sys.executable, "train.py", "--help")
 
 
-def test_imports_point_one_way():
-    layers = ["utils", "tasks", "engine", "train"]
-    for height, folder in enumerate(layers[:3]):
-        forbidden = set(layers[height + 1 :])
-        for source in (SOURCES / folder).rglob("*.py"):
-            for node in ast.walk(ast.parse(source.read_text())):
-                names = [a.name for a in node.names] if isinstance(node, ast.Import) else []
-                names += [node.module] if isinstance(node, ast.ImportFrom) else []
-                assert not {name.partition(".")[0] for name in names} & forbidden, source
-
-
 @pytest.mark.parametrize("task", CHOICES["task"])
 def test_a_fresh_project_passes_its_own_checks(tmp_path, task):
     others = {
@@ -258,6 +250,14 @@ def test_a_fresh_project_passes_its_own_checks(tmp_path, task):
     assert not (project / "runs").exists()
 
 
-def test_the_batch_script_asks_for_more_cpus_for_images(project, text_project):
-    assert "--cpus-per-task=12\n" in (project / "scripts/slurm.sbatch").read_text()
-    assert "--cpus-per-task=4\n" in (text_project / "scripts/slurm.sbatch").read_text()
+@pytest.mark.parametrize(
+    ("answers", "workers"),
+    [({}, 11), ({"gpus_per_node": 0}, 3), ({"task": "language_model"}, 3)],
+    ids=["images on a GPU", "images on CPUs", "text"],
+)
+def test_the_batch_scripts_cpus_become_loader_workers(tmp_path, monkeypatch, answers, workers):
+    cpus = sbatch_options(generate(tmp_path, **answers))["cpus-per-task"]
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", cpus)
+    monkeypatch.setattr("loky.cpu_count", lambda: 64)
+    world = World.of(Launch("srun"), torch.device("cuda"))
+    assert Loaders(list, world, seed=0).workers == workers

@@ -3,13 +3,15 @@
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from support.projects import SOURCES, TEMPLATE, cookiecutter, rows, script
+from support.projects import SOURCES, TEMPLATE, assert_same_run, cookiecutter, rows, script
+from tasks.language_model.generation import generate
 
 GIT = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=0"]
 
@@ -132,6 +134,66 @@ def test_cruft_brings_a_later_fix_and_keeps_the_users_edits(
     changed = subprocess.check_output(["git", "status", "--short"], cwd=project, text=True)
     assert changed.split()[1::2] == [".cruft.json", "train.py"]
     assert_it_trains(project)
+
+
+RELEASE = "18bdd5e"
+MY_LOOP = (
+    "grad_norm = dispatch_clip_grad(",
+    'print("my loop")\n{indent}grad_norm = dispatch_clip_grad(',
+)
+
+
+def edit_the_loop(project, indent):
+    edit(project / "train.py", MY_LOOP[0], MY_LOOP[1].format(indent=" " * indent))
+
+
+def test_the_changelogs_way_from_the_release_keeps_edits_and_runs(tmp_path, monkeypatch):
+    if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=TEMPLATE).returncode:
+        pytest.skip("needs the repository's history")
+    template = tmp_path / "template"
+    subprocess.run(["git", "clone", "-q", TEMPLATE, template], check=True)
+    for arguments in (
+        ["switch", "-qC", "today"],
+        ["add", "-A"],
+        ["commit", "--allow-empty", "-qm", "Work"],
+    ):
+        work_tree = [] if arguments[0] == "switch" else ["--work-tree", TEMPLATE]
+        subprocess.run([*GIT, *work_tree, *arguments], cwd=template, check=True)
+    answers = json.dumps({"project_slug": "project", "task": "custom"})
+    command = ["cruft", "create", template, "-c", RELEASE, "--no-input", "--extra-context", answers]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    project, flags = tmp_path / "project", ["--steps", 6, "--device", "cpu", "--output_dir"]
+    edit(
+        project / "tasks/custom/task.py",
+        "nn.GELU(), nn.Linear(64, 64)",
+        "nn.Tanh(), nn.Linear(64, 64)",
+    )
+    edit(project / "utils/muon.py", "norm() + 1e-7", "norm() + 1e-6")
+    edit_the_loop(project, indent=8)
+    commit(project)
+    script(project, "train.py", *flags, "runs/unbroken").expect()
+    script(project, "train.py", *flags, "runs/stopped", "--stop_at", 3).expect()
+
+    (steps,) = re.findall(r"```bash\n(.*?)```", (TEMPLATE / "CHANGELOG.md").read_text(), re.DOTALL)
+    for role in ("AUTHOR", "COMMITTER"):
+        monkeypatch.setenv(f"GIT_{role}_NAME", "Test")
+        monkeypatch.setenv(f"GIT_{role}_EMAIL", "test@example.com")
+    subprocess.run(["bash", "-ec", steps], cwd=project, check=True)
+    assert '+        print("my loop")' in (project / "my_loop.diff").read_text()
+    assert not list(project.rglob("*.rej"))
+    fresh = generate(tmp_path / "fresh", task="custom")
+    ours, theirs = (
+        {f.relative_to(p): f.read_text() for f in p.rglob("*.py")} for p in (project, fresh)
+    )
+    edited = {
+        str(name) for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)
+    }
+    assert edited == {"tasks/custom/task.py", "utils/optimizers/muon.py"}
+
+    edit_the_loop(project, indent=12)
+    output = script(project, "train.py", "--output_dir", "runs/stopped").expect_clean().output
+    assert output.count("my loop") == 3
+    assert_same_run(project / "runs/stopped", project / "runs/unbroken")
 
 
 def test_both_workflows_pass_actionlint(project):

@@ -98,7 +98,7 @@ class Run:
         if optimizer is not None:
             from engine.options.own_optimizer import adopt_optimizer
 
-            adopt_optimizer(optimizer, model, self.cfg.optimizer, self.cfg.given)
+            adopt_optimizer(self.cfg, optimizer, model)
         return optimizer
 
     def scheduler_of_task(self, optimizer: Optimizer) -> Any:
@@ -107,7 +107,7 @@ class Run:
             return None
         from engine.options.own_scheduler import adopt_scheduler
 
-        return adopt_scheduler(scheduler, optimizer, self.total_steps, self.best, self.cfg.given)
+        return adopt_scheduler(self.cfg, scheduler, optimizer, self.total_steps, self.best)
 
     def load_checkpoint(self, state: dict[str, Any]) -> None:
         """Every checkpoint will hold `state`, and what the task adds to it."""
@@ -116,7 +116,7 @@ class Run:
         if cfg.unfreeze_at:
             from engine.options.unfreezing import Unfreezer
 
-            self.unfreezer = Unfreezer(model, cfg.freeze, cfg.unfreeze_at, self.parallel, self.step)
+            self.unfreezer = Unfreezer(cfg, model, self.parallel, self.step)
         complete_state(cfg, self.task, state)
         self.reference = create_reference(cfg, self.task, model, data.train_set, data.val_sets)
         if self.checkpoint:
@@ -183,7 +183,8 @@ class Run:
         """It returns the value of the metric that `best` follows."""
         progress, reporter, (metric, direction) = self.progress, self.reporter, self.best
         self.watch.check_evaluation(model, self.data.val_sets, self.data.eval_batch_size)
-        reporter.write(self.step, self.epoch, progress.finish_evaluation(), results)
+        validation = {split: result.metrics for split, result in results.items()}
+        reporter.write(self.step, self.epoch, progress.finish_evaluation(), validation)
         score = find_metric(results, metric)
         progress.record(metric, score, direction)
         progress.judge(self.total_steps, self.cfg.patience)

@@ -17,8 +17,7 @@ from pathlib import Path
 PROJECT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(PROJECT))
 
-from engine.folder.run_dir import GIT_STATE_FILE, git_state
-from engine.process.slurm import submit_time
+from engine.folder.run_dir import GIT_STATE_FILE, git_state, submit_time
 from engine.settings.load import find_output_dir, find_task_paths, load_config
 from engine.settings.parsing import split_flags
 from utils.errors import UsageError, missing_path

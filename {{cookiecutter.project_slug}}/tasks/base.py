@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,8 +22,6 @@ from utils.checkpoint import Stateful
 from utils.errors import UsageError
 from utils.reading.scanning import scan
 from utils.summary import count_macs
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -328,16 +325,6 @@ def pick_split(splits: Mapping[str, T], name: str) -> T:
     if name not in splits:
         raise UsageError(f"the data has no {name} split.")
     return splits[name]
-
-
-def pick_split_to_score(splits: Mapping[str, T]) -> T:
-    """Of data that the run never saw. Data that is not split is all under `train`."""
-    for name in ("val", "test"):
-        if name in splits:
-            log.info("Scoring the data's %s split.", name)
-            return splits[name]
-    log.info("Scoring all of the data.")
-    return splits["train"]
 
 
 def _try(dataset: Any, index: int) -> None:

@@ -5,11 +5,11 @@ import json
 import pytest
 import torch
 
-from utils.checkpoint import read_states
+from utils.checkpoint import read_model
 
 
 def weights(run):
-    return read_states(run / "checkpoints/latest")["model"]
+    return read_model(run / "checkpoints/latest")
 
 
 def column(run, key):

@@ -3,8 +3,8 @@
 from engine.checks.losses import check_loss
 from engine.checks.metrics import check_evaluation
 from engine.checks.probe import build_probe
+from engine.checks.randomness import check_seeding
 from engine.checks.state import check_buffers
-from engine.checks.task_rules import check_seeding
 
 
 def assert_none(findings):

@@ -21,8 +21,15 @@ from torch.utils._pytree import tree_map_only
 
 from .distributed import gather_objects, get_rank, get_world_size, run_on_all_ranks, run_on_rank
 from .errors import RunError, UsageError
-from .parallel import plain_key, unwrap_model
-from .sharding import StoredTensor, gather_state, is_sharded, local_part, shard_like
+from .sharding import (
+    StoredTensor,
+    gather_state,
+    is_sharded,
+    local_part,
+    plain_key,
+    shard_like,
+    unwrap_model,
+)
 from .storage.checkpoint_files import (
     FORMAT_VERSION,
     PARTIAL_FORMAT_VERSION,
@@ -124,7 +131,7 @@ def load_checkpoint(
     if reset_params:
         saved = {"model": read_weights(checkpoint, "model", mmap, check)}
     else:
-        saved = read_open_states(checkpoint, mmap, check)
+        saved = read_states(checkpoint, mmap, check)
     # Optimizers go first, so that a scheduler has the last word on the learning rate.
     for name, item in sorted(state.items(), key=lambda pair: not isinstance(pair[1], Optimizer)):
         if name in saved:
@@ -143,19 +150,16 @@ def load_item(item: Stateful, saved: Any, what: str) -> None:
         item.load_state_dict(copy.deepcopy(saved))  # so that nothing holds the file
 
 
-def read_states(folder: Path, mmap: bool = False) -> dict[str, Any]:
-    """Every saved state dict by its name, with whole tensors.
-
-    With `mmap`, those of a whole checkpoint are read only when they are used.
-    """
-    states = read_open_states(OpenCheckpoint(folder), mmap)
-    return tree_map_only(StoredTensor, StoredTensor.read, states)
+def read_model(folder: Path) -> dict[str, Any]:
+    """The model's state dict, with whole tensors."""
+    weights = read_weights(OpenCheckpoint(folder), mmap=True)
+    return tree_map_only(StoredTensor, StoredTensor.read, weights)
 
 
-def read_open_states(
+def read_states(
     checkpoint: OpenCheckpoint, mmap: bool = False, check: bool = True
 ) -> dict[str, Any]:
-    """Of a sharded checkpoint, the large tensors stay on the disk, each as a StoredTensor."""
+    """Every state dict by its name. A sharded one's large tensors are each a StoredTensor."""
     if checkpoint.shards:
         from .fsdp.checkpoint import fill_outline
 
@@ -170,7 +174,7 @@ def read_weights(
 ) -> dict[str, Any]:
     """Those of `model` or of `ema`. It reads no file that they are not in."""
     if checkpoint.shards:
-        return read_open_states(checkpoint, mmap, check)[name]
+        return read_states(checkpoint, mmap, check)[name]
     if name == "model":
         return read_file(checkpoint, "model.pt", mmap, check)
     return read_file(checkpoint, "trainer.pt", mmap, check)[name]

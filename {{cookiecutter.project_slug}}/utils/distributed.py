@@ -220,12 +220,7 @@ def gather_objects(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
 
 def run_on_rank(rank: int, function: Callable[[], T], group: dist.ProcessGroup | None = None) -> T:
     """Call `function` on one rank while the others wait. All get its result, or its error."""
-    outcome: Any = None
-    if get_rank() == rank:
-        try:
-            outcome = function()
-        except (UsageError, RunError) as error:
-            outcome = error
+    outcome: Any = _result_or_error(function) if get_rank() == rank else None
     if dist.is_initialized():
         dist.broadcast_object_list(parcel := [outcome], src=rank, group=group)
         outcome = parcel[0]
@@ -236,16 +231,18 @@ def run_on_rank(rank: int, function: Callable[[], T], group: dist.ProcessGroup |
 
 def run_on_all_ranks(function: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
     """Call `function` on every rank. All get all the results, or the first error."""
-    outcome: Any
-    try:
-        outcome = function()
-    except (UsageError, RunError) as error:
-        outcome = error
-    outcomes = gather_objects(outcome, group)
+    outcomes = gather_objects(_result_or_error(function), group)
     for outcome in outcomes:
         if isinstance(outcome, UsageError | RunError):
             raise outcome
     return outcomes
+
+
+def _result_or_error(function: Callable[[], Any]) -> Any:
+    try:
+        return function()
+    except (UsageError, RunError) as error:
+        return error
 
 
 def reduce_tensor(x: Tensor | float, mode: str) -> Any:

@@ -34,15 +34,11 @@ class MovingAverage(ModelEmaV3):
     def update(
         self, model: nn.Module, step: int | None = None, unless: Tensor | None = None
     ) -> None:
-        """`unless` is a 0 or 1 on the device. With a 1, the average stays as it is."""
-        share = 1 - self.get_decay(step)
-        self._move_towards(model, share if unless is None else share * (1 - unless))
+        """`unless` is a 0 or 1 on the device. With a 1, the average stays as it is.
 
-    def apply_update_(self, model: nn.Module, decay: float) -> None:
-        self._move_towards(model, 1 - decay)
-
-    def _move_towards(self, model: nn.Module, share: float | Tensor) -> None:
-        """Unlike timm's, it takes shards, moves tied weights once, and keeps a mask's infinity."""
+        Unlike timm's, it takes shards, moves tied weights once, and keeps a mask's infinity.
+        """
+        share: Any = 1 - self.get_decay(step)
         averages, values = self._own_parameters(self.module), self._own_parameters(model)
         for (name, own), buffer in zip(self.module.named_buffers(), model.buffers(), strict=True):
             if name.endswith(("running_mean", "running_var")):
@@ -50,7 +46,7 @@ class MovingAverage(ModelEmaV3):
                 values.append(buffer)
             elif own.shape == buffer.shape:  # not a cache that has grown
                 own.copy_(buffer)
-        shares: Any = [share] * len(averages) if isinstance(share, Tensor) else share
+        shares = share if unless is None else [share * (1 - unless)] * len(averages)
         torch._foreach_lerp_(averages, values, shares)
 
     def _own_parameters(self, model: nn.Module) -> list[Tensor]:

@@ -15,8 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from .errors import UsageError, unknown
-from .parallel import unwrap_model
-from .sharding import is_empty
+from .sharding import is_empty, unwrap_model
 from .storage.shared_disks import take_turns
 
 log = logging.getLogger(__name__)

@@ -12,9 +12,8 @@ from torch.optim import Optimizer
 from .errors import UsageError, check_choice
 from .modules import get_params
 from .optimizers.defaults import DEFAULTS
-from .parallel import plain_key, unwrap_model
 from .schedulers import WarmupScheduler, create_scheduler
-from .sharding import is_shard
+from .sharding import is_shard, plain_key, unwrap_model
 from .storage.optimizer_state import note_initial_values
 
 # They update each number on its own, so a shard of a parameter is as good as the whole.

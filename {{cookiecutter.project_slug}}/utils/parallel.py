@@ -1,4 +1,4 @@
-"""Wrap a model for DDP, DataParallel or FSDP2, and get the plain model and its keys back."""
+"""Wrap a model for DDP, DataParallel or FSDP2. `unwrap_model` gives the plain one back."""
 
 import inspect
 import logging
@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .distributed import get_world_size
 from .errors import UsageError, check_choice
+from .sharding import plain_key, unwrap_model
 
 log = logging.getLogger(__name__)
 
@@ -152,26 +153,12 @@ def check_all_parameters_used(model: nn.Module) -> None:
     if not isinstance(model, DistributedDataParallel) or model.find_unused_parameters:
         return
     if any(p.requires_grad and p.grad is None for p in model.parameters()):
-        named = model.module.named_parameters()
+        named = unwrap_model(model).named_parameters()
         unused = [name for name, p in named if p.requires_grad and p.grad is None]
         raise UsageError(
             f"{len(unused)} parameter(s) took no part in the loss, such as {unused[0]}. "
             "Name them in --freeze, or pass --find_unused_parameters true."
         )
-
-
-def unwrap_model(model: nn.Module) -> nn.Module:
-    """The model inside any DDP, DataParallel and torch.compile wrappers."""
-    if isinstance(model, (DistributedDataParallel, nn.DataParallel)):  # torch 2.7 traces no `|`
-        return unwrap_model(model.module)
-    if "_orig_mod" in model._modules:
-        return unwrap_model(model.get_submodule("_orig_mod"))
-    return model
-
-
-def plain_key(key: str) -> str:
-    """A state dict's key without the marks that torch.compile leaves, at any depth."""
-    return ".".join(part for part in key.split(".") if part != "_orig_mod")
 
 
 def trans_state_dict(state: Mapping[str, T], dist: bool = False) -> dict[str, T]:

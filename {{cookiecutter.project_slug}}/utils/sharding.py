@@ -1,4 +1,4 @@
-"""Treat a plain tensor and one of FSDP2's shards alike, without importing FSDP2."""
+"""Treat wrapped, sharded and plain models and tensors alike, without importing FSDP2."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -6,6 +6,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def unwrap_model(model: nn.Module) -> nn.Module:
+    """The model inside any DDP, DataParallel and torch.compile wrappers."""
+    if isinstance(model, (DistributedDataParallel, nn.DataParallel)):  # torch 2.7 traces no `|`
+        return unwrap_model(model.module)
+    if "_orig_mod" in model._modules:
+        return unwrap_model(model.get_submodule("_orig_mod"))
+    return model
+
+
+def plain_key(key: str) -> str:
+    """A state dict's key without the marks that torch.compile leaves, at any depth."""
+    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return hasattr(model, "set_requires_gradient_sync")
 
 
 def gathers_in_bf16(model: nn.Module) -> bool:
@@ -15,6 +34,12 @@ def gathers_in_bf16(model: nn.Module) -> bool:
 def is_empty(model: nn.Module) -> bool:
     """Whether it has parameters on the meta device, which have a shape but no values."""
     return any(parameter.is_meta for parameter in model.parameters())
+
+
+def reshard(model: Any) -> None:
+    """After forward passes with no backward pass, which leave the outermost parameters whole."""
+    if is_sharded(model):
+        model.reshard()
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -37,16 +62,6 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 
     blocks = {block: set(block.parameters()) for block in items(model)}
     return [block for block, own in blocks.items() if own and uses(block, own) == uses(model, own)]
-
-
-def is_sharded(model: nn.Module) -> bool:
-    return hasattr(model, "set_requires_gradient_sync")
-
-
-def reshard(model: Any) -> None:
-    """After forward passes with no backward pass, which leave the outermost parameters whole."""
-    if is_sharded(model):
-        model.reshard()
 
 
 def is_shard(tensor: object) -> bool:

@@ -10,9 +10,8 @@ import torch
 from torch import nn
 
 from .modules import eval_mode, runnable
-from .parallel import unwrap_model
 from .seeding import preserve_rng
-from .sharding import is_empty
+from .sharding import is_empty, unwrap_model
 
 log = logging.getLogger(__name__)
 

@@ -124,7 +124,7 @@ def test_a_live_run_holds_its_folder_until_a_second_ctrl_c(project, images, resu
         project, flags, None, [faults.in_update(6, partial(_hang, tmp_path / "hung"))]
     )
     try:
-        wait_for((tmp_path / "hung").exists, "the run to hang")
+        wait_for(lambda: (tmp_path / "hung").exists() or job.is_over(), "the run to hang")
         resume(run).expect_mistake("in use by a live run")
         os.killpg(job.processes[0].pid, signal.SIGINT)
         wait_for(lambda: "Ctrl-C again" in job.output(), "the notice")

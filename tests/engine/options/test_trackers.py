@@ -122,5 +122,6 @@ def test_a_tracker_that_hangs_never_stops_training(tmp_path, run):
 @pytest.mark.parametrize("chosen", ["none", "wandb", "mlflow"])
 def test_unchosen_trackers_leave_nothing(tmp_path, chosen):
     project = generate(tmp_path, tracker=chosen)
-    text = "".join(f"{p.name}{p.read_text()}" for p in project.rglob("*") if p.is_file()).lower()
+    files = [path for path in project.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    text = "".join(f"{path.name}{path.read_text()}" for path in files).lower()
     assert {name for name in ("wandb", "mlflow") if name in text} == {chosen} - {"none"}

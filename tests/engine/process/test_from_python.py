@@ -7,9 +7,12 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
 from support.faults import in_update, send
 from support.processes import start_training
-from support.projects import assert_same_run, rows, weights
+from support.projects import assert_same_run, generate, rows, weights
+from support.texts import TINY_GPT
 
 
 def run_python(project, folder, code, before=()):
@@ -88,12 +91,17 @@ def test_the_readmes_search(custom_project, tmp_path):
     assert values == [rows(run)[-1]["val/loss"] for run in runs] and len(set(values)) > 3
 
 
-def test_parts_that_are_off_are_not_imported(custom_project, tmp_path):
-    command = [sys.executable, "-X", "importtime", "train.py", "--steps", "2"]
-    command += ["--output_dir", tmp_path / "run"]
-    output = subprocess.run(command, cwd=custom_project, capture_output=True, text=True).stderr
-    imported = {line.rpartition("|")[2].strip() for line in output.splitlines()}
-    optional = ["ema", "muon", "layer_decay", "grad_cache", "unfreezing", "overfitting"]
-    optional += ["own_optimizer", "own_scheduler", "timm_optimizers", "in_process"]
+@pytest.mark.parametrize("task", ["custom", "language_model"])
+def test_parts_that_are_off_are_not_imported(task, corpus, tmp_path):
+    project = generate(tmp_path, task=task)
+    flags = [*TINY_GPT, "--task.data", corpus] if task == "language_model" else []
+    command = [sys.executable, "-X", "importtime", "train.py", *map(str, flags), "--steps", "2"]
+    result = subprocess.run(command, cwd=project, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    optional = ["utils/ema.py", "utils/fsdp/*.py", "utils/optimizers/[lmt]*.py"]
+    optional += ["engine/options/[bcgou]*.py", "engine/*/in_process.py", "engine/*/preflight.py"]
+    for pattern in optional:
+        files = [file.relative_to(project).with_suffix("") for file in project.glob(pattern)]
+        assert files and not imported & {".".join(file.parts) for file in files}
     assert "engine.folder.saving" in imported
-    assert not imported & {"timm", "preflight", *(f"utils.{name}" for name in optional)}
+    assert not imported & {"timm", "torch.distributed.checkpoint"}

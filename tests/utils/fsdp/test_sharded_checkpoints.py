@@ -32,7 +32,7 @@ from support.projects import (
     trainer,
     weights,
 )
-from utils.checkpoint import read_states
+from utils.checkpoint import read_model
 from utils.errors import UsageError
 from utils.sharding import StoredTensor
 from utils.storage.checkpoint_files import OpenCheckpoint
@@ -72,7 +72,7 @@ def test_it_holds_what_a_whole_one_does_and_each_rank_writes_half(unbroken, whol
     assert meta(unbroken)["shards"] == digests
     sizes = [(folder / f"__{rank}_0.distcp").stat().st_size for rank in (0, 1)]
     assert sizes[0] == pytest.approx(sizes[1], rel=0.1)
-    torch.testing.assert_close(read_states(folder)["model"], weights(whole), **EXACTLY)
+    torch.testing.assert_close(read_model(folder), weights(whole), **EXACTLY)
 
 
 def test_a_run_goes_on_in_any_mode_count_and_format(train, resume, run, tmp_path):
@@ -235,13 +235,13 @@ def test_an_index_runs_no_code_and_names_no_other_file(copy, tmp_path):
     stated["shards"][".metadata"] = hashlib.sha256(content).hexdigest()
     (folder / "meta.json").write_text(json.dumps(stated))
     with pytest.raises(UsageError, match="mkdir, which could run code"):
-        read_states(folder)
+        read_model(folder)
     assert not (tmp_path / "ran").exists()
 
     stated["shards"]["../../config.yaml"] = "0"
     (folder / "meta.json").write_text(json.dumps(stated))
     with pytest.raises(UsageError, match="list of shards is wrong"):
-        read_states(folder)
+        read_model(folder)
 
 
 def test_a_reader_outlives_the_pruning_of_its_checkpoint(copy, whole):

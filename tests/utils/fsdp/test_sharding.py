@@ -231,9 +231,14 @@ def test_bf16_with_recomputed_blocks_resumes_exactly(
     assert "warning" not in script(text_project, "evaluate.py", run).expect().output
 
 
-def test_batch_norm_is_gathered_in_fp32(train, run):
-    output = train(run, *TINY, *FSDP, "--precision", "bf16", "--steps", 2, ranks=2).expect().output
+def test_batch_norm_is_gathered_in_fp32(own_task, run):
+    methods = REPORTS_TYPES.replace("nn.Tanh()", "nn.BatchNorm1d(16)").replace(
+        "(1, 8)).sum", "(2, 8)).sum"
+    )
+    task = own_task(methods, "from utils.sharding import local_part")
+    output = task.train(run, *FSDP, "--precision", "bf16", "--steps", 2, ranks=2).expect().output
     assert "Gathering the weights in fp32" in output
+    assert "gathered torch.float32" in output and "gathered torch.bfloat16" not in output
 
 
 REPORTS_MEMORY = """

@@ -9,7 +9,7 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from tasks.base import Export
 from utils.errors import UsageError
 from utils.sharding import is_empty
 
@@ -39,15 +40,9 @@ def save_safetensors(
     return blank
 
 
-def save_pt2(
-    model: nn.Module,
-    example: Tensor,
-    free_axes: Sequence[int],
-    facts: Mapping[str, Any],
-    path: Path,
-) -> Callable[[Tensor], Tensor]:
+def save_pt2(export: Export, facts: Mapping[str, Any], path: Path) -> Callable[[Tensor], Tensor]:
     with _tracing():
-        program = torch.export.export(model, (example,), dynamic_shapes=_shapes(free_axes))
+        program = torch.export.export(export.module, **_example(export))
         with path.open("wb") as file:
             torch.export.save(program, file, extra_files={"facts": json.dumps(facts)})
         with path.open("rb") as file:
@@ -59,20 +54,13 @@ def require_onnx() -> None:
         raise UsageError(f"--format onnx needs `pip install {' '.join(ONNX_PACKAGES)}`.")
 
 
-def save_onnx(
-    model: nn.Module,
-    example: Tensor,
-    free_axes: Sequence[int],
-    facts: Mapping[str, Any],
-    path: Path,
-) -> Callable[[Tensor], Tensor]:
+def save_onnx(export: Export, facts: Mapping[str, Any], path: Path) -> Callable[[Tensor], Tensor]:
     import onnxruntime
 
     with _tracing():
         program: Any = torch.onnx.export(
-            model,
-            (example,),
-            dynamic_shapes=_shapes(free_axes),
+            export.module,
+            **_example(export),
             input_names=["input"],
             output_names=["output"],
             dynamo=True,
@@ -84,8 +72,9 @@ def save_onnx(
     return lambda batch: torch.from_numpy(session.run(None, {"input": batch.numpy()})[0])
 
 
-def _shapes(free_axes: Sequence[int]) -> tuple[dict[int, Any]]:
-    return (dict.fromkeys(free_axes, torch.export.Dim.DYNAMIC),)
+def _example(export: Export) -> dict[str, Any]:
+    shapes = dict.fromkeys(export.free_axes, torch.export.Dim.DYNAMIC)
+    return {"args": (export.make_batch(2),), "dynamic_shapes": (shapes,)}
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from engine.loop.model import build_model, can_start_empty, fill_model
 from engine.loop.task import create_task
 from tasks.base import Task
 from tasks.settings import names_for_task
-from utils.checkpoint import check_together, load_item, read_open_states
+from utils.checkpoint import check_together, load_item, read_states
 from utils.distributed import World, gather_objects, init_training
 from utils.errors import UsageError, check_choice
 from utils.logs import init_logger
@@ -96,7 +96,7 @@ def restore(
     scratch: Path | None = None,
 ) -> Trained:
     """From a checkpoint whose checksums have been tested."""
-    folder, saved = checkpoint.folder, read_open_states(checkpoint, mmap=True, check=False)
+    folder, saved = checkpoint.folder, read_states(checkpoint, mmap=True, check=False)
     weights = weights or ("ema" if "ema" in saved else "model")
     check_choice("weights", weights, ["model", "ema"])
     if weights not in saved:

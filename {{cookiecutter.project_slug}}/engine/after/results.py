@@ -4,7 +4,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from engine.folder.ownership import is_run
 from engine.folder.run_dir import is_live
 from engine.folder.saved_run import SavedRun, read_newest
 from engine.settings.parsing import flatten, show
+from engine.settings.saved import settings_to_save
 from tasks.settings import TaskSettings, find_settings_class, task_keys
 from utils.errors import UsageError
 
@@ -121,9 +122,9 @@ def _settings_of_last_start(folder: Path) -> dict[str, str]:
 
 def _with_effect(settings: Mapping[str, Any]) -> dict[str, str]:
     """A setting that was added since the run has had its default."""
-    defaults = flatten(asdict(Config()))
+    defaults = flatten(settings_to_save(Config()))
     values = defaults | flatten(settings)
-    left_out = [*WITHOUT_EFFECT, *NOT_SAVED, "given", "saved", "command", "recorder"]
+    left_out = [*WITHOUT_EFFECT, *NOT_SAVED]
     left_out += task_keys(_settings_class(values["task.name"]).WITHOUT_EFFECT)
     return {key: show(value) for key, value in values.items() if key not in left_out}
 

@@ -25,9 +25,8 @@ from engine.loop.evaluation import all_in_eval_mode
 from tasks.base import Rows, Task
 from utils.distributed import gather_objects, get_rank
 from utils.files import short_hash
-from utils.parallel import unwrap_model
 from utils.seeding import preserve_rng, seed_device
-from utils.sharding import gathers_in_bf16, is_sharded, reshard
+from utils.sharding import gathers_in_bf16, is_sharded, reshard, unwrap_model
 
 Results = dict[str, dict[str, Any]]
 """By part: `samples`, and for each of its `values` a few numbers."""

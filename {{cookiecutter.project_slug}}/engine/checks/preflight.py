@@ -10,15 +10,19 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from config import Config
 from engine.checks.changed_code import create_reference
 from engine.checks.disk import check_room
 from engine.checks.estimates import Estimate, fits_here
 from engine.checks.largest_batch import check_memory
-from engine.checks.probe import build_probe
+from engine.checks.losses import check_loss
+from engine.checks.metrics import check_evaluation
+from engine.checks.probe import build_probe, without_tf32
+from engine.checks.randomness import check_seeding
 from engine.checks.sizes import find_sizes
-from engine.checks.task_rules import check_task
+from engine.checks.state import check_buffers
 from engine.checks.trial_run import check_trial, mute_tasks, tries_on_cpu
 from engine.folder.progress import Progress
 from engine.folder.resuming import find_newest_sound
@@ -87,9 +91,7 @@ def _list_checks(cfg: Config, train: Callable[[Config], int]) -> Iterator[Iterat
         )
         yield check_room(cfg, sizes.checkpoint)
         return
-    log.info("Fetching the model, and testing the task on a few samples")
-    with mute_tasks():
-        yield check_task(cfg.task, _device(cfg), cfg.batch_norm)
+    yield check_task(cfg)
     yield check_trial(cfg, train)
     yield check_checkpoint(cfg)
     yield check_memory(cfg, train)
@@ -132,6 +134,26 @@ def check_data(cfg: Config) -> Iterator[str]:
             yield str(finding)
     if skipped:
         log.warning("A run will skip those %d unreadable sample(s).", skipped)
+
+
+def check_task(cfg: Config) -> Iterator[str]:
+    """Against the rules in tasks/base.py, on a few samples and without the loop."""
+    log.info("Fetching the model, and testing the task on a few samples")
+    with mute_tasks(), without_tf32():
+        problems = list(check_seeding(cfg.task, _device(cfg)))
+        yield from problems
+        probe = build_probe(cfg.task, _device(cfg))
+        if not problems:  # or else any two results would differ
+            yield from list(check_buffers(probe)) or check_loss(probe)
+            yield from check_evaluation(probe)
+    mode = cfg.batch_norm
+    if mode == "auto":
+        mode = probe.task.recipe(probe.model, "adamw").batch_norm
+    if mode != "frozen" and any(isinstance(m, _BatchNorm) for m in probe.model.modules()):
+        log.info(
+            "Note: BatchNorm couples the samples of a micro-batch. The updates are the same on "
+            "any number of processes only with the same --micro_batch_size."
+        )
 
 
 def check_checkpoint(cfg: Config) -> Iterator[str]:

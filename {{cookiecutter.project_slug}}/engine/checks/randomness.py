@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from engine.checks.probe import Probe
+from engine.checks.probe import Probe, build_probe
 from engine.checks.snapshots import (
     GENERATOR,
     Snapshot,
@@ -20,6 +20,7 @@ from engine.checks.snapshots import (
 )
 from engine.checks.sums import differ
 from tasks.base import JointTask, Rows
+from tasks.settings import TaskSettings
 from utils.seeding import seed_cpu
 
 GENERATOR_ADVICE = (
@@ -30,23 +31,31 @@ GENERATOR_ADVICE = (
 ORDER_LENGTH = 1000
 
 
-def describe_own_generator(name: str, paths: list[str]) -> str:
-    return f"{name} draws from a generator of its own, {name_some(paths)}. {GENERATOR_ADVICE}"
+def blame_generators(name: str, changed: list[str], snapshot: Snapshot) -> str | None:
+    """The problem, if there are random generators among these paths."""
+    if own := [path for path in changed if snapshot.get(path, "").startswith(GENERATOR)]:
+        return f"{name} draws from a generator of its own, {name_some(own)}. {GENERATOR_ADVICE}"
+    return None
 
 
-def describe_start(probe: Probe) -> dict[str, Snapshot]:
+def check_seeding(settings: TaskSettings, device: torch.device | str = "cpu") -> Iterator[str]:
+    first = _describe_start(build_probe(settings, device))
+    probe = build_probe(settings, device)
+    second = _describe_start(probe)
+    yield from dict.fromkeys(check_samples(probe)) or [
+        f"{probe.name(method)} builds something else each time, under one seed. {GENERATOR_ADVICE}"
+        for method in first
+        if first[method] != second[method]
+    ]
+    yield from check_order(probe)
+    yield from check_passes(probe)
+
+
+def _describe_start(probe: Probe) -> dict[str, Snapshot]:
     """What a new task has built, by the method that built it."""
     samples = {split: [probe.sample(split, n) for n in range(4)] for split in probe.datasets}
-    return {
-        probe.name("build_dataset"): take_snapshot(samples),
-        probe.name("build_model"): take_snapshot(probe.model.state_dict()),
-    }
-
-
-def compare_starts(first: dict[str, Snapshot], second: dict[str, Snapshot]) -> Iterator[str]:
-    for name in first:
-        if first[name] != second[name]:
-            yield f"{name} builds something else each time, under one seed. {GENERATOR_ADVICE}"
+    weights = probe.model.state_dict()
+    return {"build_dataset": take_snapshot(samples), "build_model": take_snapshot(weights)}
 
 
 def check_samples(probe: Probe, samples: int = 16) -> Iterator[str]:
@@ -117,9 +126,8 @@ def _check_twice(probe: Probe, name: str, call: Callable[[], Any]) -> Iterator[s
     second = call()
     after = snapshot()
     changed = changed_paths(before, after)
-    generators = [path for path in changed if after.get(path, "").startswith(GENERATOR)]
-    if generators:
-        yield describe_own_generator(name, generators)
+    if problem := blame_generators(name, changed, after):
+        yield problem
     elif not _are_alike(first, second, probe.rounding):
         suspects = [path for path in changed if not is_scratch(path)] or changed
         if suspects:

@@ -8,15 +8,20 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from engine.checks.probe import Probe
+from engine.checks.randomness import blame_generators
 from engine.checks.snapshots import Snapshot, changed_paths, name_some, take_snapshot
 from engine.loop.passes import preserve_buffers
-from utils.parallel import unwrap_model
+from utils.sharding import unwrap_model
 
-STATE_ADVICE = (
-    "Return a module from the task's extra_state(), or a plain value from its state_dict(), with "
-    "a load_state_dict() that takes it back. In the model, make it a buffer, which only "
-    "after_update() changes. If no later step depends on it, begin its name with an underscore."
-)
+
+def describe_unsaved_state(name: str, changed: list[str], snapshot: Snapshot) -> str:
+    return blame_generators(name, changed, snapshot) or (
+        f"{name} changes {name_some(changed)} in training, but no checkpoint holds that, so a "
+        "resumed run would differ. Return a module from the task's extra_state(), or a plain value "
+        "from its state_dict(), with a load_state_dict() that takes it back. In the model, make it "
+        "a buffer, which only after_update() changes. If no later step depends on it, begin its "
+        "name with an underscore."
+    )
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:

@@ -13,30 +13,19 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from config import Config
 from engine.checks.disk import check_room, find_disk, is_writable
-from engine.checks.randomness import describe_own_generator
-from engine.checks.snapshots import (
-    GENERATOR,
-    Snapshot,
-    changed_paths,
-    is_scratch,
-    name_some,
-    roots_of,
-    take_snapshot,
-)
-from engine.checks.state import STATE_ADVICE
+from engine.checks.snapshots import Snapshot, changed_paths, is_scratch, roots_of, take_snapshot
+from engine.checks.state import describe_unsaved_state
 from engine.checks.watch import Watch
 from engine.folder.history import read_rows
 from engine.folder.run_dir import unlock_run_dirs
-from utils.checkpoint import read_weights
+from utils.checkpoint import read_model
 from utils.distributed import end_training
 from utils.files import discard
 from utils.logs import init_logger
-from utils.sharding import StoredTensor
-from utils.storage.checkpoint_files import OpenCheckpoint, list_checkpoints
+from utils.storage.checkpoint_files import list_checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +111,7 @@ def _make_the_second_step_twice(
 
 def _compare_starts(unbroken: Recorder, resumed: Recorder, results_differ: bool) -> Iterator[str]:
     """`unbroken` made two updates, and `resumed` made the second one again."""
-    name, lost = unbroken.name, []
+    lost = []
     if len(unbroken.before_updates) == 2 and resumed.before_updates:
         at_start, after_one = unbroken.before_updates
         lost = changed_paths(after_one, resumed.before_updates[0])
@@ -136,14 +125,8 @@ def _compare_starts(unbroken: Recorder, resumed: Recorder, results_differ: bool)
     if results_differ:
         missed = missed or lost
 
-    generators = [path for path in missed if ends[0].get(path, "").startswith(GENERATOR)]
-    if generators:
-        yield describe_own_generator(name, generators)
-    elif missed:
-        yield (
-            f"{name} changes {name_some(missed)} in training, say in after_update(), but no "
-            f"checkpoint holds that, so a resumed run would differ. {STATE_ADVICE}"
-        )
+    if missed:
+        yield describe_unsaved_state(unbroken.name, missed, ends[0])
     elif results_differ:
         yield (
             "a step gave another result when it was made again after a resume. Look for an "
@@ -210,8 +193,7 @@ def mute_tasks() -> Iterator[None]:
 
 def _distance(first: Path, second: Path) -> float:
     """Between the weights of two checkpoints."""
-    both = [read_weights(OpenCheckpoint(each), mmap=True, check=False) for each in (first, second)]
-    one, other = tree_map_only(StoredTensor, StoredTensor.read, both)
+    one, other = read_model(first), read_model(second)
     keys = [
         key for key, value in one.items() if torch.is_tensor(value) and value.is_floating_point()
     ]

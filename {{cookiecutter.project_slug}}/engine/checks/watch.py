@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from engine.checks.mean_losses import MEAN_ADVICE, is_a_mean
 from engine.checks.metrics import check_batch
 from engine.checks.probe import Probe, stand_in, without_tf32
-from engine.checks.randomness import check_samples, describe_own_generator
+from engine.checks.randomness import check_samples
 from engine.checks.snapshots import (
     GENERATOR,
     Snapshot,
@@ -21,12 +21,11 @@ from engine.checks.snapshots import (
     roots_of,
     take_snapshot,
 )
-from engine.checks.state import STATE_ADVICE, saved_buffers
+from engine.checks.state import describe_unsaved_state, saved_buffers
 from tasks.base import JointTask, Task
 from utils.distributed import gather_objects, get_rank
-from utils.parallel import unwrap_model
 from utils.seeding import preserve_rng
-from utils.sharding import is_sharded, reshard
+from utils.sharding import is_sharded, reshard, unwrap_model
 
 log = logging.getLogger(__name__)
 
@@ -91,21 +90,15 @@ class Watch:
             return
         self.pending.remove("state")
         first_unsaved, first_saved = self.first_snapshots
-        if saved == first_saved:  # or else state_dict() may well hold what has changed
-            self._warn_of_changes(first_unsaved, unsaved)
+        changed = [
+            path
+            for path, digest in first_unsaved.items()
+            if unsaved.get(path) != digest
+            and (digest.startswith(GENERATOR) or not is_scratch(path))
+        ]
+        if changed and saved == first_saved:  # or else state_dict() may well hold them
+            _warn(describe_unsaved_state(self.name, changed, first_unsaved))
         self._compare_ranks(saved)
-
-    def _warn_of_changes(self, before: Snapshot, after: Snapshot) -> None:
-        changed = [path for path in changed_paths(before, after) if path in before]
-        generators = [path for path in changed if before[path].startswith(GENERATOR)]
-        public = [path for path in changed if not is_scratch(path)]
-        if generators:
-            _warn(describe_own_generator(self.name, generators))
-        elif public:
-            _warn(
-                f"{self.name} changes {name_some(public)} in training, but no checkpoint holds "
-                f"that. {STATE_ADVICE}"
-            )
 
     def _compare_ranks(self, saved: Snapshot) -> None:
         extra = {name: item.state_dict() for name, item in self.task.extra_state().items()}

@@ -36,10 +36,8 @@ def open_run_folder(
         return NoOp()
     if report and not (checkpoint and (run_dir / "data_report.txt").exists()):
         write_atomically(run_dir / "data_report.txt", report.encode(errors="backslashreplace"))
-    settings = settings_to_save(cfg)
-    record_start(run_dir, settings, cfg.command)
-    last_row_kept = -1 if parent else progress.finished_step
-    reporter = Reporter(run_dir, settings, last_row_kept, total_steps, cfg.quiet)
+    record_start(run_dir, settings_to_save(cfg), cfg.command)
+    reporter = Reporter(cfg, run_dir, -1 if parent else progress.finished_step, total_steps)
     if parent:
         reporter.inherit(row for row in parent.rows if row["step"] <= progress.finished_step)
         copy_checkpoints(parent, progress, run_dir / "checkpoints", str(cfg.branch_from))
@@ -58,7 +56,7 @@ def _data_report() -> str:
 def conclude_at_once(cfg: Config, world: World, progress: Progress) -> int:
     """For a start that finds nothing left to train."""
     if cfg.tracker.name != "none" and cfg.output_dir and world.is_logger:
-        catch_up(cfg.tracker.name, cfg.tracker.project, Path(cfg.output_dir))
+        catch_up(cfg.tracker, Path(cfg.output_dir))
     log.info("%s has finished step %d. %s", cfg.output_dir, progress.step, progress.advice())
     if changes := find_changed_settings(cfg, {}):
         listed = "; ".join(f"{key}: {old} -> {new}" for key, (old, new) in changes.items())

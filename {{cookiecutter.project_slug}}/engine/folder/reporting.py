@@ -19,15 +19,17 @@ from tqdm import tqdm
 from config import Config
 from engine.folder.history import drop_rows_after, with_nan
 from engine.loop.data import Data
-from engine.loop.evaluation import Evaluation
 from engine.options.tracking import TrackerProcess
 from engine.settings.parsing import flatten
-from utils.distributed import NoOp, World, get_rank
+from engine.settings.saved import settings_to_save
+from utils.distributed import NoOp, World
 from utils.logs import FILE_ONLY, add_scalars, add_settings, init_tb_logger
 from utils.precision import resolve_precision
 from utils.summary import get_net_params
 
 log = logging.getLogger(__name__)
+
+Metrics = Mapping[str, float]
 
 LARGE_WAIT = 0.1
 SECONDS_BEFORE_HINT = 20
@@ -61,14 +63,7 @@ def log_banner(
 class Reporter:
     """For the logging rank. Rows past `finished_step` are dropped, as they will be made again."""
 
-    def __init__(
-        self,
-        run_dir: Path,
-        settings: Mapping[str, Any],
-        finished_step: int,
-        total_steps: int,
-        quiet: bool = False,
-    ) -> None:
+    def __init__(self, cfg: Config, run_dir: Path, finished_step: int, total_steps: int) -> None:
         self.total_steps = total_steps
         self.waiting_since: float | None = None
         self.has_hinted = False
@@ -78,13 +73,12 @@ class Reporter:
         drop_rows_after(finished_step, run_dir)
         self.rows = (run_dir / "metrics.jsonl").open("a", encoding="utf-8")
         self.tensorboard = init_tb_logger(
-            run_dir / "tensorboard", logger_rank=get_rank(), purge_step=finished_step + 1
+            run_dir / "tensorboard", logger_rank=cfg.logger_rank, purge_step=finished_step + 1
         )
-        add_settings(self.tensorboard, flatten(settings), max(0, finished_step))
-        tracker = settings["tracker"]
+        add_settings(self.tensorboard, flatten(settings_to_save(cfg)), max(0, finished_step))
         self.tracker: Any = NoOp()
-        if tracker["name"] != "none":
-            self.tracker = TrackerProcess(tracker["name"], tracker["project"], run_dir)
+        if cfg.tracker.name != "none":
+            self.tracker = TrackerProcess(cfg.tracker, run_dir)
         self.bar = tqdm(
             initial=max(0, finished_step),
             total=total_steps,
@@ -92,7 +86,7 @@ class Reporter:
             dynamic_ncols=True,
             leave=False,
             file=sys.stdout,
-            disable=quiet or not sys.stdout.isatty(),
+            disable=cfg.quiet or not sys.stdout.isatty(),
         )
 
     def __enter__(self) -> Self:
@@ -117,14 +111,9 @@ class Reporter:
         self.flush()
 
     def write(
-        self,
-        step: int,
-        epoch: float,
-        train: Mapping[str, float],
-        results: Mapping[str, Evaluation] | None = None,
+        self, step: int, epoch: float, train: Metrics, validation: dict[str, Metrics]
     ) -> None:
-        """Log one step, with each validation split's `results` if it was evaluated."""
-        validation = {split: result.metrics for split, result in (results or {}).items()}
+        """Log one step. `validation` has each split's metrics, if the step was evaluated."""
         row: dict[str, float] = {}
         for split, metrics in {"train": train, **validation}.items():
             row |= {f"{split}/{name}": value for name, value in metrics.items()}
@@ -190,7 +179,7 @@ class Reporter:
         os.fsync(self.rows.fileno())
 
 
-def _format(values: Mapping[str, float]) -> str:
+def _format(values: Metrics) -> str:
     parts = []
     for name, value in values.items():
         style = ".0f" if abs(value) >= 1e3 else ".4g"

@@ -19,12 +19,13 @@ from typing import Any
 
 import yaml
 
+from engine.folder.history import read_starts
 from engine.folder.ownership import check_output_dir
 from engine.folder.saved_run import checkpoints_by_step
-from engine.process.slurm import submit_time
 from engine.settings.parsing import as_yaml
 from utils.errors import UsageError
 from utils.files import write_atomically
+from utils.launcher import ask_slurm
 from utils.storage.links import NONE_YET
 
 log = logging.getLogger(__name__)
@@ -140,3 +141,24 @@ def _git(*arguments: str) -> str | None:
 def _versions() -> dict[str, str]:
     libraries = ("torch", "torchvision", "timm", "transformers", "numpy")
     return {name: importlib.metadata.version(name) for name in libraries if name in sys.modules}
+
+
+def submit_time() -> str | None:
+    """Of this job, in seconds. It tells jobs apart that have had one id. A requeue renews it."""
+    job = os.environ.get("SLURM_JOB_ID")
+    return ask_slurm("job", job).get("SubmitTime") if job else None
+
+
+def folder_of_job() -> str | None:
+    """A requeued job must find its run again. In an interactive allocation each start is new."""
+    if "SLURM_JOB_ID" not in os.environ or os.environ.get("ENVIRONMENT") != "BATCH":
+        return None
+    job = os.environ["SLURM_JOB_ID"]
+    folder = f"runs/job_{job}"
+    starts = read_starts(Path(folder))
+    if not starts:
+        return folder
+    if ask_slurm("job", job).get("Restarts") != "0":
+        return str(max(Path("runs").glob(f"job_{job}_[0-9]*"), default=folder))
+    # SLURM uses ids again, so the run may be an older job's.
+    return folder if starts[-1].get("submitted") == submit_time() else f"{folder}_{submit_time()}"

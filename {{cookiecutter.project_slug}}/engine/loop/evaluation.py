@@ -16,9 +16,8 @@ from utils.data import to_device
 from utils.distributed import gather_objects, reduce_tensor
 from utils.errors import UsageError, check_choice
 from utils.modules import eval_mode
-from utils.parallel import unwrap_model
 from utils.seeding import seed_device
-from utils.sharding import is_sharded, reshard
+from utils.sharding import is_sharded, reshard, unwrap_model
 from utils.signals import StopRequest
 
 Autocast = Callable[[], AbstractContextManager[Any]]

@@ -40,7 +40,7 @@ class TrainingLog:
             if with_evaluation:
                 progress.request_evaluation(row)
             else:
-                self.reporter.write(step, epoch, row)
+                self.reporter.write(step, epoch, row, validation={})
             if not math.isfinite(row.get("loss", 0)):
                 check_finite(self.state["model"], step)
 

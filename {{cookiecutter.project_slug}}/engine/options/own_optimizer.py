@@ -8,20 +8,16 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from config import Config
 from utils.errors import UsageError
 from utils.optim import prepare_optimizer
-from utils.parallel import plain_key
+from utils.sharding import plain_key
 
 log = logging.getLogger(__name__)
 
 
-def adopt_optimizer(
-    optimizer: Optimizer, model: nn.Module, settings: Any, given: Collection[str]
-) -> None:
-    """Refuse what the loop cannot drive, and prepare the rest for an exact resume.
-
-    `given` has the keys of the settings that the user gave.
-    """
+def adopt_optimizer(cfg: Config, optimizer: Optimizer, model: nn.Module) -> None:
+    """Refuse what the loop cannot drive, and prepare the rest for an exact resume."""
     if not isinstance(optimizer, Optimizer):
         raise UsageError(
             f"build_optimizer() must return one torch.optim.Optimizer or None, not a "
@@ -43,7 +39,7 @@ def adopt_optimizer(
         )
     for group in optimizer.param_groups:
         group["param_names"] = [names[parameter] for parameter in group["params"]]
-    _warn_of_unused_settings(optimizer, settings, given)
+    _warn_of_unused_settings(optimizer, cfg.optimizer, cfg.given)
     prepare_optimizer(optimizer)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from config import Config
 from utils.errors import UsageError
 from utils.schedulers import WarmupScheduler
 
@@ -15,14 +16,10 @@ log = logging.getLogger(__name__)
 
 
 def adopt_scheduler(
-    scheduler: Any,
-    optimizer: Optimizer,
-    total_steps: int,
-    best: tuple[str, str],
-    given: Collection[str],
+    cfg: Config, scheduler: Any, optimizer: Optimizer, total_steps: int, best: tuple[str, str]
 ) -> Any:
-    """`best` is the metric that `best` follows, with its direction; `given`, the user's keys."""
-    flags = sorted(f"--{key}" for key in given if key.startswith("scheduler."))
+    """`best` is the metric that `best` follows, with its direction."""
+    flags = sorted(f"--{key}" for key in cfg.given if key.startswith("scheduler."))
     if flags:
         log.warning("The task builds its own scheduler, so it ignores %s.", ", ".join(flags))
     if isinstance(scheduler, WarmupScheduler):
@@ -33,7 +30,7 @@ def adopt_scheduler(
             "function of the step, return torch.optim.lr_scheduler.LambdaLR(optimizer, function)."
         )
     own = OwnScheduler(scheduler, optimizer, total_steps, *best)
-    _check_rates_are_kept(optimizer, own.base_lrs, given)
+    _check_rates_are_kept(optimizer, own.base_lrs, cfg.given)
     return own
 
 

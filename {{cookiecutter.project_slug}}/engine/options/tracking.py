@@ -15,6 +15,7 @@ from pathlib import Path
 
 import yaml
 
+from config import TrackerConfig
 from engine.folder.run_dir import PROJECT
 from engine.settings.parsing import flatten
 from utils.files import write_atomically
@@ -31,7 +32,8 @@ def list_trackers() -> list[str]:
 
 
 class TrackerProcess:
-    def __init__(self, name: str, project: str, run_dir: Path) -> None:
+    def __init__(self, settings: TrackerConfig, run_dir: Path) -> None:
+        name, project = settings.name, settings.project
         self.name, self.log_file, self.has_failed = name, run_dir / "tracker.log", False
         start = f"import sys; sys.path[0] = {str(PROJECT.absolute())!r}; import {__name__} as t; "
         command = [sys.executable, "-c", f"{start}t.follow(*sys.argv[1:])", name, project, run_dir]
@@ -57,10 +59,10 @@ class TrackerProcess:
         self.check()
 
 
-def catch_up(name: str, project: str, run_dir: Path) -> None:
+def catch_up(settings: TrackerConfig, run_dir: Path) -> None:
     """Send the rows that the tracker has missed, for as long as it gets on with them."""
-    tracker, state_file = TrackerProcess(name, project, run_dir), run_dir / f"{name}.json"
-    log.info("Sending %s what it has missed", name)
+    tracker, state_file = TrackerProcess(settings, run_dir), run_dir / f"{settings.name}.json"
+    log.info("Sending %s what it has missed", settings.name)
     word, sent = b"+", None
     while True:
         with contextlib.suppress(subprocess.TimeoutExpired):

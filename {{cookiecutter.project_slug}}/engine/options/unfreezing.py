@@ -1,11 +1,11 @@
 """`--unfreeze_at`: the parts in `--freeze` join the training at a given step."""
 
 import logging
-from collections.abc import Iterable
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from config import Config
 from utils.errors import UsageError
 from utils.modules import get_params, get_part
 
@@ -15,10 +15,8 @@ log = logging.getLogger(__name__)
 class Unfreezer:
     """Make it after the wrapper and the optimizer, which must know the parts from the start."""
 
-    def __init__(
-        self, model: nn.Module, parts: Iterable[str], unfreeze_at: int, parallel: str, step: int
-    ) -> None:
-        self.parts, self.unfreeze_at = list(parts), unfreeze_at
+    def __init__(self, cfg: Config, model: nn.Module, parallel: str, step: int) -> None:
+        self.parts, self.unfreeze_at = cfg.freeze, cfg.unfreeze_at or 0
         # What is frozen for another reason stays so.
         self.parameters = [p for p in get_params(model, self.parts) if p.requires_grad]
         if len(self.parameters) == sum(p.requires_grad for p in model.parameters()):
@@ -29,7 +27,7 @@ class Unfreezer:
             self.batch_norms += [m for m in modules if isinstance(m, _BatchNorm) and m.training]
         # DDP and FSDP2 expect a gradient for all that they wrapped, so there it is dropped later.
         self.skips_gradients = parallel not in ("ddp", "fsdp")
-        if step < unfreeze_at:
+        if step < self.unfreeze_at:
             self._set_trainable(False)
 
     def after_backward(self, step: int) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 from config import NOT_SAVED, Config
 from engine.folder.older_runs import is_of_a_run, with_older_values
+from engine.folder.run_dir import folder_of_job
 from engine.folder.saved_run import SavedRun, pick_checkpoint
-from engine.process.slurm import folder_of_job
 from engine.settings.parsing import Entry, as_entries, show, split_file, split_flags
 from engine.settings.rules import check_branch_settings, check_resumed_settings, check_settings
 from engine.settings.saved import read_run_folder

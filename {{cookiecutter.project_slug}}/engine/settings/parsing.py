@@ -89,7 +89,10 @@ def _read(path: Path) -> str:
         content = file.read(MOST_BYTES + 1)
     if len(content) > MOST_BYTES:
         raise UsageError(f"{path} is over {MOST_BYTES:,} bytes, too large for a settings file.")
-    return decode(content)[0]
+    text, encoding = decode(content)
+    if content and encoding is None:
+        raise UsageError(f"{path} is neither Unicode nor Windows-1252. Save it as UTF-8.")
+    return text
 
 
 def _check_limits(text: str, source: str) -> None:

@@ -11,7 +11,8 @@ from torchvision import datasets
 
 from tasks.classification.images import Split
 from utils.errors import UsageError
-from utils.storage.shared_disks import private_folder, publish, take_turns
+from utils.reading.caching import publish
+from utils.storage.shared_disks import private_folder, take_turns
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 from utils.errors import UsageError
-from utils.storage.shared_disks import private_folder, publish
+from utils.reading.caching import publish
+from utils.storage.shared_disks import private_folder
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tasks.base import Export, Recipe, Request, Rows, Task, pick_split, pick_split_to_score
+from tasks.base import Export, Recipe, Request, Rows, Task, pick_split
 from tasks.classification import multi_label
 from tasks.classification.audit import audit_images
 from tasks.classification.class_weights import weigh_classes
@@ -31,6 +31,7 @@ from tasks.classification.transforms import BatchAugment, choose_crop, image_tra
 from tasks.classification.whole_batches import BatchedImages
 from utils.errors import UsageError
 from utils.modules import get_params
+from utils.reading.listing import pick_split_to_score
 
 Batch = tuple[Tensor, Tensor]
 MOST_CLASSES_IN_A_MATRIX = 1000

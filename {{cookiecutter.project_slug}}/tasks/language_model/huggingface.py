@@ -15,8 +15,9 @@ from tasks.language_model.lora import add_adapters
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError, import_optional, unknown
 from utils.modules import load_hf
+from utils.reading.caching import publish
 from utils.storage.checkpoint_files import HUB_FILES, HUB_INDEX
-from utils.storage.shared_disks import private_folder, publish
+from utils.storage.shared_disks import private_folder
 
 LARGEST_FILE = "2GB"  # a larger model is exported in parts
 

@@ -8,8 +8,9 @@ from tasks.language_model.records import CSV, JSON_LINES, PARQUET
 from tasks.language_model.settings import Settings
 from tasks.language_model.token_files import TOKEN_FILE
 from utils.errors import UsageError
+from utils.reading.caching import publish
 from utils.reading.listing import SPLIT_NAMES, split_in_name, walk_files
-from utils.storage.shared_disks import private_folder, publish
+from utils.storage.shared_disks import private_folder
 
 log = logging.getLogger(__name__)
 

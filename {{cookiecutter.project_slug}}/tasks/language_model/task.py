@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from tasks.base import Export, Recipe, Request, Task, pick_split, pick_split_to_score
+from tasks.base import Export, Recipe, Request, Task, pick_split
 from tasks.language_model import hub, lora
 from tasks.language_model.audit import audit_texts
 from tasks.language_model.chats import read_template
@@ -51,6 +51,7 @@ from tasks.language_model.tokenizer import Bytes, Characters, HuggingFace, Token
 from utils.errors import UsageError
 from utils.frozen_base import leave_base_out
 from utils.modules import runnable
+from utils.reading.listing import pick_split_to_score
 
 log = logging.getLogger(__name__)
 

@@ -12,14 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_any_only
 
 from ..distributed import get_rank, get_world_size, run_on_all_ranks, run_on_rank
-from ..parallel import plain_key, unwrap_model
-from ..sharding import is_shard, local_part
+from ..sharding import is_shard, local_part, plain_key, unwrap_model
 from ..storage.background import BackgroundWriter
 from ..storage.checkpoint_files import (
     PARTIAL_FORMAT_VERSION,
@@ -42,12 +40,38 @@ def save_sharded(
 ) -> None:
     """Every rank must call it. `writer_rank` completes the folder, and then calls `afterwards`."""
     outline, parts = split_state(state)
-    content = (outline if get_rank() == writer_rank else None), parts, meta
-    write = partial(_write, folder, afterwards, writer_rank)
+    is_writer, group = get_rank() == writer_rank, background.group if background else None
+
+    def write(outline: Any, parts: Mapping[str, Part], meta: Mapping[str, Any]) -> None:
+        temporary = run_on_rank(writer_rank, lambda: create_temporary(folder), group)
+        with explaining_failure(folder, temporary if is_writer else None):
+            write_parts(parts, temporary, group)
+        of_each_rank = run_on_all_ranks(lambda: _hash_own_files(folder, temporary), group)
+        shards = {name: digest for digests in of_each_rank for name, digest in digests.items()}
+        meta = {**meta, "format_version": PARTIAL_FORMAT_VERSION, "shards": shards}
+        run_on_rank(writer_rank, lambda: complete(temporary, outline, meta), group)
+
+    def complete(temporary: Path, outline: Any, meta: Mapping[str, Any]) -> None:
+        with explaining_failure(folder, temporary):
+            if missing := [name for name in meta["shards"] if not (temporary / name).is_file()]:
+                raise OSError(
+                    f"another rank's {missing[0]} is not there. Sharded checkpoints need a disk "
+                    "that all nodes share: use another --output_dir, or --checkpoint_format whole"
+                )
+        write_folder(folder, {"trainer.pt": outline}, meta, temporary)
+        afterwards()
+
+    content = (outline if is_writer else None), parts, meta
     if background is None:
-        write(None, *content)
+        write(*content)
     else:
-        background.start(partial(write, background.group, *background.copy(content)))
+        background.start(partial(write, *background.copy(content)))
+
+
+def _hash_own_files(folder: Path, temporary: Path) -> dict[str, str]:
+    names = [f"__{get_rank()}_0.distcp", *([SHARD_INDEX] if get_rank() == 0 else [])]
+    with explaining_failure(folder):
+        return {name: sha256_of(temporary / name) for name in names}
 
 
 def split_state(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Part]]:
@@ -109,53 +133,9 @@ def _replace_tensors(states: Mapping[str, Any], replace: Callable[[str, Tensor],
     return {name: visit(name, state) for name, state in states.items()}
 
 
-def _write(
-    folder: Path,
-    afterwards: Callable[[], None],
-    writer_rank: int,
-    group: dist.ProcessGroup | None,
-    outline: Mapping[str, Any] | None,
-    parts: Mapping[str, Part],
-    meta: Mapping[str, Any],
-) -> None:
-    def hash_own_files() -> dict[str, str]:
-        names = [f"__{get_rank()}_0.distcp", *([SHARD_INDEX] if get_rank() == 0 else [])]
-        with explaining_failure(folder):
-            return {name: sha256_of(temporary / name) for name in names}
-
-    def complete() -> None:
-        with explaining_failure(folder, temporary):
-            _check_all_are_here(temporary, shards)
-        own_meta = {**meta, "format_version": PARTIAL_FORMAT_VERSION, "shards": shards}
-        write_folder(folder, {"trainer.pt": outline}, own_meta, temporary)
-        afterwards()
-
-    temporary = run_on_rank(writer_rank, lambda: create_temporary(folder), group)
-    with explaining_failure(folder, temporary if get_rank() == writer_rank else None):
-        write_parts(parts, temporary, group)
-    of_each_rank = run_on_all_ranks(hash_own_files, group)
-    shards = {name: digest for digests in of_each_rank for name, digest in digests.items()}
-    run_on_rank(writer_rank, complete, group)
-
-
-def _check_all_are_here(temporary: Path, shards: Mapping[str, str]) -> None:
-    for name in shards:
-        if not (temporary / name).is_file():
-            raise OSError(
-                f"another rank's {name} is not there. Sharded checkpoints need a disk that all "
-                "nodes share: use another --output_dir, or --checkpoint_format whole"
-            )
-
-
 def fill_outline(outline: Mapping[str, Any], checkpoint: OpenCheckpoint) -> dict[str, Any]:
     """With a StoredTensor in place of each meta tensor."""
     reader = ShardReader(checkpoint)
-    large = {
-        name: state for name, state in outline.items() if tree_any_only(Tensor, _is_meta, state)
-    }
+    large = {k: v for k, v in outline.items() if tree_any_only(Tensor, lambda t: t.is_meta, v)}
     filled = _replace_tensors(large, lambda key, t: reader.find(key) if t.is_meta else t)
     return {**outline, **filled}
-
-
-def _is_meta(tensor: Tensor) -> bool:
-    return tensor.is_meta

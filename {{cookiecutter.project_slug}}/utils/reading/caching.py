@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import UsageError
 from ..files import discard, sync_folder, write_atomically
-from ..storage.shared_disks import private_folder, publish, take_turns
+from ..storage.shared_disks import private_folder, take_turns
 
 
 def stamp_files(paths: Iterable[Path]) -> str:
@@ -69,6 +69,24 @@ def _build(home: Path, stamp: str, build: Callable[[Path], str]) -> Path:
         if stale != folder:
             discard(stale)
     return folder
+
+
+def publish(private: Path, folder: Path) -> None:
+    """Give `private` the name `folder`. If that exists, move over only the files that it lacks.
+
+    Nothing that another process has published is taken away from under its readers.
+    """
+    try:
+        private.rename(folder)
+    except OSError:
+        if not folder.is_dir():
+            raise
+        for path in private.iterdir():
+            target = folder / path.name
+            if path.is_dir():
+                publish(path, target)
+            elif not target.exists() or target.stat().st_size != path.stat().st_size:
+                path.replace(target)
 
 
 def _sizes(folder: Path) -> dict[str, int]:

@@ -1,12 +1,18 @@
 """List a user's folders: in one order on any file system, and without what systems leave there."""
 
+import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from ..errors import UsageError, missing_path
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 LITTER = {
     *("__macosx", "icon\r"),
@@ -70,3 +76,13 @@ def existing_path(key: str, given: str) -> str:
     if not os.path.exists(path):
         raise missing_path(key, Path(path))
     return path
+
+
+def pick_split_to_score(splits: Mapping[str, T]) -> T:
+    """Of data that the run never saw. Data that is not split is all under `train`."""
+    for name in ("val", "test"):
+        if name in splits:
+            log.info("Scoring the data's %s split.", name)
+            return splits[name]
+    log.info("Scoring all of the data.")
+    return splits["train"]

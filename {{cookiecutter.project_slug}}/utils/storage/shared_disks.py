@@ -64,21 +64,3 @@ def _last_change(folder: Path) -> float:
             with contextlib.suppress(OSError):  # its owner has just moved it
                 times.append(os.path.getmtime(Path(parent, name)))
     return max(times)
-
-
-def publish(private: Path, folder: Path) -> None:
-    """Give `private` the name `folder`. If that exists, move over only the files that it lacks.
-
-    Nothing that another process has published is taken away from under its readers.
-    """
-    try:
-        private.rename(folder)
-    except OSError:
-        if not folder.is_dir():
-            raise
-        for path in private.iterdir():
-            target = folder / path.name
-            if path.is_dir():
-                publish(path, target)
-            elif not target.exists() or target.stat().st_size != path.stat().st_size:
-                path.replace(target)
