@@ -102,7 +102,7 @@ def save_checkpoint(
         write_folder(folder, {"model.pt": weights, "trainer.pt": others}, meta)
         link_and_prune()
 
-    states = {name: _state_dict(item, get_rank() == writer_rank) for name, item in state.items()}
+    states = {name: _state_dict(item, writer_rank) for name, item in state.items()}
     if background is None:
         run_on_rank(writer_rank, lambda: write(states, meta))
     elif get_rank() == writer_rank:
@@ -220,12 +220,12 @@ def _is_finite(value: object) -> bool:
     return bool((own.isfinite() if isinstance(value, nn.Parameter) else own < torch.inf).all())
 
 
-def _state_dict(item: Stateful, is_writer: bool) -> Mapping[str, Any]:
+def _state_dict(item: Stateful, writer_rank: int) -> Mapping[str, Any]:
     if isinstance(item, nn.Module):
         weights = {plain_key(key): value for key, value in unwrap_model(item).state_dict().items()}
-        return gather_state(weights, is_writer)
+        return gather_state(weights, writer_rank)
     state = item.state_dict()
-    return gather_state(state, is_writer) if isinstance(item, Optimizer) else state
+    return gather_state(state, writer_rank) if isinstance(item, Optimizer) else state
 
 
 def load_module(module: nn.Module, weights: Mapping[str, Any], what: str) -> None:

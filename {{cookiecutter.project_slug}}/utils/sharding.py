@@ -78,16 +78,17 @@ def whole_tensor(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_shard(tensor) else tensor
 
 
-def gather_state(state: Any, keep: bool) -> Any:
-    """A state dict with whole tensors on the CPU, if `keep`. Every rank must call it.
+def gather_state(state: Any, rank: int) -> Any:
+    """A state dict with whole tensors on that rank's CPU. Every rank must call it.
 
     They are gathered one at a time, so a device never holds more than one.
     """
     if is_shard(state):
-        whole = state.full_tensor()
-        return whole.cpu() if keep else None
+        from .fsdp.rows import gather_rows
+
+        return gather_rows(state, rank)
     if isinstance(state, Mapping):
-        return {key: gather_state(value, keep) for key, value in state.items()}
+        return {key: gather_state(value, rank) for key, value in state.items()}
     return state
 
 

@@ -17,7 +17,7 @@ from utils.fsdp.empty_models import empty_parameters
 from utils.fsdp.first_weights import fill_shards
 from utils.parallel import wrap_model
 from utils.seeding import preserve_rng
-from utils.sharding import gather_state
+from utils.sharding import whole_tensor
 
 FSDP = ["--parallel", "fsdp", "--checkpoint_format", "sharded"]
 SGD = ["--optimizer.name", "sgd", "--steps", 4, "--eval_every", 2, "--eval_at_start"]
@@ -103,7 +103,7 @@ def _compare_with_plain_models(world, folder):
                 model = draw().eval()
             fill_shards(wrap_model(model, "fsdp", device=world.device), build)
             assert torch.rand(1) == next_number
-            state = gather_state(model.state_dict(), keep=True)
+            state = {key: whole_tensor(value) for key, value in model.state_dict().items()}
             torch.testing.assert_close(state, dict(plain.state_dict()), rtol=0, atol=0)
             with torch.no_grad():
                 assert torch.equal(model(tokens).logits, plain(tokens).logits), name

@@ -28,7 +28,7 @@ from utils.errors import RunError, UsageError
 from utils.optim import set_optim
 from utils.parallel import wrap_model
 from utils.precision import get_loss_scaler
-from utils.sharding import find_blocks, gather_state, local_part
+from utils.sharding import find_blocks, gather_state, local_part, whole_tensor
 
 FSDP = ["--parallel", "fsdp"]
 SGD = [*EVERYTHING, "--optimizer.name", "sgd", "--optimizer.lr", 0.01, "--num_workers", 0]
@@ -114,7 +114,7 @@ def _inspect(world):
         [dispatch_clip_grad(m.parameters(), 0.01, "agc", kind).item() for m in (plain, model)]
         for kind in (1.0, torch.inf)
     ]
-    gradients = gather_state({name: p.grad for name, p in model.named_parameters()}, keep=True)
+    gradients = {name: whole_tensor(p.grad) for name, p in model.named_parameters()}
     found["gradients"] = gradients, {name: p.grad for name, p in plain.named_parameters()}
 
     optimizer, _ = set_optim(model, lr=0.1, total_steps=9)
@@ -263,3 +263,26 @@ def test_on_the_cpu_a_rank_keeps_no_freed_memory(own_task, run):
     command, environment = ["scripts/torchrun.sh", *FSDP, *flags], os.environ | {"NPROC": "2"}
     output = subprocess.check_output(command, cwd=task.project, env=environment, text=True)
     assert output.count("handed back: True") == output.count("in huge pages: True") == 2
+
+
+def _gather_to_the_last(world, shard_size):
+    from torch.distributed.tensor import Replicate
+
+    from utils.fsdp.wrapping import Sharding, shard_model
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 8), nn.Linear(8, 5), nn.Linear(5, 1))  # even, short, empty
+    wanted = {key: value.clone() for key, value in model.state_dict().items()}
+    shard_model(model, world.device, Sharding(world.device, shard_size))
+    state = model.state_dict()
+    everywhere = [Replicate()] * len(state["0.bias"].placements)
+    state["0.bias"] = state["0.bias"].redistribute(placements=everywhere)
+    return wanted, gather_state(state, rank=3)
+
+
+@pytest.mark.parametrize("shard_size", [None, 2])
+def test_only_the_writer_gets_whole_tensors_and_no_padding(shard_size):
+    *others, (wanted, gathered) = on_ranks(4, _gather_to_the_last, shard_size)
+    torch.testing.assert_close(gathered, wanted, rtol=0, atol=0)
+    assert all(each.untyped_storage().nbytes() == each.nbytes for each in gathered.values())
+    assert all(value is None for _, state in others for value in state.values())

@@ -126,14 +126,16 @@ class Guard:
     def step(self, optimizer: Optimizer, grad_norm: Tensor) -> None:
         """As `scaler.step`, for unscaled gradients with this norm."""
         update = self._unsettled[-1]
-        is_not_finite = (grad_norm * 0).nan_to_num(1).to(self.is_dropped)
+        # 0 or 1, in fewer operations than isfinite() takes.
+        is_not_finite = (grad_norm - grad_norm).nan_to_num(1).to(self.is_dropped)
         is_bad = is_not_finite
         if self.scaler.is_enabled():
             is_bad = is_not_finite * self._is_no_overflow(update)
         if self.stops or update.is_bad is not None:
             is_bad = torch.maximum(is_bad, self.is_dropped)
         self.is_dropped = update.is_bad = is_bad
-        self._step_unless(optimizer, torch.maximum(is_not_finite, is_bad))
+        skips = torch.maximum(is_not_finite, is_bad) if self.scaler.is_enabled() else is_bad
+        self._step_unless(optimizer, skips)
         if self.reads_at_once and self.stops and is_bad:
             self._undo_passes(update)
             self.settle()
@@ -205,7 +207,8 @@ class Guard:
             if not update.is_bad:
                 history.skips_in_a_row = 0
                 for sums, count in update.losses:
-                    self.state["losses"].add_sums(sums, count)
+                    numbers = {key: float(value) for key, value in sums.items()}
+                    self.state["losses"].add_sums(numbers, count)
             elif self.stops:
                 self._go_back_to(update)
                 raise BadGradient(f"the gradient of step {update.step + 1} is not finite.")

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -20,8 +21,7 @@ def local_rows(tensor: Tensor) -> slice:
     """Which rows of the whole tensor `local_part` gives."""
     if not isinstance(tensor, DTensor):
         return slice(0, len(tensor))
-    *across_groups, within_group = tensor.placements
-    if within_group != Shard(0) or not all(each.is_replicate() for each in across_groups):
+    if not _is_cut_by_rows(tensor):
         raise UsageError(f"only shards of whole rows are supported, not {tensor.placements}.")
     return rows_on(tensor.device_mesh, len(tensor))
 
@@ -35,3 +35,29 @@ def count_replicas(tensor: Tensor) -> int:
     """How many ranks hold the same rows as this one."""
     shards = tensor.device_mesh.shape[-1] if isinstance(tensor, DTensor) else 1
     return dist.get_world_size() // shards if dist.is_initialized() else 1
+
+
+def gather_rows(shard: DTensor, rank: int) -> Tensor | None:
+    """The whole tensor on that rank's CPU, sooner than `full_tensor` would give it to all."""
+    if not _is_cut_by_rows(shard):
+        whole = shard.full_tensor()
+        return whole.cpu() if dist.get_rank() == rank else None
+    group = shard.device_mesh.get_group(shard.device_mesh.ndim - 1)
+    if rank not in dist.get_process_group_ranks(group):
+        return None
+    own = shard.detach().to_local().contiguous()
+    rows_each = math.ceil(len(shard) / group.size())
+    if len(own) < rows_each:  # all ranks must send equally many
+        own = torch.cat([own, own.new_zeros(rows_each - len(own), *own.shape[1:])])
+    if dist.get_rank() != rank:
+        dist.gather(own, None, rank, group)
+        return None
+    parts = own.new_empty(group.size(), *own.shape)
+    dist.gather(own, list(parts), rank, group)
+    padded = parts.flatten(0, 1)
+    return padded[: len(shard)].to("cpu", copy=len(padded) > len(shard))
+
+
+def _is_cut_by_rows(shard: DTensor) -> bool:
+    *across_groups, within_group = shard.placements
+    return within_group == Shard(0) and all(each.is_replicate() for each in across_groups)
