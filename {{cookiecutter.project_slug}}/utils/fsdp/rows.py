@@ -45,7 +45,7 @@ def gather_rows(shard: DTensor, rank: int) -> Tensor | None:
     group = shard.device_mesh.get_group(shard.device_mesh.ndim - 1)
     if rank not in dist.get_process_group_ranks(group):
         return None
-    own = shard.detach().to_local().contiguous()
+    own = shard.to_local().detach().contiguous()
     rows_each = math.ceil(len(shard) / group.size())
     if len(own) < rows_each:  # all ranks must send equally many
         own = torch.cat([own, own.new_zeros(rows_each - len(own), *own.shape[1:])])
