@@ -28,6 +28,16 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # ahead of -m
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        is_later_case = item.function in seen and item.get_closest_marker("cross_product")
+        if is_later_case or item.get_closest_marker("slurm"):
+            item.add_marker("slow")
+        seen.add(item.function)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

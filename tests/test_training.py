@@ -60,6 +60,7 @@ def test_the_first_run_learns_the_sample(tmp_path):
     assert start["versions"]["timm"] == timm.__version__
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize(
     "answers", [*ONE_ANSWER_CHANGED, {"optimizer": "sgd", "clip_mode": "agc"}], ids=str
 )
@@ -71,6 +72,7 @@ def test_the_loss_falls_with_every_choice(tmp_path, images, run, answers):
     assert losses[-1] < 0.6 * losses[0]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(project, images, run):
     reader, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 160))

@@ -53,6 +53,7 @@ def wait_for_a_row(run):
     )
 
 
+@pytest.mark.slow
 def test_one_node_then_two_make_the_same_run(launch, train, tmp_path):
     output = finish(launch("--stop_at", 7, NPROC=2), 0)
     assert output.count("2 on 1 node(s), parallel: ddp") == 1
@@ -65,6 +66,7 @@ def test_one_node_then_two_make_the_same_run(launch, train, tmp_path):
     assert_same_run(tmp_path / "my run", tmp_path / "reference")
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize(
     ("flags", "variables", "advice"),
     [
@@ -91,6 +93,7 @@ def test_a_signal_reaches_the_workers_and_their_status_comes_back(launch, tmp_pa
     assert not live_processes(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_killed_launcher_leaves_no_orphans(launch, tmp_path):
     process = launch("--steps", 10**6, "--num_workers", 0, NPROC=2)
     wait_for_a_row(tmp_path / "my run")
@@ -110,12 +113,14 @@ def stuck(launch, tmp_path):
     return process
 
 
+@pytest.mark.slow
 def test_a_stuck_rank_ends_within_a_minute_of_another_ones_death(stuck, tmp_path):
     os.kill(max(set(live_processes(tmp_path)) - {stuck.pid}), signal.SIGKILL)
     wait_for(lambda: not live_processes(tmp_path), "all processes to end", timeout=60)
     assert "was killed by SIGKILL" in finish(stuck, 1)
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_ends_ranks_that_are_stuck(stuck, tmp_path):
     stuck.send_signal(signal.SIGINT)
     assert any("Ctrl-C again" in line for line in stuck.stdout)

@@ -198,3 +198,13 @@ def assert_same_run(run, reference):
     assert logged(run) == logged(reference)
     assert meta(run)["progress"] == meta(reference)["progress"]
     torch.testing.assert_close(weights(run, "best"), weights(reference, "best"), **exactly)
+
+
+def check_types(project, *paths):
+    """On a copy of the cache that `make lint` leaves, which spares mypy half a minute of torch."""
+    with tempfile.TemporaryDirectory() as cache:
+        if (TEMPLATE / ".mypy_cache/project").is_dir():
+            shutil.copytree(TEMPLATE / ".mypy_cache/project", cache, dirs_exist_ok=True)
+        command = ["mypy", "--cache-dir", cache, *paths]
+        result = subprocess.run(command, cwd=project, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout

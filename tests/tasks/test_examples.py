@@ -16,6 +16,7 @@ from support.processes import on_ranks, start_training
 from support.projects import (
     TEMPLATE,
     assert_same_run,
+    check_types,
     generate,
     logged,
     parameter_distance,
@@ -91,6 +92,7 @@ def reference_metric(world, project, name, checkpoint):
     return float(REFERENCES[name](loaded.task, loaded.model))
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_it_passes_the_check_and_learns(examples, name, run):
     metric, flags, target = EXAMPLES[name]
@@ -100,6 +102,7 @@ def test_it_passes_the_check_and_learns(examples, name, run):
     assert rows(run)[0][metric] < target - 0.1 and rows(run)[-1][metric] > target
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_it_is_one_run_on_three_processes_and_across_a_stop(examples, name, run, tmp_path):
     alone, unbroken, sharded = (tmp_path / each for each in ("alone", "unbroken", "sharded"))
@@ -161,8 +164,7 @@ def test_the_gans_second_optimizer_keeps_the_guarantees(run, tmp_path):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_their_types_are_sound(examples):
     folders = [f"tasks/{path.parent.name}" for path in TEMPLATE.glob("examples/*/task.py")]
-    command = ["mypy", "--cache-dir", TEMPLATE / ".mypy_cache/examples", *folders]
-    result = subprocess.run(command, cwd=examples, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout
+    check_types(examples, *folders)

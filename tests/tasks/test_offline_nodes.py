@@ -64,6 +64,7 @@ def assert_resumes_without_the_cache(train, project, tmp_path, flags):
     assert_same_run(run, unbroken)
 
 
+@pytest.mark.slow
 def test_timm(behind_a_proxy, project, images, tmp_path):
     name = "test_resnet.r160_in1k"
     weights = timm.create_model(name).state_dict()
@@ -72,6 +73,7 @@ def test_timm(behind_a_proxy, project, images, tmp_path):
     assert_resumes_without_the_cache(behind_a_proxy, project, tmp_path, flags)
 
 
+@pytest.mark.slow
 def test_transformers(behind_a_proxy, text_project, corpus, hf_model, tmp_path):
     shutil.copytree(hf_model, cached(tmp_path, "lab/tiny"), dirs_exist_ok=True)
     flags = ["--task.data", corpus, "--task.model", "lab/tiny", "--task.context_length", 16]

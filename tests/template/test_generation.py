@@ -14,7 +14,7 @@ import torch
 from markdown_it import MarkdownIt
 
 from engine.loop.loading import Loaders
-from support.projects import SOURCES, TEMPLATE, cookiecutter, files, generate
+from support.projects import SOURCES, TEMPLATE, check_types, cookiecutter, files, generate
 from utils.distributed import World
 from utils.launcher import Launch
 
@@ -234,6 +234,7 @@ def test_generation_needs_no_torch_and_python_is_copied_as_it_is(tmp_path, monke
     check(tmp_path / "with_hooks", sys.executable, "train.py", "--help")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", CHOICES["task"])
 def test_a_fresh_project_passes_its_own_checks(tmp_path, task):
     others = {
@@ -245,7 +246,7 @@ def test_a_fresh_project_passes_its_own_checks(tmp_path, task):
     check(project, "ruff", "check", ".")
     check(project, "ruff", "format", "--check", ".")
     if not is_old:
-        check(project, "mypy", "--cache-dir", TEMPLATE / ".mypy_cache/project")
+        check_types(project)
     check(project, "pytest", "--basetemp", tmp_path / "scratch")
     assert not (project / "runs").exists()
 

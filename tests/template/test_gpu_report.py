@@ -4,6 +4,8 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+
 from support.projects import TEMPLATE
 
 # As nanoGPT's bench.py does, it waits for a GPU and has its number of steps written in.
@@ -16,6 +18,7 @@ for step in range(2):
 """
 
 
+@pytest.mark.slow
 def test_the_table_has_each_work_and_claims_no_goal(tmp_path):
     (tmp_path / "nanoGPT").mkdir()
     (tmp_path / "nanoGPT/bench.py").write_text(PEER)

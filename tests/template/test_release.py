@@ -67,9 +67,8 @@ def test_the_documented_names_take_the_same_arguments():
                 released = [each for each in released if each in today]
             added = [each for each in today.values() if each.name not in [*released, "options"]]
             assert list(today)[: len(released)] == released, name
-            assert all(
-                each.default is not each.empty or each.kind == each.VAR_KEYWORD for each in added
-            ), name
+            required = [each for each in added if each.default is each.empty]
+            assert all(str(each).startswith("*") for each in required), name
 
 
 @pytest.fixture(scope="module")
@@ -101,10 +100,13 @@ def test_a_stopped_run_resumes_and_its_settings_repeat_it(projects, stored, run,
     assert_close_to_the_release(run, stored)
     if stored != "release_2/branch":  # whose settings name its parent
         flags += ["--config", FIXTURES / stored / "stopped/config.yaml"]
-        train(projects[task], tmp_path / "again", *flags, ranks=ranks).expect_clean()
+        output = train(projects[task], tmp_path / "again", *flags, ranks=ranks).expect().output
+        # That task says which of the file's settings it ignores.
+        assert output.count("warning:") == (2 if stored == "release_2/own_scheduler" else 0)
         assert_close_to_the_release(tmp_path / "again", stored)
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("stored", STORED)
 def test_a_finished_run_opens_in_every_script(projects, stored, run, tmp_path):
     task, _, moved = STORED[stored]

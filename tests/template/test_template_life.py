@@ -10,8 +10,15 @@ import sys
 
 import pytest
 
-from support.projects import SOURCES, TEMPLATE, assert_same_run, cookiecutter, rows, script
-from tasks.language_model.generation import generate
+from support.projects import (
+    SOURCES,
+    TEMPLATE,
+    assert_same_run,
+    cookiecutter,
+    generate,
+    rows,
+    script,
+)
 
 GIT = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=0"]
 

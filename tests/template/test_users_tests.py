@@ -21,6 +21,7 @@ MEAN_IN_THE_LOOP = (
 MEAN_IN_EVALUATION = ("tasks/classification/task.py", '"none").sum()', '"none").mean()')
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "tests", "hint"),
     [

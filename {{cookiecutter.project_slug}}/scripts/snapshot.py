@@ -26,7 +26,7 @@ from utils.storage.shared_disks import private_folder
 from utils.textfiles import read_blocks
 
 LARGEST_CODE_FILE = 5 << 20
-NOT_CODE = {"data", "runs", "tests", "mlflow.db"}  # at the project's top
+NOT_CODE = ("data", "runs", "tests", "slurm-*.out", "*.db")  # at the project's top
 
 
 def main(snapshot: Path, flags: list[str]) -> None:
@@ -127,7 +127,7 @@ def find_data(commands: Iterable[list[str]]) -> set[Path]:
 def code_files(data: set[Path]) -> Iterator[Path]:
     """The small files at the top, in configs/, and below any folder that holds Python code."""
     for path in PROJECT.iterdir():
-        if path.name in NOT_CODE or path.match("slurm-*.out"):
+        if any(map(path.match, NOT_CODE)):
             continue
         holds_python = any(path.glob("*.py")) or any(path.glob("*/*.py"))
         if path.is_file() or path.name == "configs" or holds_python:

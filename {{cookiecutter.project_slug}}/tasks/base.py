@@ -293,6 +293,10 @@ class Recipe:
     muon_factor: float = 1
     """Muon's rate, as a multiple of AdamW's."""
 
+    def lr_scales(self, lr: float) -> dict[str, float]:
+        """The factors on `lr` that give each of the fast parts its rate."""
+        return {name: round(max(1, least / lr), 3) for name, least in self.fast_parts.items()}
+
 
 @dataclass
 class Request:

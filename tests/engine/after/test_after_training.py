@@ -80,6 +80,7 @@ def test_other_data_is_scored_whole_and_by_class_name(project, moved, tmp_path):
     assert last_json(script(project, "evaluate.py", moved / "copy", *flags)) == found
 
 
+@pytest.mark.slow
 def test_evaluation_under_torchrun(project, moved):
     command = ["scripts/torchrun.sh", "evaluate.py", moved / "run", "--task.data", moved / "data"]
     output = subprocess.check_output(command, cwd=project, env=os.environ | {"NPROC": "2"})
@@ -190,6 +191,7 @@ def test_a_timm_model_goes_to_a_hub_folder(project, train, run, tmp_path):
     )
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("kind", ["gpt", "pretrained"])
 def test_a_language_model(text_project, train_text, hf_model, run, tmp_path, kind):
     flags = [*TINY_GPT, "--task.tokenizer", "characters"]

@@ -52,6 +52,7 @@ def test_without_an_example_input_the_samples_show_it(own_task, run, edit):
     task.train(run).expect_mistake(words)
 
 
+@pytest.mark.slow
 def test_renamed_classes_and_changed_validation_data(project, train, run, tmp_path):
     write_images(tmp_path / "images", {"ant": 10, "bee": 10})
     paths = sorted(tmp_path.glob("images/*/*.png"))
@@ -86,6 +87,7 @@ def evaluate(self, model, batch):
 """
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize(("methods", "passes"), [("", 1), (CALLS_TWICE, 3)], ids=["once", "twice"])
 def test_under_fsdp_a_save_gathers_the_model_once_and_sees_as_much(own_task, run, methods, passes):
     task = own_task(COUNTS_PASSES + methods)

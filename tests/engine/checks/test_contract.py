@@ -217,6 +217,7 @@ SOUND = {
 }
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_check_names_the_method_and_the_cure(own_task, run, fault):
     methods, *words = FAULTS[fault]
@@ -226,6 +227,7 @@ def test_the_check_names_the_method_and_the_cure(own_task, run, fault):
     assert all(word in listed for word in words), listed
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_task_raises_no_alarm(own_task, run, name):
     task = own_task(SOUND[name])
@@ -305,6 +307,7 @@ def test_mixup_and_batch_norm_are_named_but_pass(train, run):
     assert "BatchNorm" not in train(run, *TINY, "--check", "--batch_norm", "frozen").expect().output
 
 
+@pytest.mark.slow
 def test_the_shipped_tasks_pass_with_all_that_is_random(train, train_text, hf_model, run):
     noise = ["--task.randaugment", "rand-m5-n1", "--task.erasing", 0.3, "--task.balanced_sampling"]
     train(run, *TINY, "--check", *noise, "--ema_decay", 0.9, "--dropout", 0.2).expect_clean()

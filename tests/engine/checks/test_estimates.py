@@ -87,6 +87,7 @@ ONE_BILLION = (
 )
 
 
+@pytest.mark.slow
 def test_a_model_too_large_for_the_login_node_is_estimated(tmp_path, corpus, hf_model):
     answers = {"task": "language_model", "nodes": 2, "gpus_per_node": 4, "parallel": "fsdp"}
     project = generate(tmp_path, **answers, slurm_mem="12G")

@@ -3,6 +3,8 @@
 import shutil
 from functools import partial
 
+import pytest
+
 from support.processes import start_training
 from support.projects import TINY, files, generate
 from support.texts import TINY_GPT, prose, write_lines
@@ -44,6 +46,7 @@ def test_all_problems_are_listed_at_once(images, run, tmp_path):
     assert not run.exists() and not list(tmp_path.glob(".check*"))
 
 
+@pytest.mark.slow
 def test_a_run_that_is_there_is_compared_and_left_alone(train, images, run, tmp_path):
     train(run, *TINY, "--stop_at", 1).expect()
     before = files(run)

@@ -25,6 +25,7 @@ def unbroken(train, tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("same_step", [False, True], ids=["a new step", "the same step again"])
 def test_a_kill_at_every_point_of_a_save(train, resume, unbroken, tmp_path, same_step):
     start, flags = tmp_path / "start", [*SHORT, "--keep_checkpoints", 1]
@@ -103,6 +104,7 @@ def test_divergence_stops_the_run_and_is_not_saved(train, resume, run):
     assert meta(run)["step"] == 2
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("rank", [0, 2])
 def test_when_a_rank_raises_all_end_and_its_error_stands_alone(project, images, run, rank):
     flags = [*EVERYTHING, "--output_dir", run, "--task.data", images]

@@ -349,6 +349,7 @@ def rates_in(text, steps):
     return rates
 
 
+@pytest.mark.slow
 def test_whatever_people_do_every_figure_is_its_twins(own_task):
     task = own_task(METHODS)
 

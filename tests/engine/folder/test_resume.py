@@ -27,6 +27,7 @@ from support.projects import (
 VERSION_1 = TEMPLATE / "tests/fixtures/version_1"
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [(None, []), (2, ["--precision", "fp16", "--optimizer.name", "sgd"]), (3, [])],

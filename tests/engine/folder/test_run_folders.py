@@ -64,6 +64,7 @@ def logged_score(run, step):
     return pytest.approx(next(row for row in rows(run) if row["step"] == step)["val/loss"])
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("name", ["checkpoints/best/mine.pt", "metrics.jsonl", "run.log"])
 def test_a_folder_with_the_users_own_files_is_refused(task, run, name):
     (run / name).parent.mkdir(parents=True)

@@ -13,8 +13,13 @@ import torch.distributed as dist
 
 from support.processes import on_ranks
 from support.projects import assert_same_run, files, saved_steps
-from utils.reading.caching import build_once
 from utils.storage import shared_disks
+
+
+def build_once(*arguments):
+    from utils.reading.caching import build_once  # a custom project's ranks import this file too
+
+    return build_once(*arguments)
 
 
 def _build_at_once(world, home, number):

@@ -93,6 +93,7 @@ def assert_same_state(run, other, checkpoint="latest", names=None):
             torch.testing.assert_close(ours[name], theirs[name], **exactly)
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize(("methods", "ranks", "flags"), CASES.values(), ids=CASES)
 def test_stop_saves_the_step_before_and_skip_goes_on(
     own_task, run, tmp_path, methods, ranks, flags

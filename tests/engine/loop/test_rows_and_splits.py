@@ -44,6 +44,7 @@ SPLITS = """
 """
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [

@@ -44,6 +44,7 @@ EMPTY = [_require_an_empty_model]
 NOT_FILLED = [*EMPTY, before_call("utils.fsdp.first_weights.fill_shards", 1, _fail)]
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("kind", ["gpt", "published", "from scratch", "lora", "packed"])
 def test_it_is_the_run_of_ddp_and_resumes_exactly(train_text, hf_model, tmp_path, kind):
     hf = [*TINY_HF, "--task.model", hf_model]
@@ -109,6 +110,7 @@ def _compare_with_plain_models(world, folder):
                 assert torch.equal(model(tokens).logits, plain(tokens).logits), name
 
 
+@pytest.mark.slow
 def test_other_architectures_get_the_same_bits_drawn_or_published(tmp_path):
     on_ranks(3, _compare_with_plain_models, tmp_path)
 
@@ -146,6 +148,7 @@ def build_model(self):
 """
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize(
     ("line", "needs_whole"),
     [
@@ -163,6 +166,7 @@ def test_an_own_task_opts_in_with_one_method(own_task, tmp_path, line, needs_who
     assert parameter_distance(tmp_path / "fsdp", tmp_path / "alone") < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -207,6 +211,7 @@ def _export_in_small_parts():
     tasks.language_model.huggingface.LARGEST_FILE = "10KB"
 
 
+@pytest.mark.slow
 def test_a_hub_export_comes_in_parts_and_starts_a_run(text_project, train_text, hf_model, tmp_path):
     from transformers import AutoModelForCausalLM
 

@@ -59,6 +59,7 @@ FOUR = ["--batch_size", 16, "--micro_batch_size", 4]
 FIVE = ["--batch_size", 20, "--micro_batch_size", 4]
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize(
     ("methods", "ranks", "flags"),
     [
@@ -95,6 +96,7 @@ def assert_same_bits(train, tmp_path, flags, counts):
     assert_same_run(tmp_path / "mixed", tmp_path / "alone")
 
 
+@pytest.mark.slow
 def test_images(train, resume, project, tmp_path):
     flags = [*EVERYTHING, *FIVE, "--num_workers", 0]
     assert_same_bits(train, tmp_path, flags, [2, 3, 4])
@@ -115,6 +117,7 @@ def test_text_in_bf16(train_text, tmp_path):
     assert_same_bits(train_text, tmp_path, [*flags, "--optimizer.name", "muon"], [4, 3])
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize(
     ("methods", "flags"),
     [

@@ -36,6 +36,7 @@ def assert_same_numbers(run, reference):
     assert logged(run) == [pytest.approx(row, rel=1e-4) for row in logged(reference)]
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_images_need_one_graph_also_with_a_short_last_batch(train, run, tmp_path, ranks):
     train(tmp_path / "plain", *TINY, *SHORT).expect()
@@ -45,6 +46,7 @@ def test_images_need_one_graph_also_with_a_short_last_batch(train, run, tmp_path
     assert_same_numbers(run, tmp_path / "plain")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt", "pretrained"])
 def test_text_needs_one_graph_and_one_for_a_chunks_loss(train_text, hf_model, run, tmp_path, kind):
     flags = [*TINY_GPT, *SHORT]
@@ -72,6 +74,7 @@ def test_a_loss_may_follow_the_step_and_a_mean_still_gets_its_warning(own_task, 
     assert_same_numbers(run, tmp_path / "plain")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_a_compiled_run_resumes_exactly(train, resume, run, tmp_path, parallel):
     flags = [*EVERYTHING, "--compile", "--steps", 8, "--parallel", parallel]
@@ -84,6 +87,7 @@ def test_a_compiled_run_resumes_exactly(train, resume, run, tmp_path, parallel):
     assert "stem.0.weight" in weights(run)
 
 
+@pytest.mark.slow
 def test_empty_recomputed_blocks_in_bf16_are_compiled_once(train_text, run, tmp_path):
     flags = [*TINY_GPT, "--parallel", "fsdp", "--precision", "bf16", "--steps", 3]
     flags += ["--task.activation_checkpointing", "--checkpoint_format", "sharded"]
@@ -110,6 +114,7 @@ def _move_to(folder):
     os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_a_start_on_another_node_finds_what_was_compiled(own_task, run, tmp_path):
     task, misses = own_task(), []

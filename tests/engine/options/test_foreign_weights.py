@@ -132,6 +132,7 @@ def test_a_moving_average_in_a_file_is_named_and_can_be_taken(tmp_path, caplog, 
         load_weights(model, tmp_path / "w.pth", "nothing")
 
 
+@pytest.mark.slow
 def test_a_micro_batch_too_small_for_batch_norm(train, run, tmp_path):
     flags = ["--task.model", "test_resnet", "--task.image_size", 16, "--steps", 1]
     flags += ["--batch_size", 2, "--micro_batch_size", 1]

@@ -77,6 +77,7 @@ def one_cycle(total_steps):
         scheduler.step()
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_any_scheduler_resumes_exactly(own_task, run, tmp_path, name):
     if name == "sequence" and torch.__version__ < "2.11":
@@ -88,6 +89,7 @@ def test_any_scheduler_resumes_exactly(own_task, run, tmp_path, name):
     assert len(set(rates(run))) > 2
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_any_optimizer_resumes_exactly(own_task, run, tmp_path, name):
     task = task_with(own_task, OPTIMIZERS[name])
@@ -96,6 +98,7 @@ def test_any_optimizer_resumes_exactly(own_task, run, tmp_path, name):
     assert_same_run(run, tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_one_cycle_moves_the_rate_and_the_momentum_as_in_torch(own_task, run):
     task = task_with(own_task, scheduler=ONE_CYCLE)
     task.train(run, "--check").expect_clean()

@@ -34,6 +34,7 @@ WORSENING = """
 """
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("name", RECIPES)
 def test_it_resumes_exactly_and_is_one_run_under_ddp_and_fsdp(own_task, run, tmp_path, name):
     task, flags = own_task(WORSENING), RECIPES[name]

@@ -74,6 +74,7 @@ def read_wandb(project, run):
     return sorted(points)
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("name", ["wandb", "mlflow"])
 def test_a_requeued_job_goes_on_with_its_tracked_run(tmp_path, run, monkeypatch, name):
     for variable, value in OFFLINE.items():
@@ -91,6 +92,7 @@ def _kill_training():
     os.kill(os.getpid(), SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_finished_run_sends_what_its_tracker_has_missed(tmp_path, run, monkeypatch):
     for variable, value in OFFLINE.items():
         monkeypatch.setenv(variable, value)

@@ -91,6 +91,7 @@ def test_the_readmes_search(custom_project, tmp_path):
     assert values == [rows(run)[-1]["val/loss"] for run in runs] and len(set(values)) > 3
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("task", ["custom", "language_model"])
 def test_parts_that_are_off_are_not_imported(task, corpus, tmp_path):
     project = generate(tmp_path, task=task)

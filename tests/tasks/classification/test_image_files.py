@@ -229,6 +229,7 @@ def damaged(images, tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_a_run_that_skips_stays_exact(train, resume, damaged, run, tmp_path):
     flags = [*EVERYTHING, "--task.data", damaged, "--eval_batch_size", 2]
     flags += ["--optimizer.name", "sgd", "--optimizer.lr", 0.01]

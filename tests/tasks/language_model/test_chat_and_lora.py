@@ -84,6 +84,7 @@ def test_a_checkpoint_holds_only_what_trains(adapted):
     assert meta(adapted)["format_version"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["ddp", "fsdp"])
 def test_it_resumes_exactly_on_several_processes(tune, adapted, run, tmp_path, mode):
     flags = [*LORA, *SGD, "--eval_at_start", "--parallel", mode, "--task.activation_checkpointing"]
@@ -95,6 +96,7 @@ def test_it_resumes_exactly_on_several_processes(tune, adapted, run, tmp_path, m
     assert rows(run)[-1]["val/loss"] == pytest.approx(rows(adapted)[-1]["val/loss"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_base_may_stay_in_bf16_and_a_resume_notices_another(
     tune, adapted, chat_model, tmp_path
 ):

@@ -20,6 +20,7 @@ from tasks.language_model.network import GPT
 SGD = ["--optimizer.name", "sgd"]
 
 
+@pytest.mark.slow
 def test_with_no_data_it_learns_offline_and_without_transformers(text_project, run, tmp_path):
     (tmp_path / "transformers.py").write_text("raise ImportError")
 
@@ -41,6 +42,7 @@ def test_with_no_data_it_learns_offline_and_without_transformers(text_project, r
     assert "pip install transformers" in train("--task.tokenizer", "gpt2").stderr
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("ranks", [None, 3])
 def test_a_run_resumes_exactly(train_text, run, tmp_path, ranks):
     flags = [*TINY_GPT, "--dropout", 0.1, "--ema_decay", 0.9, "--num_workers", 1]
@@ -108,6 +110,7 @@ def test_fine_tuning_starts_at_the_loss_of_transformers(train_text, hf_model, co
     assert {value.dtype for value in weights(run).values()} == {torch.float32}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt", "pretrained"])
 def test_checkpointing_and_sharding_change_nothing(train_text, hf_model, tmp_path, kind):
     flags = [*TINY_GPT, "--dropout", 0.1] if kind == "gpt" else [*TINY_HF, "--task.model", hf_model]

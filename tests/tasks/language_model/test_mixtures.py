@@ -59,6 +59,7 @@ def test_a_corpus_takes_several_fields_in_brackets(mixture):
         Settings(mixture={pairs: {"weight": 1, "prompt_field": "a", "b": None}}).check()
 
 
+@pytest.mark.slow
 def test_it_stays_exact_across_stops_and_process_counts(text_project, mixture, run, tmp_path):
     def train(run, *flags, ranks=None, before=()):
         return start_training(text_project, ["--output_dir", run, *flags], ranks, before).wait()

@@ -75,6 +75,7 @@ def test_it_holds_what_a_whole_one_does_and_each_rank_writes_half(unbroken, whol
     torch.testing.assert_close(read_model(folder), weights(whole), **EXACTLY)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_in_any_mode_count_and_format(train, resume, run, tmp_path):
     flags = [*EVERYTHING, "--optimizer.name", "sgd", "--optimizer.lr", 0.01, "--num_workers", 0]
     flags += ["--micro_batch_size", 3]
@@ -102,6 +103,7 @@ def _call_all_large():
     set_constant("engine.process.layout.LARGEST_WHOLE_BYTES", 1000)
 
 
+@pytest.mark.slow
 def test_auto_shards_a_large_model_under_fsdp_alone_and_a_resume_keeps_that(
     train, resume, tmp_path
 ):
@@ -114,6 +116,7 @@ def test_auto_shards_a_large_model_under_fsdp_alone_and_a_resume_keeps_that(
     assert is_sharded(tmp_path / "fsdp") and not is_sharded(tmp_path / "ddp")
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("flags", [["--optimizer.name", "muon"], ["--background_save", "false"]])
 def test_it_resumes_bit_for_bit(train, resume, run, tmp_path, flags):
     flags = [*SHORT, *SHARDED, *flags]
@@ -130,6 +133,7 @@ def _only_on(rank, fault):
         fault()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_kill_of_one_rank_at_every_point_of_a_save(train, resume, unbroken, tmp_path, rank):
     start = tmp_path / "start"
@@ -185,6 +189,7 @@ def _write_elsewhere():
     saving.sha256_of = lambda file: sha256_of(file.parent / "node" / file.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words"),
     [(_limit_file_size, "File too large on rank 1"), (_write_elsewhere, "a disk that all nodes")],
@@ -204,6 +209,7 @@ def flip_a_bit(file):
     file.write_bytes(content)
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
@@ -253,6 +259,7 @@ def test_a_reader_outlives_the_pruning_of_its_checkpoint(copy, whole):
     torch.testing.assert_close(found, weights(whole), **EXACTLY)
 
 
+@pytest.mark.slow
 def test_pruning_branches_and_copied_links(resume, unbroken, copy, tmp_path):
     branch = tmp_path / "branch"
     resume(branch, "--branch_from", copy / "checkpoints/step_00000004", ranks=2).expect()
@@ -269,6 +276,7 @@ def test_pruning_branches_and_copied_links(resume, unbroken, copy, tmp_path):
     resume(copy / "checkpoints/step_00000006").expect_mistake("is a checkpoint")
 
 
+@pytest.mark.slow
 def test_the_other_scripts_read_it(project, images, train, unbroken, whole, tmp_path):
     def last_line(name, run, *flags, ranks=None):
         output = script(project, name, run, *flags, ranks=ranks).expect().output

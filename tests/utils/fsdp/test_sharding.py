@@ -34,6 +34,7 @@ FSDP = ["--parallel", "fsdp"]
 SGD = [*EVERYTHING, "--optimizer.name", "sgd", "--optimizer.lr", 0.01, "--num_workers", 0]
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [
@@ -57,6 +58,7 @@ def test_it_makes_the_updates_of_ddp(train, tmp_path, ranks, flags):
             assert ours.get(key, 0) == pytest.approx(theirs.get(key, 0), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--precision", "fp16"]], ids=["fp32", "fp16"])
 def test_it_resumes_exactly(train, resume, run, tmp_path, flags):
     flags = [*EVERYTHING, *FSDP, *flags, "--eval_batch_size", 2, "--steps", 10]
@@ -67,6 +69,7 @@ def test_it_resumes_exactly(train, resume, run, tmp_path, flags):
     assert_same_run(run, tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_checkpoints_go_both_ways_at_any_process_count(train, resume, run, tmp_path):
     train(tmp_path / "alone", *SGD).expect()
     train(run, *SGD, "--stop_at", 3).expect()
@@ -160,6 +163,7 @@ def test_blocks_leave_experts_and_tied_weights_whole():
     assert find_blocks(model) == list(model.layers[:2])
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("clipping", [["norm", 0.1], ["agc", 0.02]], ids=["norm", "agc"])
 def test_groups_of_shards_make_the_updates_of_ddp(train, resume, tmp_path, clipping):
     ddp, groups = tmp_path / "ddp", tmp_path / "groups"
@@ -214,6 +218,7 @@ def test_bf16_gathers_in_bf16_but_a_released_run_keeps_fp32(own_task, run, tmp_p
     task.train(run, *flags, "--parallel", "ddp", ranks=2).expect()  # its rounding is no alarm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt", "llama"])
 def test_bf16_with_recomputed_blocks_resumes_exactly(
     text_project, train_text, hf_model, run, tmp_path, kind
@@ -255,6 +260,7 @@ def after_update(self, model, step):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="FSDP2 needs a newer torch")
 def test_on_the_cpu_a_rank_keeps_no_freed_memory(own_task, run):
     task = own_task(REPORTS_MEMORY, "import psutil")

@@ -79,8 +79,7 @@ def apply_recipe(cfg: Config, task: Task, model: nn.Module, total_steps: int) ->
                 f"{recipe.lr:g} for this model."
             )
     lr = given_lr or recipe.lr * (recipe.muon_factor if name == "muon" else 1)
-    scales = {part: round(max(1, least / lr), 3) for part, least in recipe.fast_parts.items()}
-    cfg.optimizer.lr, cfg.optimizer.lr_scales = lr, scales | cfg.optimizer.lr_scales
+    cfg.optimizer.lr, cfg.optimizer.lr_scales = lr, recipe.lr_scales(lr) | cfg.optimizer.lr_scales
     if cfg.batch_norm == "auto":
         cfg.batch_norm = recipe.batch_norm
     if cfg.scheduler.warmup_steps is None:
