@@ -37,8 +37,9 @@ def ours(
     enter(project)
     from engine.loop.loading import Loaders
     from engine.loop.task import create_task
+    from engine.process.batch_sizes import plan_batches
     from engine.settings.load import load_config
-    from utils.data import SampleStream, plan_batches
+    from utils.data import SampleStream
     from utils.distributed import init_training
 
     task = create_task(load_config(["--task.data", str(data), *flags]).task)

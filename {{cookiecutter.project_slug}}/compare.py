@@ -16,7 +16,8 @@ from tabulate import tabulate
 
 from engine.after.outputs import new_output, write_csv
 from engine.after.results import Run, find_runs, read_run
-from utils.errors import UsageError, missing_path
+from utils.errors import UsageError
+from utils.reading.missing import missing_path
 
 DATA, LAYERS = "data fingerprint", "layers fingerprint"
 

@@ -10,8 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tasks.settings import TaskSettings
-from utils.optimizers.defaults import DEFAULTS
-from utils.settings import AboveZero, BelowOne, Count, Index, NonNegative, Positive, Share
+from utils.settings import (
+    OPTIMIZER_DEFAULTS,
+    AboveZero,
+    BelowOne,
+    Count,
+    Index,
+    NonNegative,
+    Positive,
+    Share,
+)
 
 WeightInit = Literal[
     "default",
@@ -55,8 +63,8 @@ class OptimizerConfig:
 
     def __post_init__(self) -> None:
         for name in ("betas", "eps", "momentum"):
-            if getattr(self, name) is None and self.name in DEFAULTS:
-                setattr(self, name, DEFAULTS[self.name][name])
+            if getattr(self, name) is None and self.name in OPTIMIZER_DEFAULTS:
+                setattr(self, name, OPTIMIZER_DEFAULTS[self.name][name])
 
 
 @dataclass

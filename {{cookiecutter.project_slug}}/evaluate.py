@@ -29,9 +29,9 @@ from engine.after.restoring import Trained, find_changed_result, open_run
 from engine.loop.evaluation import evaluate, split_and_metric
 from engine.loop.loading import create_loaders
 from engine.loop.task import choose_best_metric
-from engine.process.exits import run_and_exit
 from tasks.settings import names_for_task
 from utils.errors import UsageError, check_choice
+from utils.runs.exits import run_and_exit
 
 log = logging.getLogger("evaluate")
 

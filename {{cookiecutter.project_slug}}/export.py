@@ -28,9 +28,9 @@ from engine.after import exporting
 from engine.after.outputs import new_output
 from engine.after.restoring import Trained, empty_model_is_enough, open_run
 from engine.loop.model import build_model
-from engine.process.exits import run_and_exit
 from tasks.base import Export
 from utils.errors import RunError, UsageError
+from utils.runs.exits import run_and_exit
 
 log = logging.getLogger("export")
 

@@ -30,9 +30,9 @@ import torch
 from config import Config
 from engine.after.outputs import new_output, write_csv
 from engine.after.restoring import open_run
-from engine.process.exits import run_and_exit
 from tasks.base import Request
 from utils.errors import UsageError, check_choice
+from utils.runs.exits import run_and_exit
 from utils.seeding import seed_device
 
 log = logging.getLogger("predict")

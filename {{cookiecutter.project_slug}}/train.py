@@ -21,9 +21,9 @@ from utils.modules import freeze_batch_norm, freeze_parts, set_dropout
 from utils.optim import create_optimizer
 from utils.parallel import place_model, wrap_model
 from utils.precision import get_autocast, get_loss_scaler
+from utils.runs.signals import StopRequest
 from utils.schedulers import create_scheduler
 from utils.seeding import preserve_rng, set_random_seed
-from utils.signals import StopRequest
 from utils.summary import print_networks
 
 

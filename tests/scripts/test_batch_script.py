@@ -25,7 +25,7 @@ from engine.settings.load import load_config
 from engine.settings.saved import settings_to_save
 from utils.launcher import find_launcher, granted_gpus
 from engine.folder.run_dir import create_run_dir, record_start
-from utils.signals import EXIT_STATUS, StopRequest
+from utils.runs.signals import EXIT_STATUS, StopRequest
 
 stop, cfg, launch = StopRequest(), load_config(sys.argv[1:]), find_launcher()
 if launch.rank == 0:

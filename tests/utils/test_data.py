@@ -3,7 +3,8 @@ import itertools
 import pytest
 import torch
 
-from utils.data import Draw, SampleStream, StreamSampler, plan_batches, split_evaluation
+from engine.process.batch_sizes import plan_batches
+from utils.data import Draw, SampleStream, StreamSampler, split_evaluation
 from utils.errors import UsageError
 
 

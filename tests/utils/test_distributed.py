@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from engine.process.exits import agree_on_step
 from support.processes import Job, on_ranks
 from utils.distributed import (
     NoOp,
@@ -23,6 +22,7 @@ from utils.distributed import (
 )
 from utils.errors import UsageError
 from utils.launcher import Launch, cpus_per_process, find_launcher
+from utils.runs.exits import agree_on_step
 
 SRUN = {
     "SLURM_JOB_ID": "81",

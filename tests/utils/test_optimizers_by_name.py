@@ -11,7 +11,8 @@ from torch import nn
 from support.processes import on_ranks
 from tasks.language_model.network import GPT
 from utils.errors import UsageError
-from utils.optim import ELEMENTWISE_OPTIMIZERS, create_optimizer
+from utils.fsdp.wrapping import ELEMENTWISE_OPTIMIZERS
+from utils.optim import create_optimizer
 from utils.optimizers.muon import find_hidden_matrices
 from utils.parallel import wrap_model
 from utils.seeding import seed_cpu

@@ -8,8 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine.process.batch_sizes import plan_batches
 from tasks.language_model.shuffling import Shuffled
-from utils.data import SampleStream, StreamSampler, plan_batches, split_evaluation
+from utils.data import SampleStream, StreamSampler, split_evaluation
 from utils.errors import UsageError
 from utils.schedulers import create_scheduler
 

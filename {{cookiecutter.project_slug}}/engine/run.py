@@ -32,13 +32,13 @@ from engine.loop.speed import create_speedometer
 from engine.loop.task import choose_best_metric
 from engine.loop.training_log import TrainingLog
 from engine.options.profiling import get_profiler
-from engine.process.exits import agree_on_step
 from engine.process.layout import choose_sharding, fit_batches
 from tasks.base import Recipe, Task
 from utils.distributed import NoOp, World, distribute_bn
 from utils.logs import init_logger
 from utils.parallel import choose_parallel
-from utils.signals import StopRequest
+from utils.runs.exits import agree_on_step
+from utils.runs.signals import StopRequest
 
 
 class Run:

@@ -3,6 +3,7 @@
 It imports torch only once that is called, so that `--help` and the signal handlers come first.
 """
 
+import os
 import shlex
 import sys
 import time
@@ -12,11 +13,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from config import Config
-from engine.folder.history import is_evaluation, read_rows, with_nan
+from engine.folder.history import is_evaluation, with_nan
 from engine.settings.load import as_words, load_config
 from utils.errors import UsageError
-from utils.launcher import find_launcher, use_huge_pages
-from utils.signals import StopRequest
+from utils.launcher import find_launcher
+from utils.runs.folder import read_rows
+from utils.runs.signals import StopRequest
 
 Main = Callable[[Config, StopRequest], int]
 
@@ -39,7 +41,7 @@ def refuse(error: UsageError) -> NoReturn:
 
 
 def run_then_exit(main: Main, cfg: Config, stop: StopRequest) -> NoReturn:
-    from engine.process.exits import run_and_exit
+    from utils.runs.exits import run_and_exit
 
     run_and_exit(lambda: _train_or_check(main, cfg, stop))
 
@@ -66,7 +68,8 @@ def _train_or_check(main: Main, cfg: Config, stop: StopRequest) -> int:
 
         fix_settings(cfg)
     if cfg.parallel == "fsdp":
-        use_huge_pages()
+        # Large tensors get new memory several times as fast. torch looks when it makes its first.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if cfg.check:
         from engine.checks.preflight import check_run
 

@@ -14,10 +14,9 @@ from pathlib import Path
 PROJECT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(PROJECT))
 
-from engine.settings.load import load_config
 from utils.errors import UsageError
 from utils.launcher import Launch, cpus_per_process
-from utils.signals import EXIT_STATUS, stop_signals
+from utils.runs.signals import EXIT_STATUS, stop_signals
 
 SECONDS_TO_SAVE = 600  # torchrun would kill its workers 30 seconds after a signal
 
@@ -41,13 +40,11 @@ def main(torchrun_flags: list[str], train_flags: list[str]) -> int:
     # Until there are workers, there is nothing to save.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGUSR1, lambda *_: sys.exit(EXIT_STATUS[signal.SIGUSR1]))
-    is_evaluation = train_flags[:1] == ["evaluate.py"]
-    script, train_flags = (
-        "evaluate.py" if is_evaluation else "train.py",
-        train_flags[is_evaluation:],
-    )
+    script = train_flags.pop(0) if train_flags[:1] == ["evaluate.py"] else "train.py"
     try:
-        if not is_evaluation:
+        if script == "train.py" and (PROJECT / "engine/settings").is_dir():  # else workers do
+            from engine.settings.load import load_config
+
             load_config(train_flags)
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -1,8 +1,6 @@
 """Freeze the code and settings of a SLURM job, as slurm.sbatch calls it: `snapshot.py DIR FLAGS`.
 
-DIR gets the project's code, a copy of each --config file, and `flags/N`: the arguments of array
-index N (0 without an array), each ended by a NUL. The last of them is the run folder. An empty file
-`submitted_SECONDS` tells this job from an older one that had its id.
+It works out the flags of each array index (0 without an array), and ends them with the run folder.
 """
 
 import contextlib
@@ -11,22 +9,21 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(PROJECT))
 
-from engine.folder.run_dir import GIT_STATE_FILE, git_state, submit_time
+from engine.folder.run_dir import GIT_STATE_FILE, git_state
 from engine.settings.load import find_output_dir, find_task_paths, load_config
 from engine.settings.parsing import split_flags
-from utils.errors import UsageError, missing_path
+from utils.errors import UsageError
 from utils.files import write_atomically
+from utils.reading.missing import missing_path
+from utils.runs.snapshots import new_job_folder, write_snapshot
 from utils.storage.shared_disks import private_folder
 from utils.textfiles import read_blocks
-
-LARGEST_CODE_FILE = 5 << 20
-NOT_CODE = ("data", "runs", "tests", "slurm-*.out", "*.db")  # at the project's top
 
 
 def main(snapshot: Path, flags: list[str]) -> None:
@@ -41,31 +38,13 @@ def main(snapshot: Path, flags: list[str]) -> None:
         load_config(commands[0])  # a mistake is found before anything is written
 
     # The tasks of an array start together. Each makes a copy, and the first to finish counts.
-    with private_folder(snapshot.parent) as temporary:
-        for file in code_files(find_data(commands.values())):
-            (temporary / file.relative_to(PROJECT)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(file, temporary / file.relative_to(PROJECT))
-        (temporary / GIT_STATE_FILE).write_text(json.dumps(git_state()))
-        (temporary / f"submitted_{submit_time()}").touch()
-        (temporary / "flags").mkdir(exist_ok=True)
-        for index, command in commands.items():
-            words = with_frozen_configs(command, temporary, snapshot)
-            ended = b"".join(os.fsencode(word) + b"\0" for word in words)
-            (temporary / "flags" / str(index)).write_bytes(ended)
-        try:
-            temporary.rename(snapshot)
-        except OSError:
-            if not snapshot.is_dir():
-                raise
-            return
+    with private_folder(snapshot.parent) as draft:
+        (draft / GIT_STATE_FILE).write_text(json.dumps(git_state()))
+        frozen = {i: with_frozen_configs(words, draft, snapshot) for i, words in commands.items()}
+        write_snapshot(PROJECT, snapshot, draft, frozen, find_data(commands.values()))
     if is_array and os.environ.get("SWEEP"):  # for an index that is submitted again without it
         job_dir.mkdir(parents=True, exist_ok=True)
         write_atomically(job_dir / "sweep.txt", Path(os.environ["SWEEP"]).read_bytes())
-
-
-def new_job_folder(snapshot: Path) -> Path:
-    folder = Path("runs", snapshot.name)
-    return Path(f"{folder}_{submit_time()}") if folder.exists() else folder
 
 
 def array_commands(flags: list[str], job_dir: Path) -> dict[int, list[str]]:
@@ -121,33 +100,10 @@ def find_data(commands: Iterable[list[str]]) -> set[Path]:
     for command in commands:
         with contextlib.suppress(UsageError):  # train.py names it, for that index alone
             data |= find_task_paths(command)
-    return {path for path in data if PROJECT in path.parents}
+    return data
 
 
-def code_files(data: set[Path]) -> Iterator[Path]:
-    """The small files at the top, in configs/, and below any folder that holds Python code."""
-    for path in PROJECT.iterdir():
-        if any(map(path.match, NOT_CODE)):
-            continue
-        holds_python = any(path.glob("*.py")) or any(path.glob("*/*.py"))
-        if path.is_file() or path.name == "configs" or holds_python:
-            for file in small_files(path):
-                if file.suffix == ".py" or data.isdisjoint([file, *file.parents]):
-                    yield file
-
-
-def small_files(path: Path) -> Iterator[Path]:
-    is_run_or_venv = (path / "starts.jsonl").exists() or (path / "pyvenv.cfg").exists()
-    if path.name.startswith((".", "__pycache__")) or is_run_or_venv:
-        return
-    if path.is_dir() and not (path.is_symlink() and path.resolve() in path.parents):
-        for child in path.iterdir():
-            yield from small_files(child)
-    elif path.is_file() and path.stat().st_size <= LARGEST_CODE_FILE:
-        yield path
-
-
-def with_frozen_configs(command: list[str], temporary: Path, snapshot: Path) -> list[str]:
+def with_frozen_configs(command: list[str], draft: Path, snapshot: Path) -> list[str]:
     words = []
     for key, values, _ in split_flags(command):
         words.append(f"--{key}")
@@ -155,8 +111,8 @@ def with_frozen_configs(command: list[str], temporary: Path, snapshot: Path) -> 
             source = Path(os.path.abspath(os.path.expanduser(value)))
             if key == "config" and source.is_file():  # train.py will name a missing one
                 copy = Path("given_configs", *source.parts[1:])
-                (temporary / copy).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, temporary / copy)
+                (draft / copy).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, draft / copy)
                 value = str(snapshot / copy)
             words.append(value)
     return words

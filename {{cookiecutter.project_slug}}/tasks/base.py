@@ -21,7 +21,7 @@ from tasks.settings import TaskSettings
 from utils.checkpoint import Stateful
 from utils.errors import UsageError
 from utils.reading.scanning import scan
-from utils.summary import count_macs
+from utils.sharding import count_macs
 
 T = TypeVar("T")
 

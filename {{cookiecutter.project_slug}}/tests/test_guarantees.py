@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from utils.checkpoint import read_model
+from utils.storage.saved_states import read_model
 
 
 def weights(run):

@@ -17,31 +17,31 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_any
 
-from .distributed import gather_objects, get_rank, get_world_size, run_on_all_ranks, run_on_rank
+from .distributed import gather_objects, get_rank, run_on_rank
 from .errors import RunError, UsageError
-from .sharding import (
-    StoredTensor,
-    gather_state,
+from .storage.checkpoint_files import (
+    FORMAT_VERSION,
+    PARTIAL_FORMAT_VERSION,
+    check_checksums,
+    damaged,
+    read_meta,
+    resolve_checkpoint,
+    step_folder,
+)
+from .storage.checkpoint_folder import prune, update_links, write_folder
+from .storage.checkpoint_folder import symlink_force as symlink_force
+from .storage.optimizer_state import load_optimizer_state
+from .wrappers import (
+    is_on_disk,
+    is_shard,
     is_sharded,
     local_part,
     plain_key,
     shard_like,
     unwrap_model,
 )
-from .storage.checkpoint_files import (
-    FORMAT_VERSION,
-    PARTIAL_FORMAT_VERSION,
-    OpenCheckpoint,
-    damaged,
-    resolve_checkpoint,
-    step_folder,
-)
-from .storage.checkpoint_folder import write_folder
-from .storage.links import prune, update_links
-from .storage.links import symlink_force as symlink_force
-from .storage.optimizer_state import load_optimizer_state
 
 if TYPE_CHECKING:
     from .storage.background import BackgroundWriter
@@ -102,7 +102,11 @@ def save_checkpoint(
         write_folder(folder, {"model.pt": weights, "trainer.pt": others}, meta)
         link_and_prune()
 
-    states = {name: _state_dict(item, writer_rank) for name, item in state.items()}
+    states = {name: _state_dict(item) for name, item in state.items()}
+    if tree_any(is_shard, states):
+        from .fsdp.rows import gather_state
+
+        states = gather_state(states, writer_rank)
     if background is None:
         run_on_rank(writer_rank, lambda: write(states, meta))
     elif get_rank() == writer_rank:
@@ -122,23 +126,37 @@ def load_checkpoint(
     With `reset_params`, only `model` is loaded: optimizer, scheduler and the rest stay fresh.
     Switch `check` off only if the checksums have just been tested, as a resume has.
     """
-    checkpoint = OpenCheckpoint(resolve_checkpoint(path))
+    folder = resolve_checkpoint(path)
+    meta = read_meta(folder)
     # A rank that needs only its shards reads only those.
     mmap = any(isinstance(item, nn.Module) and is_sharded(item) for item in state.values())
-    if checkpoint.shards and check and mmap:
-        check_together(checkpoint)
-        check = False
-    if reset_params:
-        saved = {"model": read_weights(checkpoint, "model", mmap, check)}
+    if "shards" in meta:
+        from .storage.saved_states import read_shards
+
+        saved = read_shards(folder, mmap, check)
     else:
-        saved = read_states(checkpoint, mmap, check)
+        saved = {} if reset_params else read_file(folder / "trainer.pt", mmap, check)
+        saved["model"] = read_file(folder / "model.pt", mmap, check)
     # Optimizers go first, so that a scheduler has the last word on the learning rate.
     for name, item in sorted(state.items(), key=lambda pair: not isinstance(pair[1], Optimizer)):
+        if reset_params and name != "model":
+            continue
         if name in saved:
-            load_item(item, saved[name], f"the {name} in {checkpoint.folder}")
-        elif not reset_params:
-            log.warning("%s holds no %r, which therefore starts afresh.", checkpoint.folder, name)
-    return checkpoint.meta
+            load_item(item, saved[name], f"the {name} in {folder}")
+        else:
+            log.warning("%s holds no %r, which therefore starts afresh.", folder, name)
+    return meta
+
+
+def read_file(
+    file: Path, mmap: bool = False, check: bool = False, read_from: Path | None = None
+) -> dict[str, Any]:
+    if check:
+        check_checksums(file)
+    try:
+        return torch.load(read_from or file, map_location="cpu", weights_only=True, mmap=mmap)
+    except (OSError, RuntimeError) as error:
+        raise damaged(file, error) from error
 
 
 def load_item(item: Stateful, saved: Any, what: str) -> None:
@@ -148,55 +166,6 @@ def load_item(item: Stateful, saved: Any, what: str) -> None:
         load_module(unwrap_model(item), saved, what)
     else:
         item.load_state_dict(copy.deepcopy(saved))  # so that nothing holds the file
-
-
-def read_model(folder: Path) -> dict[str, Any]:
-    """The model's state dict, with whole tensors."""
-    weights = read_weights(OpenCheckpoint(folder), mmap=True)
-    return tree_map_only(StoredTensor, StoredTensor.read, weights)
-
-
-def read_states(
-    checkpoint: OpenCheckpoint, mmap: bool = False, check: bool = True
-) -> dict[str, Any]:
-    """Every state dict by its name. A sharded one's large tensors are each a StoredTensor."""
-    if checkpoint.shards:
-        from .fsdp.checkpoint import fill_outline
-
-        checkpoint.check(checkpoint.shards if check else [])
-        return fill_outline(read_file(checkpoint, "trainer.pt", mmap, check), checkpoint)
-    model = read_file(checkpoint, "model.pt", mmap, check)
-    return read_file(checkpoint, "trainer.pt", mmap, check) | {"model": model}
-
-
-def read_weights(
-    checkpoint: OpenCheckpoint, name: str = "model", mmap: bool = False, check: bool = True
-) -> dict[str, Any]:
-    """Those of `model` or of `ema`. It reads no file that they are not in."""
-    if checkpoint.shards:
-        return read_states(checkpoint, mmap, check)[name]
-    if name == "model":
-        return read_file(checkpoint, "model.pt", mmap, check)
-    return read_file(checkpoint, "trainer.pt", mmap, check)[name]
-
-
-def read_file(
-    checkpoint: OpenCheckpoint, name: str, mmap: bool = False, check: bool = True
-) -> dict[str, Any]:
-    path = checkpoint.path(name, check)
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    except (OSError, RuntimeError) as error:
-        raise damaged(checkpoint.folder / name, error) from error
-
-
-def check_together(checkpoint: OpenCheckpoint) -> None:
-    """Test its checksums, each rank those of some files. Every rank must call it."""
-    run_on_all_ranks(lambda: checkpoint.check(checkpoint.files[get_rank() :: get_world_size()]))
-    if len(set(gather_objects(checkpoint.meta["step"]))) > 1:
-        raise UsageError(
-            f"the processes see different checkpoints for {checkpoint.folder}. Name one."
-        )
 
 
 def check_finite(module: nn.Module, step: int) -> None:
@@ -220,12 +189,10 @@ def _is_finite(value: object) -> bool:
     return bool((own.isfinite() if isinstance(value, nn.Parameter) else own < torch.inf).all())
 
 
-def _state_dict(item: Stateful, writer_rank: int) -> Mapping[str, Any]:
-    if isinstance(item, nn.Module):
-        weights = {plain_key(key): value for key, value in unwrap_model(item).state_dict().items()}
-        return gather_state(weights, writer_rank)
-    state = item.state_dict()
-    return gather_state(state, writer_rank) if isinstance(item, Optimizer) else state
+def _state_dict(item: Stateful) -> Mapping[str, Any]:
+    if not isinstance(item, nn.Module):
+        return item.state_dict()
+    return {plain_key(key): value for key, value in unwrap_model(item).state_dict().items()}
 
 
 def load_module(module: nn.Module, weights: Mapping[str, Any], what: str) -> None:
@@ -236,14 +203,14 @@ def load_module(module: nn.Module, weights: Mapping[str, Any], what: str) -> Non
         module.load_state_dict({k: _fit(value, own.get(k)) for k, value in weights.items()})
     except RuntimeError as error:
         raise UsageError(
-            f"{what} does not fit today's. To start a new run from the parts that do, use "
-            f"--init_from and another --output_dir. {error}"
+            f"{what} does not fit today's. Undo the change, or use another --output_dir; with an "
+            f"engine, --init_from then loads the parts that fit. {error}"
         ) from error
 
 
 def _fit(saved: Any, own: Any) -> Any:
     """Shards are read straight into the module, so that they are never in memory twice."""
-    if not isinstance(saved, StoredTensor):
+    if not is_on_disk(saved):
         return shard_like(saved, own)
     if own is not None and own.shape == saved.shape:
         return saved.read_into(own)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .errors import check_choice
-from .sharding import is_shard
+from .wrappers import is_shard
 
 # AGC's threshold is a gradient's norm as a share of its weight's, so it is far smaller.
 DEFAULT_THRESHOLDS = {"norm": 1.0, "value": 1.0, "agc": 0.02, "none": 0.0}

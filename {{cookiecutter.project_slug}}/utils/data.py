@@ -1,27 +1,20 @@
-"""Batch arithmetic, the samples that each rank gets, and their way to the device."""
+"""Batch arithmetic, the samples that each rank gets, and their loader."""
 
-import functools
-import logging
 import math
-from collections.abc import (
-    Callable,
-    Collection,
-    Iterable,
-    Iterator,
-    Mapping,
-    MutableSequence,
-    Sequence,
-)
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
+from .distributed import World
 from .errors import UsageError
+from .runs.signals import shield_children
 from .seeding import derive_seed, preserve_rng, seed_cpu
 
-log = logging.getLogger(__name__)
+MOST_DEFAULT_WORKERS = 32  # each holds two batches in shared memory
 
 
 @dataclass(frozen=True)
@@ -34,6 +27,13 @@ class BatchPlan:
     devices_per_process: int = 1
     """More than 1 under DataParallel, where one forward pass holds a micro-batch for each."""
 
+    def __post_init__(self) -> None:
+        if self.batch_size % self.micro_batch_size or self.micro_batches < self.replicas:
+            raise UsageError(
+                f"batch_size {self.batch_size} must be a multiple of micro_batch_size "
+                f"{self.micro_batch_size}, with one for each of {self.replicas} device(s)."
+            )
+
     @property
     def replicas(self) -> int:
         return self.world_size * self.devices_per_process
@@ -41,10 +41,6 @@ class BatchPlan:
     @property
     def micro_batches(self) -> int:
         return self.batch_size // self.micro_batch_size
-
-    @property
-    def is_even(self) -> bool:
-        return self.micro_batches % self.replicas == 0
 
     @property
     def accumulation_steps(self) -> int:
@@ -57,86 +53,6 @@ class BatchPlan:
         all_starts = range(0, self.batch_size, size)
         own_starts = all_starts[rank :: self.world_size]
         return [range(start, min(start + size, self.batch_size)) for start in own_starts]
-
-    def __str__(self) -> str:
-        passes = f"{self.accumulation_steps}"
-        if not self.is_even:
-            passes = f"{self.accumulation_steps - 1} or {passes}"
-        unit = "processes" if self.devices_per_process == 1 else "GPUs"
-        return (
-            f"micro-batch {self.micro_batch_size} x accumulation {passes} "
-            f"x {unit} {self.replicas} = {self.batch_size}"
-        )
-
-
-def plan_batches(
-    batch_size: int,
-    micro_batch_size: int,
-    world_size: int = 1,
-    *,
-    accumulation_steps: int | None = None,
-    devices_per_process: int = 1,
-    given: Collection[str] = ("batch_size", "micro_batch_size"),
-    even: bool = False,
-) -> BatchPlan:
-    """Fit the sizes to the hardware. Those named in `given` are the user's, and never change.
-
-    `even` demands the same number of micro-batches on every rank, as SyncBatchNorm does.
-    """
-    replicas = world_size * devices_per_process
-    if accumulation_steps is not None:
-        passes = accumulation_steps * replicas
-        if "batch_size" not in given:
-            batch_size = micro_batch_size * passes
-        elif "micro_batch_size" not in given and batch_size % passes == 0:
-            micro_batch_size = batch_size // passes
-        elif batch_size != micro_batch_size * passes:
-            nearest = _multiples_near(batch_size, passes)
-            if "micro_batch_size" in given:
-                nearest = str(micro_batch_size * passes)
-            raise UsageError(
-                f"batch_size {batch_size} cannot be made of {accumulation_steps} accumulation "
-                f"steps on {replicas} device(s). Use --batch_size {nearest}, or leave "
-                "--accumulation_steps out."
-            )
-
-    # A size fits if it divides the batch into at least one micro-batch for each device.
-    micro_batch_counts = range(replicas, batch_size + 1, replicas if even else 1)
-    fitting = [batch_size // count for count in micro_batch_counts if batch_size % count == 0]
-    if micro_batch_size not in fitting:
-        if "micro_batch_size" in given or not fitting:
-            raise _sizes_do_not_fit(batch_size, micro_batch_size, replicas, fitting, even)
-        smaller = max(size for size in fitting if size < micro_batch_size)
-        level = logging.INFO if smaller > 1 else logging.WARNING  # 1 is slow, and bad for BatchNorm
-        message = "micro_batch_size shrinks from %d to %d, to fit batch_size %d on %d device(s)."
-        log.log(level, message, micro_batch_size, smaller, batch_size, replicas)
-        micro_batch_size = smaller
-    return BatchPlan(batch_size, micro_batch_size, world_size, devices_per_process)
-
-
-def _sizes_do_not_fit(
-    batch: int, micro: int, replicas: int, fitting: list[int], even: bool
-) -> UsageError:
-    if batch % micro:
-        cause = f"batch_size {batch} is not a multiple of micro_batch_size {micro}"
-    elif batch // micro < replicas:
-        cause = f"batch_size {batch} holds {batch // micro} micro-batch(es) of {micro}"
-        cause += f", too few for {replicas} devices"
-    else:
-        cause = f"SyncBatchNorm needs the same number of micro-batches on all {replicas} devices"
-    unit = micro * replicas if even else micro
-    remedy = f"--batch_size {_multiples_near(max(batch, micro * replicas), unit)}"
-    if fitting:
-        nearest_two = sorted(fitting, key=lambda size: abs(size - micro))[:2]
-        sizes = " or ".join(str(size) for size in sorted(nearest_two))
-        remedy = f"--micro_batch_size {sizes}, or {remedy}"
-    return UsageError(f"{cause}. Use {remedy}.")
-
-
-def _multiples_near(number: int, unit: int) -> str:
-    below = max(1, number // unit) * unit
-    above = math.ceil(number / unit) * unit
-    return str(below) if below == above else f"{below} or {above}"
 
 
 class SampleStream:
@@ -222,34 +138,52 @@ def split_evaluation(
     return draws
 
 
-def to_device(data: Any, device: torch.device) -> Any:
-    """Move all tensors in a batch, which may be any nest of tuples, lists and dicts."""
-    if isinstance(data, torch.Tensor):
-        if device.type == "cuda" and data.is_cpu:
-            return _copy_to_gpu(data, device)
-        return data.to(device)
-    if hasattr(data, "to"):  # such as a PackedSequence, or a tokenizer's output
-        return data.to(device)
-    if isinstance(data, Mapping):
-        return {key: to_device(value, device) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        moved = [to_device(value, device) for value in data]
-        is_named_tuple = hasattr(data, "_fields")
-        return type(data)(*moved) if is_named_tuple else type(data)(moved)
-    return data
+@dataclass
+class SeededBatches(Dataset[Any]):
+    """Loads a whole batch under its own seed, so it is the same in any worker of any rank."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+    keys: tuple[int | str, ...]
+
+    def __getitem__(self, draw: Draw) -> Any:
+        seed_cpu(*self.keys, draw.position)
+        return draw, self.collate([self.dataset[index] for index in draw.indices])
 
 
-def _copy_to_gpu(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """On a stream of its own, so that the copy overlaps with what the GPU still has to do."""
-    copying = _copy_stream(device)
-    computing = torch.cuda.current_stream(device)
-    with torch.cuda.stream(copying):
-        tensor = tensor.to(device, non_blocking=True)
-    computing.wait_stream(copying)
-    tensor.record_stream(computing)  # or the next copy could be given its memory too early
-    return tensor
+def count_workers(wanted: int | Literal["auto"], world: World) -> int:
+    if wanted != "auto":
+        return wanted
+    if world.device.type == "cpu":  # workers would only take cores from the model
+        return 0
+    return min(MOST_DEFAULT_WORKERS, world.cpus - 1)
 
 
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def create_loader(
+    batches: Dataset[Any], draws: Iterable[Draw], workers: int, device: torch.device
+) -> DataLoader[Any]:
+    """For a data set that makes a whole batch of each draw. Go through it with `iterate`."""
+    if isinstance(draws, list):
+        workers = min(workers, len(draws))
+    return DataLoader(
+        batches,
+        batch_size=None,
+        sampler=draws,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # or starting it would draw from the global one
+    )
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
+    """As `iter`, but a stop signal does not reach the workers."""
+    if not (loader.num_workers or loader.pin_memory):  # torch's iterator would only add time
+        return (loader.dataset[draw] for draw in loader.sampler)
+    with shield_children():
+        return iter(loader)

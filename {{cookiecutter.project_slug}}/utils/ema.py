@@ -8,7 +8,7 @@ from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
 from .frozen_base import frozen_base
-from .sharding import local_part
+from .wrappers import local_part
 
 
 class MovingAverage(ModelEmaV3):

@@ -1,11 +1,7 @@
 """Errors that end a run with one message instead of a traceback."""
 
 import difflib
-import importlib
-import os
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
 
 MOST_CHOICES_LISTED = 16
 
@@ -39,24 +35,3 @@ def check_choice(kind: str, name: str, choices: Iterable[str]) -> None:
     choices = list(choices)
     if name not in choices:
         raise unknown(kind, name, choices)
-
-
-def missing_path(what: str, path: Path) -> UsageError:
-    """The error for a path that is not there. It suggests the nearest that is."""
-    message, nearest = f"{what} {path} does not exist.", Path()
-    for part in path.parts:
-        if not os.path.exists(nearest / part):
-            _, folders, files = next(os.walk(nearest), ("", [], []))
-            if not (matches := difflib.get_close_matches(part, folders + files, 1)):
-                return UsageError(message)
-            part = matches[0]
-        nearest /= part
-    return UsageError(f"{message} Did you mean {nearest}?" if nearest != path else message)
-
-
-def import_optional(module: str, purpose: str) -> Any:
-    """A library that only some settings or files need."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise UsageError(f"{purpose}, run `pip install {module.partition('.')[0]}`.") from error

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from .errors import UsageError
-from .sharding import is_empty, whole_tensor
+from .sharding import whole_tensor
+from .wrappers import is_empty
 
 DIGEST_KEY = "frozen_base_digest"
 

@@ -87,6 +87,12 @@ def ask_slurm(kind: str, name: str) -> dict[str, str]:
     return {}
 
 
+def submit_time() -> str | None:
+    """Of this job, in seconds. It tells jobs apart that have had one id. A requeue renews it."""
+    job = os.environ.get("SLURM_JOB_ID")
+    return ask_slurm("job", job).get("SubmitTime") if job else None
+
+
 def granted_gpus() -> int:
     """How many SLURM has given on this node, whether or not torch can use them."""
     return int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
@@ -110,20 +116,10 @@ def cpus_per_process(launch: Launch) -> int:
 
 def keep_freed_memory() -> None:
     """glibc would hand each batch's memory back, and then fault it in again page by page."""
-    _tune_malloc(keep_bytes=512 << 20, map_from_bytes=32 << 20)
+    tune_malloc(keep_bytes=512 << 20, map_from_bytes=32 << 20)
 
 
-def hand_back_freed_memory() -> None:
-    """Slower, but large tensors that come and go leave no holes among those that stay."""
-    _tune_malloc(keep_bytes=1 << 20, map_from_bytes=1 << 20)
-
-
-def use_huge_pages() -> None:
-    """Large tensors get new memory several times as fast. torch looks when it makes its first."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-
-
-def _tune_malloc(keep_bytes: int, map_from_bytes: int) -> None:
+def tune_malloc(keep_bytes: int, map_from_bytes: int) -> None:
     if platform.libc_ver()[0] == "glibc" and not any(n.startswith("MALLOC_") for n in os.environ):
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
         libc.mallopt(trim_threshold, keep_bytes)

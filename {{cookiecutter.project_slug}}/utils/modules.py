@@ -5,7 +5,7 @@ import hashlib
 import logging
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,8 +15,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from .errors import UsageError, unknown
-from .sharding import is_empty, unwrap_model
 from .storage.shared_disks import take_turns
+from .wrappers import eval_mode as eval_mode
+from .wrappers import unwrap_model
 
 log = logging.getLogger(__name__)
 
@@ -68,31 +69,6 @@ def freeze_parts(model: nn.Module, names: Iterable[str]) -> None:
         set_requires_grad(part, False)
         if isinstance(part, nn.Module):
             freeze_batch_norm(part)
-
-
-@contextlib.contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Afterwards each module has its own mode back; `model.train()` would thaw BatchNorm."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        # A module may do more in train(), as timm's LeViT does: it drops what it cached in eval.
-        model.train()
-        if not modes[model]:
-            model.eval()
-        for module, training in modes.items():
-            module.training = training
-
-
-def runnable(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """In this block, a model that was built empty for FSDP2 runs too, on stand-in weights."""
-    if not is_empty(model):
-        return contextlib.nullcontext()
-    from .fsdp.empty_models import stand_in_weights
-
-    return stand_in_weights(model)
 
 
 def set_dropout(model: nn.Module, p: float) -> None:

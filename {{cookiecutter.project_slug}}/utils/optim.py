@@ -1,6 +1,5 @@
 """Build the optimizer and its schedule."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -9,15 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .errors import UsageError, check_choice
-from .modules import get_params
-from .optimizers.defaults import DEFAULTS
+from .errors import UsageError
 from .schedulers import WarmupScheduler, create_scheduler
-from .sharding import is_shard, plain_key, unwrap_model
+from .settings import OPTIMIZER_DEFAULTS
 from .storage.optimizer_state import note_initial_values
-
-# They update each number on its own, so a shard of a parameter is as good as the whole.
-ELEMENTWISE_OPTIMIZERS = ("SGD", "Adam", "AdamW", "Adamax", "Adadelta", "RMSprop", "Lion")
+from .wrappers import is_shard, plain_key, unwrap_model
 
 
 def set_optim(
@@ -59,16 +54,20 @@ def create_optimizer(
     `sqrt`), `lr` is the rate for `base_batch_size`, and is scaled to `batch_size`.
     """
     model = unwrap_model(model)
-    lr = _scale_to_batch_size(lr, lr_scaling, batch_size, base_batch_size)
     if weight_decay is None:
-        weight_decay = DEFAULTS[name]["weight_decay"] if name in DEFAULTS else 0.0
-    scales = _rate_factors(model, lr_scales or {}, layer_decay)
+        weight_decay = OPTIMIZER_DEFAULTS.get(name, {}).get("weight_decay", 0.0)
+    scales: dict[Tensor, float] = {}
+    if lr_scales or layer_decay is not None or lr_scaling != "none":
+        from .optimizers.rates import rate_factors, scale_to_batch_size
+
+        lr = scale_to_batch_size(lr, lr_scaling, batch_size, base_batch_size)
+        scales = rate_factors(model, lr_scales or {}, layer_decay)
     groups = _parameter_groups(model, name, lr, weight_decay, scales)
 
     options = {"betas": betas, "eps": eps, "momentum": momentum}
     given = {key: value for key, value in options.items() if value is not None}
-    if name in DEFAULTS:
-        optimizer = _create_ours(name, groups, lr, DEFAULTS[name] | given)
+    if name in OPTIMIZER_DEFAULTS:
+        optimizer = _create_ours(name, groups, lr, OPTIMIZER_DEFAULTS[name] | given)
     else:
         from .optimizers.timm_optimizers import create_timm_optimizer
 
@@ -79,14 +78,10 @@ def create_optimizer(
 
 def prepare_optimizer(optimizer: Optimizer) -> None:
     """Call it on a new optimizer, before a scheduler touches it, so that it resumes exactly."""
-    kind = type(optimizer).__name__
-    works_on_shards = getattr(optimizer, "works_on_shards", kind in ELEMENTWISE_OPTIMIZERS)
-    if not works_on_shards and is_shard(optimizer.param_groups[0]["params"][0]):
-        raise UsageError(
-            f"{kind} is not known to work on the shards of --parallel fsdp. Use --parallel ddp, "
-            f"or one of Muon, {', '.join(ELEMENTWISE_OPTIMIZERS)}. A class of your own that does "
-            "work on them says so with `works_on_shards = True`."
-        )
+    if is_shard(optimizer.param_groups[0]["params"][0]):
+        from .fsdp.wrapping import check_optimizer
+
+        check_optimizer(optimizer)
     note_initial_values(optimizer)
     for group in optimizer.param_groups:
         # Fused SGD leaves momentum uninitialised if the loss scaler skips the first step.
@@ -108,30 +103,6 @@ def _create_ours(name: str, groups: list[Any], lr: float, options: dict[str, Any
     return Muon(groups, lr, options["momentum"], options["betas"], options["eps"], fused)
 
 
-def _scale_to_batch_size(lr: float, rule: str, batch_size: int | None, base: int) -> float:
-    check_choice("learning-rate scaling", rule, ["none", "linear", "sqrt"])
-    if rule == "none":
-        return lr
-    if batch_size is None:
-        raise UsageError(f"lr_scaling {rule!r} needs a batch_size.")
-    growth = batch_size / base
-    return lr * (growth if rule == "linear" else math.sqrt(growth))
-
-
-def _rate_factors(
-    model: nn.Module, lr_scales: Mapping[str, float], layer_decay: float | None
-) -> dict[Tensor, float]:
-    scales: dict[Tensor, float] = dict.fromkeys(model.parameters(), 1.0)
-    for part in sorted(lr_scales, key=len):  # a part inside another has the last word
-        scales |= dict.fromkeys(get_params(model, part), lr_scales[part])
-    if layer_decay is not None:
-        from .optimizers.layer_decay import layer_scales
-
-        for parameter, scale in layer_scales(model, layer_decay).items():
-            scales[parameter] *= scale
-    return scales
-
-
 def _parameter_groups(
     model: nn.Module, optimizer: str, lr: float, weight_decay: float, scales: Mapping[Tensor, float]
 ) -> list[dict[str, Any]]:
@@ -146,7 +117,7 @@ def _parameter_groups(
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             decay = 0.0 if parameter in exempt else weight_decay
-            key = (scales[parameter], decay, parameter in for_muon)
+            key = (scales.get(parameter, 1.0), decay, parameter in for_muon)
             members[key].append((plain_key(name), parameter))
     if not members:
         raise UsageError("every parameter is frozen, so there is nothing to train.")

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .distributed import get_world_size
 from .errors import UsageError, check_choice
-from .sharding import plain_key, unwrap_model
+from .wrappers import plain_key, unwrap_model
 
 log = logging.getLogger(__name__)
 
@@ -43,17 +43,6 @@ def choose_parallel(mode: str, device: torch.device) -> tuple[str, int]:
     if mode == "dp" and (device == torch.device("cuda", 0) or not torch.accelerator.is_available()):
         return "dp", gpus
     return "none", 1
-
-
-def count_shards(shard_size: int | None, processes: int) -> int:
-    """Into how many each tensor is cut. Fewer processes than `shard_size` form one group."""
-    size = min(shard_size or processes, processes)
-    if processes % size:
-        raise UsageError(
-            f"{processes} processes cannot form groups of --shard_size {size}. Give one that "
-            "divides their number, or null to shard over all of them."
-        )
-    return size
 
 
 def place_model(model: nn.Module, mode: str, device: torch.device, sharding: Any = None) -> None:
@@ -157,7 +146,8 @@ def check_all_parameters_used(model: nn.Module) -> None:
         unused = [name for name, p in named if p.requires_grad and p.grad is None]
         raise UsageError(
             f"{len(unused)} parameter(s) took no part in the loss, such as {unused[0]}. "
-            "Name them in --freeze, or pass --find_unused_parameters true."
+            "Freeze them, or give wrap_model find_unused_parameters=True. A project with an "
+            "engine has --freeze and --find_unused_parameters true for that."
         )
 
 

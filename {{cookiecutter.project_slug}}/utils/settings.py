@@ -1,8 +1,8 @@
-"""Numbers with bounds, as types for settings. Imports no torch."""
+"""Types and defaults for settings. Imports no torch."""
 
 import math
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,9 @@ class Bounds:
     high: float
     wording: str
 
+    def __contains__(self, number: float) -> bool:
+        return self.low <= number <= self.high and number != math.inf
+
 
 TINY = math.ulp(0)
 Count = Annotated[int, Bounds(1, math.inf, "a whole number from 1 up")]
@@ -22,3 +25,10 @@ NonNegative = Annotated[float, Bounds(0, math.inf, "a number from 0 up")]
 Share = Annotated[float, Bounds(0, 1, "a number from 0 to 1")]
 BelowOne = Annotated[float, Bounds(0, math.nextafter(1, 0), "a number from 0 to below 1")]
 AboveZero = Annotated[float, Bounds(TINY, 1, "a number above 0, up to 1")]
+
+_ADAM = {"betas": (0.9, 0.999), "eps": 1e-8}
+OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {  # each of timm's optimizers has its own
+    "adamw": {**_ADAM, "momentum": 0.9, "weight_decay": 0.05},
+    "sgd": {**_ADAM, "momentum": 0.9, "weight_decay": 5e-4},
+    "muon": {**_ADAM, "momentum": 0.85, "weight_decay": 0.05},
+}

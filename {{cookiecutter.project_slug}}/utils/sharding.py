@@ -1,45 +1,13 @@
-"""Treat wrapped, sharded and plain models and tensors alike, without importing FSDP2."""
+"""For code that may meet a sharded model. On a plain one, it imports nothing of FSDP2."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-
-def unwrap_model(model: nn.Module) -> nn.Module:
-    """The model inside any DDP, DataParallel and torch.compile wrappers."""
-    if isinstance(model, (DistributedDataParallel, nn.DataParallel)):  # torch 2.7 traces no `|`
-        return unwrap_model(model.module)
-    if "_orig_mod" in model._modules:
-        return unwrap_model(model.get_submodule("_orig_mod"))
-    return model
-
-
-def plain_key(key: str) -> str:
-    """A state dict's key without the marks that torch.compile leaves, at any depth."""
-    return ".".join(part for part in key.split(".") if part != "_orig_mod")
-
-
-def is_sharded(model: nn.Module) -> bool:
-    return hasattr(model, "set_requires_gradient_sync")
-
-
-def gathers_in_bf16(model: nn.Module) -> bool:
-    return vars(model).get("gathers_in_bf16", False)
-
-
-def is_empty(model: nn.Module) -> bool:
-    """Whether it has parameters on the meta device, which have a shape but no values."""
-    return any(parameter.is_meta for parameter in model.parameters())
-
-
-def reshard(model: Any) -> None:
-    """After forward passes with no backward pass, which leave the outermost parameters whole."""
-    if is_sharded(model):
-        model.reshard()
+from .summary import trace_macs
+from .wrappers import is_empty, is_shard, is_sharded
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -64,54 +32,34 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     return [block for block, own in blocks.items() if own and uses(block, own) == uses(model, own)]
 
 
-def is_shard(tensor: object) -> bool:
-    return hasattr(tensor, "device_mesh")
-
-
-def local_part(tensor: Any) -> Tensor:
-    """This rank's rows as a plain tensor on the same memory. It may be empty."""
-    return tensor.detach().to_local() if is_shard(tensor) else tensor
-
-
 def whole_tensor(tensor: Any) -> Tensor:
     """The tensor that this is a shard of. Every rank must call it."""
     return tensor.full_tensor() if is_shard(tensor) else tensor
 
 
-def gather_state(state: Any, rank: int) -> Any:
-    """A state dict with whole tensors on that rank's CPU. Every rank must call it.
-
-    They are gathered one at a time, so a device never holds more than one.
-    """
-    if is_shard(state):
-        from .fsdp.rows import gather_rows
-
-        return gather_rows(state, rank)
-    if isinstance(state, Mapping):
-        return {key: gather_state(value, rank) for key, value in state.items()}
-    return state
+def gathers_in_bf16(model: nn.Module) -> bool:
+    return vars(model).get("gathers_in_bf16", False)
 
 
-def shard_like(whole: Any, like: Any) -> Any:
-    """This rank's slice of a saved tensor, if `like` is a shard of one of that shape."""
-    is_whole = isinstance(whole, Tensor) and not is_shard(whole)
-    if not is_shard(like) or not is_whole or whole.shape != like.shape:
-        return whole
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(
-        whole.contiguous(), like.device_mesh, like.placements, src_data_rank=None
-    )
+def reshard(model: Any) -> None:
+    """After forward passes with no backward pass, which leave the outermost parameters whole."""
+    if is_sharded(model):
+        model.reshard()
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    """A tensor of a sharded checkpoint that is still on the disk."""
+def runnable(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """In this block, a model that was built empty for FSDP2 runs too, on stand-in weights."""
+    if not is_empty(model):
+        return contextlib.nullcontext()
+    from .fsdp.empty_models import stand_in_weights
 
-    shape: torch.Size
-    dtype: torch.dtype
-    read_into: Callable[[Tensor], Tensor]
-    """Fills a tensor of this shape. For a shard, only the files with its rows are read."""
+    return stand_in_weights(model)
 
-    def read(self) -> Tensor:
-        return self.read_into(torch.empty(self.shape, dtype=self.dtype))
+
+def count_macs(model: nn.Module, example: Any) -> int | None:
+    """Of one forward pass. None if the model cannot be traced."""
+    try:
+        with runnable(model):
+            return trace_macs(model, example, max_depth=1)[0]
+    except Exception:
+        return None

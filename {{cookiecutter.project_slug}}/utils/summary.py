@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .modules import eval_mode, runnable
 from .seeding import preserve_rng
-from .sharding import is_empty, unwrap_model
+from .wrappers import eval_mode, is_empty, unwrap_model
 
 log = logging.getLogger(__name__)
 
@@ -36,20 +35,11 @@ def print_networks(
     return macs
 
 
-def count_macs(model: nn.Module, example: Any) -> int | None:
-    """Of one forward pass. None if the model cannot be traced."""
-    try:
-        with runnable(model):
-            return _trace(model, example, max_depth=1)[0]
-    except Exception:
-        return None
-
-
 def _log_table(model: nn.Module, example: Any, max_depth: int) -> int | None:
     if is_empty(model):
         return None
     try:
-        macs, table = _trace(model, example, max_depth)
+        macs, table = trace_macs(model, example, max_depth)
     except Exception as error:  # tracing fails in many ways, and a table is not worth a run
         log.warning("No table of MACs: %s cannot be traced (%s)", type(model).__name__, error)
         return None
@@ -58,7 +48,7 @@ def _log_table(model: nn.Module, example: Any, max_depth: int) -> int | None:
     return macs
 
 
-def _trace(model: nn.Module, example: Any, max_depth: int) -> tuple[int, str]:
+def trace_macs(model: nn.Module, example: Any, max_depth: int) -> tuple[int, str]:
     """The MACs, and their table."""
     with (
         eval_mode(model),

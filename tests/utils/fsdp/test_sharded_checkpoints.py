@@ -32,10 +32,9 @@ from support.projects import (
     trainer,
     weights,
 )
-from utils.checkpoint import read_model
 from utils.errors import UsageError
-from utils.sharding import StoredTensor
-from utils.storage.checkpoint_files import OpenCheckpoint
+from utils.storage.open_checkpoint import OpenCheckpoint
+from utils.storage.saved_states import StoredTensor, read_model
 
 FSDP = ["--parallel", "fsdp"]
 SHARDED = [*FSDP, "--checkpoint_format", "sharded"]
@@ -251,7 +250,7 @@ def test_an_index_runs_no_code_and_names_no_other_file(copy, tmp_path):
 
 
 def test_a_reader_outlives_the_pruning_of_its_checkpoint(copy, whole):
-    from utils.checkpoint import read_weights
+    from utils.storage.saved_states import read_weights
 
     checkpoint = OpenCheckpoint((copy / "checkpoints/latest").resolve())
     shutil.rmtree(checkpoint.folder)

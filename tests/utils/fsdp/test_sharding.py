@@ -25,10 +25,12 @@ from support.texts import TINY_GPT, TINY_HF
 from utils.checkpoint import check_finite
 from utils.clipping import dispatch_clip_grad
 from utils.errors import RunError, UsageError
+from utils.fsdp.rows import gather_state
 from utils.optim import set_optim
 from utils.parallel import wrap_model
 from utils.precision import get_loss_scaler
-from utils.sharding import find_blocks, gather_state, local_part, whole_tensor
+from utils.sharding import find_blocks, whole_tensor
+from utils.wrappers import local_part
 
 FSDP = ["--parallel", "fsdp"]
 SGD = [*EVERYTHING, "--optimizer.name", "sgd", "--optimizer.lr", 0.01, "--num_workers", 0]
@@ -201,7 +203,7 @@ def example_input(self):
 
 
 def test_bf16_gathers_in_bf16_but_a_released_run_keeps_fp32(own_task, run, tmp_path):
-    task = own_task(REPORTS_TYPES, "from utils.sharding import local_part")
+    task = own_task(REPORTS_TYPES, "from utils.wrappers import local_part")
     flags = [*FSDP, "--precision", "bf16", "--steps", 4, "--micro_batch_size", 3]
     output = task.train(run, *flags, "--shard_size", 2, "--stop_at", 2, ranks=4).expect().output
     assert "gathered torch.bfloat16 for torch.float32" in output
@@ -240,7 +242,7 @@ def test_batch_norm_is_gathered_in_fp32(own_task, run):
     methods = REPORTS_TYPES.replace("nn.Tanh()", "nn.BatchNorm1d(16)").replace(
         "(1, 8)).sum", "(2, 8)).sum"
     )
-    task = own_task(methods, "from utils.sharding import local_part")
+    task = own_task(methods, "from utils.wrappers import local_part")
     output = task.train(run, *FSDP, "--precision", "bf16", "--steps", 2, ranks=2).expect().output
     assert "Gathering the weights in fp32" in output
     assert "gathered torch.float32" in output and "gathered torch.bfloat16" not in output

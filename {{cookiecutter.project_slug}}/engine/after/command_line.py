@@ -17,7 +17,8 @@ from engine.settings.schema import Schema
 from engine.start import refuse
 from tasks.settings import find_settings_class, names_for_task, task_keys
 from utils.errors import UsageError, unknown
-from utils.storage.checkpoint_files import OpenCheckpoint, damaged
+from utils.storage.checkpoint_files import damaged
+from utils.storage.open_checkpoint import OpenCheckpoint
 
 
 def run_parser(description: str | None) -> argparse.ArgumentParser:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from tasks.base import Export
 from utils.errors import UsageError
-from utils.sharding import is_empty
+from utils.wrappers import is_empty
 
 ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 

@@ -19,14 +19,15 @@ from engine.loop.model import build_model, can_start_empty, fill_model
 from engine.loop.task import create_task
 from tasks.base import Task
 from tasks.settings import names_for_task
-from utils.checkpoint import check_together, load_item, read_states
+from utils.checkpoint import load_item
 from utils.distributed import World, gather_objects, init_training
 from utils.errors import UsageError, check_choice
 from utils.logs import init_logger
 from utils.precision import get_autocast
 from utils.seeding import set_random_seed
-from utils.sharding import is_shard
-from utils.storage.checkpoint_files import OpenCheckpoint
+from utils.storage.open_checkpoint import OpenCheckpoint
+from utils.storage.saved_states import check_together, read_states
+from utils.wrappers import is_shard
 
 log = logging.getLogger(__name__)
 

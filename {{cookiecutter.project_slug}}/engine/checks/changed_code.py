@@ -26,7 +26,8 @@ from tasks.base import Rows, Task
 from utils.distributed import gather_objects, get_rank
 from utils.files import short_hash
 from utils.seeding import preserve_rng, seed_device
-from utils.sharding import gathers_in_bf16, is_sharded, reshard, unwrap_model
+from utils.sharding import gathers_in_bf16, reshard
+from utils.wrappers import is_sharded, unwrap_model
 
 Results = dict[str, dict[str, Any]]
 """By part: `samples`, and for each of its `values` a few numbers."""

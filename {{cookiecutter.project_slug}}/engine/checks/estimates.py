@@ -8,8 +8,7 @@ from config import Config
 from engine.checks.disk import find_disk, is_writable, time_the_disk
 from engine.checks.sizes import Sizes, uses_gpus
 from engine.process.hardware import GIB, Hardware, this_machine
-from engine.process.layout import saves_shards
-from utils.parallel import count_shards
+from engine.process.layout import count_shards, saves_shards
 
 log = logging.getLogger(__name__)
 

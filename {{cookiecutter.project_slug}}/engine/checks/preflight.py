@@ -29,15 +29,15 @@ from engine.folder.resuming import find_newest_sound
 from engine.folder.revising import note_changes
 from engine.folder.saved_run import SavedRun, pick_checkpoint
 from engine.loop.task import find_task_class
+from engine.process.batch_sizes import describe_plan
 from engine.process.hardware import Hardware, find_hardware
-from engine.process.layout import fit_batches
+from engine.process.layout import count_shards, fit_batches
 from utils.checkpoint import load_checkpoint
 from utils.distributed import pick_device
 from utils.errors import RunError, UnreadableSample, UsageError
 from utils.launcher import Launch, find_launcher
 from utils.logs import init_logger, kept_records
-from utils.parallel import count_shards
-from utils.signals import EXIT_STATUS, stop_signals
+from utils.runs.signals import EXIT_STATUS, stop_signals
 
 log = logging.getLogger("preflight")
 
@@ -119,7 +119,7 @@ def check_batches(cfg: Config, hardware: Hardware) -> Iterator[str]:
     drives_all = nodes * tasks == 1 and cfg.parallel in ("auto", "dp") and not cfg.bitwise
     try:
         plan = fit_batches(cfg, nodes * tasks, max(1, gpus) if drives_all else 1)
-        log.info("On the %d node(s) of %s: %s", nodes, where, plan)
+        log.info("On the %d node(s) of %s: %s", nodes, where, describe_plan(plan))
     except UsageError as error:
         yield f"on the {nodes} node(s) of {where}, {error}"
 

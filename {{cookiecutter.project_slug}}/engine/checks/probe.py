@@ -25,8 +25,8 @@ from engine.loop.passes import preserve_buffers
 from engine.loop.task import create_task
 from tasks.base import Task
 from tasks.settings import TaskSettings
-from utils.data import to_device
 from utils.errors import UnreadableSample, UsageError
+from utils.reading.transfer import to_device
 from utils.seeding import seed_cpu, seed_device, set_random_seed
 from utils.sharding import gathers_in_bf16
 

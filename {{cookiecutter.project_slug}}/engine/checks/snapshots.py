@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from utils.sharding import is_shard
+from utils.wrappers import is_shard
 
 Snapshot = dict[str, str]
 """A digest for each value, by a path such as `self.queue` or `model.head.scale`."""

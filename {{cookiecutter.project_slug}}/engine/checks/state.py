@@ -11,7 +11,7 @@ from engine.checks.probe import Probe
 from engine.checks.randomness import blame_generators
 from engine.checks.snapshots import Snapshot, changed_paths, name_some, take_snapshot
 from engine.loop.passes import preserve_buffers
-from utils.sharding import unwrap_model
+from utils.wrappers import unwrap_model
 
 
 def describe_unsaved_state(name: str, changed: list[str], snapshot: Snapshot) -> str:

@@ -19,13 +19,12 @@ from engine.checks.disk import check_room, find_disk, is_writable
 from engine.checks.snapshots import Snapshot, changed_paths, is_scratch, roots_of, take_snapshot
 from engine.checks.state import describe_unsaved_state
 from engine.checks.watch import Watch
-from engine.folder.history import read_rows
-from engine.folder.run_dir import unlock_run_dirs
-from utils.checkpoint import read_model
 from utils.distributed import end_training
 from utils.files import discard
 from utils.logs import init_logger
+from utils.runs.folder import read_rows, unlock_run_dirs
 from utils.storage.checkpoint_files import list_checkpoints
+from utils.storage.saved_states import read_model
 
 log = logging.getLogger(__name__)
 

@@ -25,7 +25,8 @@ from engine.checks.state import describe_unsaved_state, saved_buffers
 from tasks.base import JointTask, Task
 from utils.distributed import gather_objects, get_rank
 from utils.seeding import preserve_rng
-from utils.sharding import is_sharded, reshard, unwrap_model
+from utils.sharding import reshard
+from utils.wrappers import is_sharded, unwrap_model
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,7 @@ from engine.folder.progress import Progress
 from engine.folder.saved_run import SavedRun
 from utils.files import discard, sync_folder, synced_file
 from utils.storage.checkpoint_files import own_files, read_meta, step_folder
-from utils.storage.checkpoint_folder import create_temporary, explaining_failure
-from utils.storage.links import update_links
+from utils.storage.checkpoint_folder import create_temporary, explaining_failure, update_links
 
 
 def copy_checkpoints(parent: SavedRun, progress: Progress, directory: Path, given_as: str) -> None:

@@ -1,6 +1,5 @@
 """A run's past: its starts, its metrics, and what a checkpoint recalls of it. Imports no torch."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -8,9 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from engine.folder.older_runs import changes_in_log
-from utils.files import write_atomically
-
-Row = dict[str, Any]
+from utils.runs.folder import Row, parse_row, read_lines
 
 CODE = "code"
 """The key of a change that no setting explains, after which evaluations are not comparable."""
@@ -38,7 +35,7 @@ class History:
     @classmethod
     def from_meta(cls, meta: Mapping[str, Any], run_dir: Path | None) -> Self:
         if "history" not in meta:
-            log = _read_lines(run_dir / "run.log") if run_dir else []
+            log = read_lines(run_dir / "run.log") if run_dir else []
             return cls(changes=changes_in_log(log, meta["step"]))
         known = {each.name for each in fields(cls)}
         return cls(**{key: value for key, value in meta["history"].items() if key in known})
@@ -57,14 +54,8 @@ class History:
 
 
 def read_starts(run_dir: Path) -> list[Row]:
-    starts = map(_parse, _read_lines(run_dir / "starts.jsonl"))
+    starts = map(parse_row, read_lines(run_dir / "starts.jsonl"))
     return [start for start in starts if "command" in start and "versions" in start]
-
-
-def read_rows(run_dir: Path) -> list[Row]:
-    """Those of metrics.jsonl, without a line that a kill has cut short."""
-    rows = map(_parse, _read_lines(run_dir / "metrics.jsonl"))
-    return [row for row in rows if isinstance(row.get("step"), int)]
 
 
 def is_evaluation(row: Row) -> bool:
@@ -74,29 +65,3 @@ def is_evaluation(row: Row) -> bool:
 def with_nan(row: Mapping[str, Any]) -> dict[str, float]:
     """JSON has no NaN or infinity, so metrics.jsonl has null for both."""
     return {key: math.nan if value is None else value for key, value in row.items()}
-
-
-def drop_rows_after(step: int, run_dir: Path) -> None:
-    """Move them to dropped_metrics.jsonl: after a rollback they may never be made again."""
-    kept: list[str] = []
-    dropped: list[str] = []
-    for line in _read_lines(run_dir / "metrics.jsonl"):
-        row_step = _parse(line).get("step")
-        is_kept = isinstance(row_step, int) and row_step <= step
-        (kept if is_kept else dropped).append(line + "\n")
-    if dropped:
-        with (run_dir / "dropped_metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.writelines(dropped)
-    write_atomically(run_dir / "metrics.jsonl", "".join(kept))
-
-
-def _read_lines(path: Path) -> list[str]:
-    return path.read_text("utf-8", errors="replace").splitlines() if path.is_file() else []
-
-
-def _parse(line: str) -> Row:
-    try:
-        row = json.loads(line)
-    except ValueError:
-        return {}
-    return row if isinstance(row, dict) else {}

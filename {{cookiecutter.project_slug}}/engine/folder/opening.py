@@ -12,12 +12,12 @@ from engine.folder.revising import is_new_branch
 from engine.folder.run_dir import create_run_dir, record_start
 from engine.folder.saved_run import SavedRun
 from engine.options.tracking import catch_up
-from engine.process.exits import agree_on_step
 from engine.settings.saved import find_changed_settings, settings_to_save
 from utils.distributed import NoOp, World, run_on_rank
 from utils.files import write_atomically
 from utils.logs import init_logger, kept_records
-from utils.signals import EXIT_STATUS, StopRequest
+from utils.runs.exits import agree_on_stop
+from utils.runs.signals import EXIT_STATUS, StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def conclude_at_once(cfg: Config, world: World, progress: Progress) -> int:
 def conclude(cfg: Config, progress: Progress, last_step: int, stop: StopRequest) -> int:
     """It returns the exit status."""
     # No rank exits before the last write is done. A signal may have come in an evaluation.
-    _, stop_signal, _ = agree_on_step(0, stop.received)
+    stop_signal = agree_on_stop(stop)
     if skipped := progress.history.skipped_updates:
         log.warning("%d update(s) were skipped, as their gradients were not finite.", skipped)
     if progress.outcome:

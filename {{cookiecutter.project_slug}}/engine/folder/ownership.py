@@ -4,10 +4,11 @@ import contextlib
 import logging
 from pathlib import Path
 
-from engine.folder.history import read_rows, read_starts
+from engine.folder.history import read_starts
 from engine.folder.older_runs import has_surely_saved
 from engine.folder.saved_run import checkpoints_by_step, list_copies
 from utils.errors import UsageError
+from utils.runs.folder import read_rows
 from utils.storage.checkpoint_files import (
     LINKS,
     find_damage,
@@ -16,7 +17,7 @@ from utils.storage.checkpoint_files import (
     read_meta,
     step_folder,
 )
-from utils.storage.links import NONE_YET, have_same_bytes, merge_into, set_aside
+from utils.storage.checkpoint_folder import NONE_YET, have_same_bytes, merge_into, set_aside
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import os
 import sys
 import textwrap
@@ -17,14 +16,17 @@ from PIL import Image
 from tqdm import tqdm
 
 from config import Config
-from engine.folder.history import drop_rows_after, with_nan
+from engine.folder.history import with_nan
+from engine.folder.tensorboard_events import add_scalars, add_settings
 from engine.loop.data import Data
 from engine.options.tracking import TrackerProcess
+from engine.process.batch_sizes import describe_plan
 from engine.settings.parsing import flatten
 from engine.settings.saved import settings_to_save
 from utils.distributed import NoOp, World
-from utils.logs import FILE_ONLY, add_scalars, add_settings, init_tb_logger
+from utils.logs import FILE_ONLY, init_tb_logger
 from utils.precision import resolve_precision
+from utils.runs.folder import drop_rows_after, format_row
 from utils.summary import get_net_params
 
 log = logging.getLogger(__name__)
@@ -49,7 +51,7 @@ def log_banner(
         "device": f"{device}, {torch.get_num_threads()} CPU thread(s) a process",
         "processes": f"{world.world_size} on {world.nodes} node(s), parallel: {parallel}",
         "precision": resolve_precision(cfg.precision, world.device),
-        "batch": data.plan,
+        "batch": describe_plan(data.plan),
         "steps": f"{steps:,} ({data.steps_per_epoch:,.1f} an epoch)",
         "learning rate": f"{peak:g}, {type(optimizer).__name__}, {schedule}",
         "lr scales": cfg.optimizer.lr_scales,
@@ -120,9 +122,7 @@ class Reporter:
         self.unsent.append((step, row))
         if time.monotonic() > self.sent_at + SECONDS_BETWEEN_CURVE_UPDATES:
             self._send_curves()
-        # JSON has no NaN or infinity.
-        finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
-        print(json.dumps({"step": step, "epoch": epoch, **finite}), file=self.rows, flush=True)
+        print(format_row(step, epoch, row), file=self.rows, flush=True)
 
         where = f"step {step}/{self.total_steps}  epoch {epoch:.2f}"
         has_bar = not self.bar.disable

@@ -10,13 +10,15 @@ from typing import Any
 from config import Config
 from engine.folder.ownership import adopt_copies, check_output_dir
 from engine.folder.progress import Progress
-from engine.folder.run_dir import lock_run_dir
 from engine.folder.saved_run import SavedRun, checkpoints_by_step, pick_checkpoint
-from utils.checkpoint import check_together, load_checkpoint
+from utils.checkpoint import load_checkpoint
 from utils.distributed import run_on_all_ranks, run_on_rank
 from utils.errors import UsageError
-from utils.storage.checkpoint_files import LINKS, Damaged, OpenCheckpoint, find_damage, read_meta
-from utils.storage.links import set_aside, update_links
+from utils.runs.folder import lock_run_dir
+from utils.storage.checkpoint_files import LINKS, Damaged, find_damage, pick_newest_sound, read_meta
+from utils.storage.checkpoint_folder import set_aside, update_links
+from utils.storage.open_checkpoint import OpenCheckpoint
+from utils.storage.saved_states import check_together
 
 log = logging.getLogger("train")
 
@@ -100,18 +102,8 @@ def find_newest_sound(
     directory: Path, tested: Container[Path] = ()
 ) -> tuple[Path | None, dict[Path, str]]:
     """With the newer ones, and the damage of each. It changes nothing."""
-    damaged: dict[Path, str] = {}
-    for folder in reversed(checkpoints_by_step(directory).values()):
-        if not (damage := _test(folder, tested) or _find_damage_in_meta(folder)):
-            return folder, damaged
-        damaged[folder] = damage
-    if damaged:
-        found = "; ".join(f"{folder.name}: {damage}" for folder, damage in damaged.items())
-        raise UsageError(
-            f"every checkpoint in {directory} is damaged ({found}). Restore one, or train anew "
-            f"with --config {directory.with_name('config.yaml')} and another --output_dir."
-        )
-    return None, {}
+    folders = list(checkpoints_by_step(directory).values())
+    return pick_newest_sound(folders, lambda f: _test(f, tested) or _find_damage_in_meta(f))
 
 
 def _test(folder: Path, tested: Container[Path]) -> str | None:

@@ -2,11 +2,8 @@
 
 import contextlib
 import errno
-import fcntl
 import importlib.metadata
-import itertools
 import json
-import logging
 import os
 import platform
 import shlex
@@ -23,26 +20,18 @@ from engine.folder.history import read_starts
 from engine.folder.ownership import check_output_dir
 from engine.folder.saved_run import checkpoints_by_step
 from engine.settings.parsing import as_yaml
-from utils.errors import UsageError
 from utils.files import write_atomically
-from utils.launcher import ask_slurm
-from utils.storage.links import NONE_YET
-
-log = logging.getLogger(__name__)
+from utils.launcher import ask_slurm, submit_time
+from utils.runs.folder import lock_run_dir, make_folder
+from utils.storage.checkpoint_folder import NONE_YET
 
 PROJECT = Path(__file__).parents[2]
 GIT_STATE_FILE = "git_state.json"
 
-_locks: dict[Path, int] = {}
-
 
 def create_run_dir(path: Path | None = None, root: Path = Path("runs")) -> Path:
     """Create and lock `path`, or else the next free `root/run_N`. Call it on one rank."""
-    try:
-        path = path or _create_numbered(root)
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot create {path or root}: {error.strerror}.") from error
+    path = make_folder(path, root)
     check_output_dir(path)
     lock_run_dir(path)
     (path / "starts.jsonl").open("a").close()  # first of all, as it marks the folder as a run
@@ -50,44 +39,6 @@ def create_run_dir(path: Path | None = None, root: Path = Path("runs")) -> Path:
         (path / "checkpoints").mkdir(exist_ok=True)
         (path / "checkpoints" / NONE_YET).touch()
     return path
-
-
-def _create_numbered(root: Path) -> Path:
-    root.mkdir(parents=True, exist_ok=True)
-    taken = [folder.name.removeprefix("run_") for folder in root.glob("run_*")]
-    for number in itertools.count(max((int(n) for n in taken if n.isdecimal()), default=0) + 1):
-        try:
-            (root / f"run_{number}").mkdir()  # of runs that start together, only one succeeds
-        except FileExistsError:
-            continue
-        break
-    return root / f"run_{number}"
-
-
-def lock_run_dir(run_dir: Path) -> None:
-    """Hold the folder until `unlock_run_dirs`, or until this process ends, however it ends."""
-    if run_dir.resolve() in _locks:
-        return
-    try:
-        descriptor = os.open(run_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError as error:
-        raise UsageError(f"cannot write to {run_dir}: {error.strerror}.") from error
-    try:
-        # Unlike flock, lockf is not inherited by loader workers, which might outlive this process.
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            os.close(descriptor)
-            raise UsageError(
-                f"{run_dir} is in use by a live run. Stop that one, or use another --output_dir."
-            ) from error
-        log.warning("This file system has no locks: do not start a second run in %s.", run_dir)
-    _locks[run_dir.resolve()] = descriptor
-
-
-def unlock_run_dirs() -> None:
-    while _locks:
-        os.close(_locks.popitem()[1])
 
 
 def is_live(run_dir: Path) -> bool:
@@ -141,12 +92,6 @@ def _git(*arguments: str) -> str | None:
 def _versions() -> dict[str, str]:
     libraries = ("torch", "torchvision", "timm", "transformers", "numpy")
     return {name: importlib.metadata.version(name) for name in libraries if name in sys.modules}
-
-
-def submit_time() -> str | None:
-    """Of this job, in seconds. It tells jobs apart that have had one id. A requeue renews it."""
-    job = os.environ.get("SLURM_JOB_ID")
-    return ask_slurm("job", job).get("SubmitTime") if job else None
 
 
 def folder_of_job() -> str | None:

@@ -8,14 +8,13 @@ from typing import Any
 
 import yaml
 
-from engine.folder.history import History, Row, is_evaluation, read_rows
+from engine.folder.history import History, is_evaluation
 from engine.folder.older_runs import direction_of
-from utils.errors import UsageError, missing_path
+from utils.errors import UsageError
+from utils.reading.missing import missing_path
+from utils.runs.folder import Row, read_rows
 from utils.storage.checkpoint_files import (
-    HUB_FILES,
-    HUB_INDEX,
     LINKS,
-    OpenCheckpoint,
     damaged,
     is_link,
     list_checkpoints,
@@ -23,6 +22,7 @@ from utils.storage.checkpoint_files import (
     resolve_checkpoint,
     step_of,
 )
+from utils.storage.open_checkpoint import HUB_FILES, HUB_INDEX, OpenCheckpoint
 
 MOST_ATTEMPTS = 20
 

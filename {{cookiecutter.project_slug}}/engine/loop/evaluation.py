@@ -9,16 +9,17 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from engine.loop.loading import iterate
+from engine.loop.loading import read_batches
 from engine.loop.totals import Totals
 from tasks.base import Task
-from utils.data import to_device
 from utils.distributed import gather_objects, reduce_tensor
 from utils.errors import UsageError, check_choice
 from utils.modules import eval_mode
+from utils.reading.transfer import to_device
+from utils.runs.signals import StopRequest
 from utils.seeding import seed_device
-from utils.sharding import is_sharded, reshard, unwrap_model
-from utils.signals import StopRequest
+from utils.sharding import reshard
+from utils.wrappers import is_sharded, unwrap_model
 
 Autocast = Callable[[], AbstractContextManager[Any]]
 
@@ -50,7 +51,7 @@ def evaluate(
     own = Totals(in_order=bitwise)
     stopped = False
     with all_in_eval_mode(task, model):
-        for batch in tqdm(iterate(loader), total=len(loader), leave=False, disable=hide_bar):
+        for batch in tqdm(read_batches(loader), total=len(loader), leave=False, disable=hide_bar):
             stopped = bool(stop)
             if is_sharded(model):  # its ranks can only leave together
                 stopped = reduce_tensor(stopped, "or")

@@ -16,16 +16,25 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from config import Config
 from tasks.base import Task
-from utils.data import BatchPlan, Draw, SampleStream, StreamSampler, split_evaluation, to_device
+from utils.data import (
+    BatchPlan,
+    Draw,
+    SampleStream,
+    SeededBatches,
+    StreamSampler,
+    count_workers,
+    create_loader,
+    iterate,
+    split_evaluation,
+)
 from utils.distributed import World
 from utils.errors import UnreadableSample, UsageError
 from utils.metrics import get_timepc
+from utils.reading.transfer import to_device
 from utils.seeding import seed_cpu
-from utils.signals import shield_children
 
 log = logging.getLogger(__name__)
 
-MOST_DEFAULT_WORKERS = 32  # each holds two batches in shared memory
 MOST_UNREADABLE_IN_A_ROW = 100
 
 _iterators_with_workers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -63,15 +72,12 @@ class Step:
 
 
 @dataclass
-class _Batches(Dataset[Batch | UsageError]):
-    """Loads a whole batch under its own seed, so it is the same in any worker of any rank.
+class _Batches(SeededBatches):
+    """Also passes over unreadable samples.
 
-    A data set may make it in one go, in `load_batch`, if it `stands_in_for` the task's `collate`.
+    A data set may make a batch in one go, in `load_batch`, if it `stands_in_for` `collate`.
     """
 
-    dataset: Any
-    collate: Callable[[list[Any]], Any]
-    keys: tuple[int | str, ...]
     unreadable: Literal["replace", "drop", "stop"]
     device: torch.device
 
@@ -144,11 +150,7 @@ class Loaders:
 
     @property
     def workers(self) -> int:
-        if self.num_workers != "auto":
-            return self.num_workers
-        if self.world.device.type == "cpu":  # workers would only take cores from the model
-            return 0
-        return min(MOST_DEFAULT_WORKERS, self.world.cpus - 1)
+        return count_workers(self.num_workers, self.world)
 
     def cure_for_waiting(self) -> str:
         spare, more = self.world.cpus - 1, max(2, 2 * self.workers)
@@ -164,7 +166,7 @@ class Loaders:
     ) -> Iterator[Step]:
         """One step after another from `position` on, without end."""
         sampler = StreamSampler(stream, plan, self.world.rank, position)
-        batches = iterate(self._loader(dataset, sampler, "load", "replace"))
+        batches = read_batches(self._loader(dataset, sampler, "load", "replace"))
         passes = len(plan.passes(self.world.rank))
         while True:
             started = get_timepc()
@@ -178,7 +180,7 @@ class Loaders:
             yield Step(micro_batches, position, wait_seconds, self.seed, self.world.device)
 
     def evaluation(self, dataset: Any, batch_size: int, one_batch: bool = False) -> DataLoader[Any]:
-        """This rank's share of the data set. Go through it with `iterate`."""
+        """This rank's share of the data set. Go through it with `read_batches`."""
         draws = split_evaluation(len(dataset), batch_size, self.world.rank, self.world.world_size)
         all_batches = math.ceil(len(dataset) / batch_size)
         most_on_a_rank = math.ceil(all_batches / self.world.world_size)
@@ -203,36 +205,17 @@ class Loaders:
         key: str,
         policy: Literal["replace", "drop"],
     ) -> DataLoader[Any]:
-        workers = self.workers
-        if isinstance(draws, list):
-            workers = min(workers, len(draws))
         unreadable: Literal["replace", "drop", "stop"] = policy if self.skip_unreadable else "stop"
-        return DataLoader(
-            _Batches(dataset, self.collate, (self.seed, key), unreadable, self.world.device),
-            batch_size=None,
-            sampler=draws,
-            collate_fn=_unchanged,
-            num_workers=workers,
-            persistent_workers=workers > 0,
-            pin_memory=self.world.device.type == "cuda",
-            generator=torch.Generator(),  # or starting it would draw from the global one
-        )
+        device = self.world.device
+        batches = _Batches(dataset, self.collate, (self.seed, key), unreadable, device)
+        return create_loader(batches, draws, self.workers, device)
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def iterate(loader: DataLoader[Any]) -> Iterator[Batch]:
+def read_batches(loader: DataLoader[Any]) -> Iterator[Batch]:
     """The loader's batches. It raises a worker's error, and names each unreadable sample once."""
-    batches: Iterator[Any]
-    if loader.num_workers or loader.pin_memory:
-        with shield_children():
-            batches = iter(loader)
-        if loader.num_workers:
-            _iterators_with_workers.add(batches)
-    else:  # torch's iterator would add nothing but time
-        batches = (loader.dataset[draw] for draw in loader.sampler)
+    batches = iterate(loader)
+    if loader.num_workers:
+        _iterators_with_workers.add(batches)
     for batch in batches:
         if isinstance(batch, UsageError):
             raise batch

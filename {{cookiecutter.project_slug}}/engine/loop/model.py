@@ -11,8 +11,8 @@ from config import Config
 from tasks.base import Recipe, Task
 from utils.errors import UsageError
 from utils.frozen_base import frozen_base, note_digest
-from utils.optimizers.defaults import DEFAULTS
 from utils.seeding import preserve_rng
+from utils.settings import OPTIMIZER_DEFAULTS
 
 
 def build_model(
@@ -69,7 +69,7 @@ def apply_recipe(cfg: Config, task: Task, model: nn.Module, total_steps: int) ->
     """Fill the settings that are null with what the task recommends."""
     name, given_lr = cfg.optimizer.name, cfg.optimizer.lr
     recipe = task.recipe(model, "sgd" if name == "sgd" else "adamw")
-    if name not in DEFAULTS:
+    if name not in OPTIMIZER_DEFAULTS:
         from utils.optimizers.timm_optimizers import check_name
 
         check_name(name)

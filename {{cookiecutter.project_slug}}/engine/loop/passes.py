@@ -13,8 +13,9 @@ from engine.loop.evaluation import Autocast
 from engine.loop.loading import Batch, Step
 from tasks.base import JointTask
 from utils.batch_norm import Passes, keep_statistics_in_step
-from utils.data import BatchPlan, to_device
+from utils.data import BatchPlan
 from utils.parallel import check_all_parameters_used
+from utils.reading.transfer import to_device
 from utils.seeding import seed_device
 
 

@@ -19,8 +19,9 @@ from torch.optim import Optimizer
 from config import Config
 from engine.loop.loading import Step
 from engine.loop.model import take_values_of_first_rank
+from engine.process.batch_sizes import plan_batches
 from utils.batch_norm import Passes, find_batch_norms, find_norms
-from utils.data import BatchPlan, plan_batches
+from utils.data import BatchPlan
 from utils.distributed import gather_objects, reduce_tensor
 from utils.errors import UsageError
 from utils.metrics import Number, WeightedAvgStats

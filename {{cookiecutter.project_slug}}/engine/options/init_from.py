@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from engine.folder.saved_run import find_weights, hold_checkpoint
-from utils.checkpoint import check_together, read_weights
 from utils.errors import UsageError, check_choice
 from utils.parallel import trans_state_dict
-from utils.sharding import StoredTensor, is_shard, is_sharded, shard_like
-from utils.storage.checkpoint_files import HUB_INDEX, OpenCheckpoint, check_checksums
+from utils.storage.checkpoint_files import check_checksums
+from utils.storage.open_checkpoint import HUB_INDEX, OpenCheckpoint
+from utils.storage.saved_states import StoredTensor, check_together, read_weights
+from utils.wrappers import is_shard, is_sharded, shard_like
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from config import Config
 from utils.errors import UsageError
 from utils.optim import prepare_optimizer
-from utils.sharding import plain_key
+from utils.wrappers import plain_key
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from config import TrackerConfig
 from engine.folder.run_dir import PROJECT
 from engine.settings.parsing import flatten
 from utils.files import write_atomically
-from utils.signals import shield_children
+from utils.runs.signals import shield_children
 from utils.storage.shared_disks import take_turns
 
 log = logging.getLogger(__name__)

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 
 import torch
 
-from engine.folder.run_dir import unlock_run_dirs
 from engine.loop.loading import stop_workers
 from utils.errors import RunError, UsageError
 from utils.logs import CHATTY_LIBRARIES, close_logger
+from utils.runs.folder import unlock_run_dirs
+from utils.runs.signals import StopRequest, stop_signals
 from utils.seeding import preserve_rng
-from utils.signals import StopRequest, stop_signals
 
 _one_run_at_a_time = threading.Lock()
 

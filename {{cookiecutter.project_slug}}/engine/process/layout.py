@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from config import Config
-from utils.data import BatchPlan, plan_batches
+from engine.process.batch_sizes import plan_batches
+from utils.data import BatchPlan
 from utils.distributed import World
-from utils.parallel import count_shards
+from utils.errors import UsageError
 from utils.precision import resolve_precision
 from utils.storage.checkpoint_files import list_checkpoints, read_meta
 
@@ -25,6 +26,17 @@ def fit_batches(cfg: Config, processes: int, devices_per_process: int) -> BatchP
     )
 
 
+def count_shards(shard_size: int | None, processes: int) -> int:
+    """Into how many each tensor is cut. Fewer processes than `shard_size` form one group."""
+    size = min(shard_size or processes, processes)
+    if processes % size:
+        raise UsageError(
+            f"{processes} processes cannot form groups of --shard_size {size}. Give one that "
+            "divides their number, or null to shard over all of them."
+        )
+    return size
+
+
 def wants_bf16_gathers(cfg: Config, precision: str) -> bool:
     return precision == "bf16" and cfg.gather_precision == "auto"
 
@@ -32,9 +44,9 @@ def wants_bf16_gathers(cfg: Config, precision: str) -> bool:
 def choose_sharding(cfg: Config, world: World) -> Any:
     from utils.fsdp.wrapping import Sharding
 
-    count_shards(cfg.shard_size, world.world_size)  # which refuses a wrong size
+    size = count_shards(cfg.shard_size, world.world_size)
     precision = resolve_precision(cfg.precision, world.device)
-    return Sharding(world.device, cfg.shard_size, wants_bf16_gathers(cfg, precision))
+    return Sharding(world.device, size, wants_bf16_gathers(cfg, precision))
 
 
 def saves_shards(cfg: Config, parallel: str, checkpoint_bytes: int) -> bool:

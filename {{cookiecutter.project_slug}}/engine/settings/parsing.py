@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from utils.errors import UsageError, missing_path
+from utils.errors import UsageError
+from utils.reading.missing import missing_path
 from utils.textfiles import decode, open_bytes
 
 MOST_BYTES = 500_000

@@ -9,7 +9,8 @@ from engine.folder.saved_run import find_weights
 from engine.options.tracking import list_trackers
 from engine.settings.parsing import show
 from tasks.settings import find_task_settings, names_for_task, task_keys
-from utils.errors import UsageError, check_choice, missing_path
+from utils.errors import UsageError, check_choice
+from utils.reading.missing import missing_path
 
 
 def check_settings(config: Config) -> None:

@@ -163,7 +163,7 @@ def _in_bounds(value: Any, hint: Any) -> bool:
     for option in _options(hint):
         origin, arguments = get_origin(option), get_args(option)
         if origin is Annotated and isinstance(value, int | float):
-            return arguments[1].low <= value <= arguments[1].high and value != math.inf
+            return value in arguments[1]
         if origin in (list, tuple, dict) and isinstance(value, origin):
             items = value.values() if isinstance(value, dict) else value
             return all(_in_bounds(item, arguments[-1]) for item in items)

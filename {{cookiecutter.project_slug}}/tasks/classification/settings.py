@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tasks.settings import TaskSettings
-from utils.errors import UsageError, check_choice, missing_path
+from utils.errors import UsageError, check_choice
 from utils.reading.listing import existing_path
+from utils.reading.missing import missing_path
 from utils.reading.tables import check_encoding
 from utils.settings import AboveZero, BelowOne, Count, Index, NonNegative, Positive, Share
-from utils.storage.checkpoint_files import HUB_FILES
+from utils.storage.open_checkpoint import HUB_FILES
 
 NAMED_DATASETS = ("fashion_mnist", "mnist", "cifar10", "cifar100")
 

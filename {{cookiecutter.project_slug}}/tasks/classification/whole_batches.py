@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 
 from tasks.classification.images import ImageDataset, stack_images
 from tasks.classification.transforms import RandomHorizontalFlip
-from utils.data import to_device
+from utils.reading.transfer import to_device
 
 
 class UnmovedImages(NamedTuple):

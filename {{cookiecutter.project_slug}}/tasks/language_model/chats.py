@@ -14,7 +14,8 @@ import numpy as np
 
 from tasks.language_model.fields import Record
 from tasks.language_model.passages import is_trained
-from utils.errors import UsageError, missing_path
+from utils.errors import UsageError
+from utils.reading.missing import missing_path
 from utils.textfiles import read_blocks
 
 PLAIN_TEMPLATE = Path(__file__).with_name("plain_chat.jinja")

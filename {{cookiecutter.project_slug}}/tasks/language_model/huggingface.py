@@ -13,10 +13,11 @@ from torch import nn
 
 from tasks.language_model.lora import add_adapters
 from tasks.language_model.settings import Settings
-from utils.errors import UsageError, import_optional, unknown
+from utils.errors import UsageError, unknown
 from utils.modules import load_hf
 from utils.reading.caching import publish
-from utils.storage.checkpoint_files import HUB_FILES, HUB_INDEX
+from utils.reading.missing import import_optional
+from utils.storage.open_checkpoint import HUB_FILES, HUB_INDEX
 from utils.storage.shared_disks import private_folder
 
 LARGEST_FILE = "2GB"  # a larger model is exported in parts

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from tasks.language_model.settings import Settings
-from utils.errors import UsageError, import_optional, unknown
+from utils.errors import UsageError, unknown
 from utils.frozen_base import DIGEST_KEY
+from utils.reading.missing import import_optional
 
 
 def import_peft() -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tasks.language_model.head_loss import head_loss
 from tasks.language_model.network import GPT
 from utils.modules import eval_mode
-from utils.sharding import unwrap_model
+from utils.wrappers import unwrap_model
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from utils.errors import UsageError
 from utils.files import discard, short_hash, synced_file
 from utils.launcher import cpus_per_process, find_launcher
 from utils.reading.caching import publish, stamp_files
-from utils.signals import shield_children
+from utils.runs.signals import shield_children
 from utils.storage.shared_disks import private_folder
 
 log = logging.getLogger("tokenising")

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tasks.language_model.settings import Settings
-from utils.errors import UsageError, import_optional
+from utils.errors import UsageError
+from utils.reading.missing import import_optional
 from utils.reading.tables import COMPRESSED, QUOTING, open_parquet, read_rows
 from utils.textfiles import LONGEST_LINE, parse_json_lines, read_blocks, split_lines
 

@@ -50,8 +50,8 @@ from tasks.language_model.sources import find_files
 from tasks.language_model.tokenizer import Bytes, Characters, HuggingFace, Tokenizer
 from utils.errors import UsageError
 from utils.frozen_base import leave_base_out
-from utils.modules import runnable
 from utils.reading.listing import pick_split_to_score
+from utils.sharding import runnable
 
 log = logging.getLogger(__name__)
 

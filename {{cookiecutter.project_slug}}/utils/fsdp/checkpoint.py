@@ -17,15 +17,11 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_any_only
 
 from ..distributed import get_rank, get_world_size, run_on_all_ranks, run_on_rank
-from ..sharding import is_shard, local_part, plain_key, unwrap_model
 from ..storage.background import BackgroundWriter
-from ..storage.checkpoint_files import (
-    PARTIAL_FORMAT_VERSION,
-    SHARD_INDEX,
-    OpenCheckpoint,
-    sha256_of,
-)
+from ..storage.checkpoint_files import PARTIAL_FORMAT_VERSION, SHARD_INDEX, sha256_of
 from ..storage.checkpoint_folder import create_temporary, explaining_failure, write_folder
+from ..storage.open_checkpoint import OpenCheckpoint
+from ..wrappers import is_shard, local_part, plain_key, unwrap_model
 from .rows import count_replicas, local_rows, nth_share
 from .shard_files import Part, ShardReader, write_parts
 

@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import UsageError
 from ..seeding import remember_rng
-from ..sharding import local_part
+from ..wrappers import local_part
 from .rows import local_rows, rows_on
 
 log = logging.getLogger(__name__)

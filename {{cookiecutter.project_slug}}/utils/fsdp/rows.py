@@ -1,14 +1,18 @@
 """Which rows of a tensor each rank holds."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils._pytree import tree_any
 
 from ..errors import UsageError
+from ..wrappers import is_shard
 
 
 def nth_share(length: int, shares: int, index: int) -> slice:
@@ -37,7 +41,19 @@ def count_replicas(tensor: Tensor) -> int:
     return dist.get_world_size() // shards if dist.is_initialized() else 1
 
 
-def gather_rows(shard: DTensor, rank: int) -> Tensor | None:
+def gather_state(state: Any, rank: int) -> Any:
+    """State dicts with whole tensors on that rank's CPU. Every rank must call it.
+
+    They are gathered one at a time, so a device never holds more than one.
+    """
+    if isinstance(state, DTensor):
+        return _gather_rows(state, rank)
+    if isinstance(state, Mapping) and tree_any(is_shard, state):
+        return {key: gather_state(value, rank) for key, value in state.items()}
+    return state
+
+
+def _gather_rows(shard: DTensor, rank: int) -> Tensor | None:
     """The whole tensor on that rank's CPU, sooner than `full_tensor` would give it to all."""
     if not _is_cut_by_rows(shard):
         whole = shard.full_tensor()

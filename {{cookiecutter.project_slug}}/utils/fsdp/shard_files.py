@@ -14,9 +14,11 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from ..sharding import StoredTensor, local_part
-from ..storage.checkpoint_files import SHARD_INDEX, OpenCheckpoint, damaged
+from ..storage.checkpoint_files import SHARD_INDEX, damaged
 from ..storage.checkpoint_folder import first_cause
+from ..storage.open_checkpoint import OpenCheckpoint
+from ..storage.saved_states import StoredTensor
+from ..wrappers import local_part
 from .rows import local_rows
 
 CLASSES_IN_THE_INDEX = {

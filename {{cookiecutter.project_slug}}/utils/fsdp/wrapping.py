@@ -19,14 +19,16 @@ from torch.utils._pytree import tree_map_only
 
 from ..distributed import get_world_size, join_group
 from ..errors import UsageError
-from ..launcher import hand_back_freed_memory
-from ..parallel import count_shards
-from ..sharding import find_blocks, is_empty
+from ..launcher import tune_malloc
+from ..sharding import find_blocks
+from ..wrappers import is_empty
 
 log = logging.getLogger(__name__)
 
 # Inputs keep their type, as under plain autocast: positions or time steps must not be rounded.
 GATHER_IN_BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+# They update each number on its own, so a shard of a parameter is as good as the whole.
+ELEMENTWISE_OPTIMIZERS = ("SGD", "Adam", "AdamW", "Adamax", "Adadelta", "RMSprop", "Lion")
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Sharding:
 
     @cached_property
     def mesh(self) -> DeviceMesh:
-        size = count_shards(self.shard_size, get_world_size())
+        size = self.shard_size or get_world_size()
         if size == get_world_size():
             everyone = dist.distributed_c10d._get_default_group()
             return DeviceMesh.from_group(everyone, self.device.type)
@@ -86,6 +88,16 @@ def shard_model(model: nn.Module, device: torch.device, sharding: Sharding | Non
         dist.broadcast(buffer, src=0)
 
 
+def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    kind = type(optimizer).__name__
+    if not getattr(optimizer, "works_on_shards", kind in ELEMENTWISE_OPTIMIZERS):
+        raise UsageError(
+            f"{kind} is not known to work on the shards of --parallel fsdp. Use --parallel ddp, "
+            f"or one of Muon, {', '.join(ELEMENTWISE_OPTIMIZERS)}. A class of your own that does "
+            "work on them says so with `works_on_shards = True`."
+        )
+
+
 def _can_gather_in_bf16(model: nn.Module) -> bool:
     if any(isinstance(m, _NormBase) and m.track_running_stats for m in model.modules()):
         log.info("Gathering the weights in fp32, which BatchNorm's running statistics need.")
@@ -95,7 +107,8 @@ def _can_gather_in_bf16(model: nn.Module) -> bool:
 
 def _spare_host_memory(model: nn.Module) -> None:
     """A CPU does not compute while it gathers, so to fetch the next block early only takes room."""
-    hand_back_freed_memory()
+    # Slower, but large tensors that come and go then leave no holes among those that stay.
+    tune_malloc(keep_bytes=1 << 20, map_from_bytes=1 << 20)
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.set_modules_to_backward_prefetch([module])  # an empty list means the next one

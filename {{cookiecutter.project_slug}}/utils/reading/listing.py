@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from ..errors import UsageError, missing_path
+from ..errors import UsageError
+from .missing import missing_path
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from ..errors import UsageError
 from ..launcher import cpus_per_process, find_launcher
-from ..signals import shield_children
+from ..runs.signals import shield_children
 
 log = logging.getLogger(__name__)
 

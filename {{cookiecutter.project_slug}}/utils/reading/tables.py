@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError, import_optional
+from ..errors import UsageError
+from .missing import import_optional
 
 COMPRESSED = r"(\.(gz|bz2|xz|zst))?"
 """A pattern for what may follow a text file's extension."""

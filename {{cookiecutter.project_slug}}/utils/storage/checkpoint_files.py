@@ -1,4 +1,4 @@
-"""Find checkpoints on disk, open them, and test their checksums. Imports no torch."""
+"""Find checkpoints on disk, and test their checksums. Imports no torch."""
 
 import contextlib
 import errno
@@ -8,7 +8,7 @@ import os
 import re
 import time
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,9 +23,6 @@ PARTIAL_FORMAT_VERSION = 2
 FILES = ("meta.json", "model.pt", "trainer.pt")
 SHARD_INDEX = ".metadata"
 SHARD_NAME = re.compile(r"__\d+_\d+\.distcp|\.metadata")  # torch.distributed.checkpoint's
-HUB_FILES = ("model.safetensors", "pytorch_model.bin")
-HUB_INDEX = "model.safetensors.index.json"  # of weights in several files
-MOST_OPEN_FILES = 512
 LINKS = ("latest", "best")
 STEP_NAME = re.compile(r"step_\d{8,}")
 LONGEST_LINK = 4096
@@ -154,50 +151,39 @@ def _read_patiently(file: Path, read: Callable[[], T]) -> T:
         time.sleep(pauses.pop(0))
 
 
+def check_file(file: Path, meta: Mapping[str, Any], read_from: Path | None = None) -> None:
+    """Test the checksums of one of a checkpoint's files. Those of shards are in its meta.json."""
+    if not (digest := meta.get("shards", {}).get(file.name)):
+        check_checksums(file, read_from)
+    elif _read_patiently(file, lambda: sha256_of(read_from or file)) != digest:
+        raise damaged(file, "wrong checksum")
+
+
 def find_damage(folder: Path) -> str | None:
     try:
-        OpenCheckpoint(folder).check()
+        meta = read_meta(folder)
+        files = [folder / name for name in own_files(folder) if name != "meta.json"]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda file: check_file(file, meta), files))
     except Damaged as damage:
         return damage.cause
     return None
 
 
-class OpenCheckpoint:
-    """Holds a checkpoint's files open, so that a live run cannot prune them from under a reader."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._descriptors: dict[str, int] = {}
-        self.files = [name for name in own_files(folder) if name != "meta.json"]
-        for name in self.files[:MOST_OPEN_FILES]:
-            with contextlib.suppress(OSError):  # `path` says what is wrong, if the file is needed
-                self._descriptors[name] = os.open(folder / name, os.O_RDONLY)
-        self.meta = read_meta(folder)
-        self.shards: dict[str, str] = self.meta.get("shards", {})
-        """The SHA-256 of each of their files. Empty if the checkpoint is whole."""
-
-    def path(self, name: str, check: bool = True) -> Path:
-        """Where to read one of the `files`, after a test of its checksums."""
-        file = self.folder / name
-        descriptor = self._descriptors.get(name)
-        path = file if descriptor is None else Path(f"/dev/fd/{descriptor}")
-        if check and name in self.shards:
-            if (
-                _read_patiently(file, lambda: sha256_of(self.path(name, False)))
-                != self.shards[name]
-            ):
-                raise damaged(file, "wrong checksum")
-        elif check:
-            check_checksums(file, path)
-        if descriptor is not None:
-            os.lseek(descriptor, 0, os.SEEK_SET)  # on macOS, all its readers share one position
-        return path
-
-    def check(self, names: Iterable[str] | None = None) -> None:
-        """Test the checksums of these files, or of all."""
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(self.path, self.files if names is None else names))
-
-    def __del__(self) -> None:
-        for descriptor in self._descriptors.values():
-            os.close(descriptor)
+def pick_newest_sound(
+    folders: list[Path], test: Callable[[Path], str | None] = find_damage
+) -> tuple[Path | None, dict[Path, str]]:
+    """Of checkpoints from old to new. It also gives the newer ones, with the damage of each."""
+    faults: dict[Path, str] = {}
+    for folder in reversed(folders):
+        if not (damage := test(folder)):
+            return folder, faults
+        faults[folder] = damage
+    if faults:
+        directory = folders[0].parent
+        found = "; ".join(f"{folder.name}: {damage}" for folder, damage in faults.items())
+        raise UsageError(
+            f"every checkpoint in {directory} is damaged ({found}). Restore one, or train anew "
+            f"with --config {directory.with_name('config.yaml')} and another --output_dir."
+        )
+    return None, {}

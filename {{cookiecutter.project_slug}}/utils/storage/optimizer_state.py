@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..sharding import StoredTensor, shard_like
+from ..wrappers import is_on_disk, shard_like
 
 
 def note_initial_values(optimizer: Optimizer) -> None:
@@ -70,7 +70,7 @@ def _restore_dtypes(
 
 def _fit(value: Any, parameter: Tensor) -> Any:
     """A copy, sharded and laid out in memory like its parameter, as fused kernels assume."""
-    if isinstance(value, StoredTensor) and value.shape == parameter.shape:
+    if is_on_disk(value) and value.shape == parameter.shape:
         return value.read_into(torch.empty_like(parameter, dtype=value.dtype))
     if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
         return torch.empty_like(parameter, dtype=value.dtype).copy_(shard_like(value, parameter))

@@ -1,15 +1,40 @@
-"""`--optimizer.layer_decay`: each layer learns more slowly than the one after it."""
+"""Factors on the learning rate: for the batch size, for named parts, and from layer to layer."""
 
 import itertools
 import logging
+import math
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import UsageError
+from ..errors import UsageError, check_choice
+from ..modules import get_params
 from ..sharding import find_blocks
 
 log = logging.getLogger(__name__)
+
+
+def scale_to_batch_size(lr: float, rule: str, batch_size: int | None, base: int) -> float:
+    check_choice("learning-rate scaling", rule, ["none", "linear", "sqrt"])
+    if rule == "none":
+        return lr
+    if batch_size is None:
+        raise UsageError(f"lr_scaling {rule!r} needs a batch_size.")
+    growth = batch_size / base
+    return lr * (growth if rule == "linear" else math.sqrt(growth))
+
+
+def rate_factors(
+    model: nn.Module, lr_scales: Mapping[str, float], layer_decay: float | None
+) -> dict[Tensor, float]:
+    scales: dict[Tensor, float] = dict.fromkeys(model.parameters(), 1.0)
+    for part in sorted(lr_scales, key=len):  # a part inside another has the last word
+        scales |= dict.fromkeys(get_params(model, part), lr_scales[part])
+    if layer_decay is not None:
+        for parameter, scale in layer_scales(model, layer_decay).items():
+            scales[parameter] *= scale
+    return scales
 
 
 def layer_scales(model: nn.Module, decay: float) -> dict[Tensor, float]:

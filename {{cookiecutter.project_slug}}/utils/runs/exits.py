@@ -17,11 +17,11 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from utils.distributed import end_training, get_rank, get_store, get_world_size, reduce_tensor
-from utils.errors import RunError, UsageError
-from utils.launcher import find_launcher
-from utils.logs import FILE_ONLY
-from utils.signals import EXIT_STATUS
+from ..distributed import end_training, get_rank, get_store, get_world_size, reduce_tensor
+from ..errors import RunError, UsageError
+from ..launcher import find_launcher
+from ..logs import FILE_ONLY
+from .signals import EXIT_STATUS, StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,11 @@ def agree_on_step(
     total, wishes, *flags = reduce_tensor(torch.tensor(values, dtype=torch.float64), "sum").tolist()
     signals = (number for number, flag in zip(EXIT_STATUS, flags, strict=True) if flag)
     return total, next(signals, None), wishes > 0
+
+
+def agree_on_stop(stop: StopRequest) -> signal.Signals | None:
+    """Any rank's stop signal, so that all stop at the same step. Every rank must call it."""
+    return agree_on_step(0, stop.received)[1]
 
 
 def run_and_exit(main: Callable[[], int]) -> NoReturn:
