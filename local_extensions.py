@@ -43,6 +43,7 @@ RULES = {
     "description": LINE,
     "author": LINE,
 }
+NOT_IN_MINIMAL = {"parallel": ["fsdp"], "optimizer": ["muon"], "tracker": ["wandb", "mlflow"]}
 
 TEMPLATE = Path(__file__).resolve().parent
 
@@ -56,6 +57,12 @@ def check_answers(answers: Mapping[str, Any]) -> str:
             )
     if answers.get("parallel") == "dp" and int(answers["nodes"]) > 1:
         raise ContextDecodingException("error: parallel=dp works on one node. Choose ddp or auto.")
+    for name, values in NOT_IN_MINIMAL.items():
+        if answers.get("task") == "minimal" and answers.get(name) in values:
+            raise ContextDecodingException(
+                f"error: task=minimal has no {name}={answers[name]}. For that, choose task=custom, "
+                "classification or language_model."
+            )
     return ""
 
 

@@ -25,6 +25,7 @@ WORKS = {
     "mlp": speed_steps.mlp,
     "resnet": speed_steps.resnet,
     "dispatch": speed_steps.dispatch,
+    "minimal": speed_steps.minimal,
     "jpegs": speed_images.jpegs,
     "photos": speed_images.photos,
     "shards": speed_images.shards,

@@ -6,6 +6,8 @@ DataLoader over data in memory. Only train.py has a schedule, keyed seeds and a 
 
 import itertools
 import json
+import runpy
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -205,3 +207,42 @@ def dispatch(bench: Bench) -> None:
     work = Work(project, bench.device, 2, "resnet50", 16, {"channels": [4] * 4})
     title = "resnet50 narrowed to 4 channels, at 16 pixels, batch 2"
     bench.take_turns(title, 20, contenders(work, write_images(work)))
+
+
+def _minimal_train_py(project: Path, device: str, clock: Clock) -> None:
+    enter(project)
+    import utils.clipping
+
+    clip = utils.clipping.dispatch_clip_grad
+    utils.clipping.dispatch_clip_grad = lambda *arguments: (clip(*arguments), clock.tick())
+    steps = str(clock.total + 1)
+    sys.argv = ["train.py", "--steps", steps, "--eval_every", steps, "--device", device]
+    sys.argv += ["--precision", "fp32", "--num_workers", "0"]
+    runpy.run_path("train.py", run_name="__main__")
+
+
+def _minimal_bare(project: Path, device: str, clock: Clock) -> None:
+    """With the same model, data and micro-batches. It keeps freed memory too."""
+    enter(project)
+    from train import Stripes
+    from utils.launcher import keep_freed_memory
+
+    keep_freed_memory()
+    model = timm.create_model("resnet10t", num_classes=8).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    data = Stripes(range(2048), 32)
+    order = torch.utils.data.RandomSampler(data, num_samples=128 * (clock.total + 1))
+    for number, (images, labels) in enumerate(DataLoader(data, 32, sampler=order), start=1):
+        (F.cross_entropy(model(images.to(device)), labels.to(device)) / 4).backward()
+        if number % 4 == 0:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            clock.tick()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def minimal(bench: Bench) -> None:
+    project = generate_project(bench.folder, task="minimal")
+    loops = {"train.py": _minimal_train_py, "bare loop": _minimal_bare}
+    entries = {name: partial(loop, project, bench.device) for name, loop in loops.items()}
+    bench.take_turns("The default run of task=minimal", 2, entries)

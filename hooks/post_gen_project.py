@@ -9,16 +9,50 @@ from urllib.parse import quote
 # tojson escapes apostrophes, so no answer can end this string.
 ANSWERS = dict(json.loads(r'''{{ cookiecutter.items() | list | tojson }}'''))  # fmt: skip
 ORIGIN = json.loads(r'''{{ cookiecutter | origin | tojson }}''')  # fmt: skip
-SLURM_FILES = ("scripts/slurm.sbatch", "scripts/snapshot.py")
+SLURM_FILES = ("scripts/slurm.sbatch", "scripts/snapshot.py", "utils/runs/snapshots.py")
+FILES_IN_MINIMAL = """
+    .gitattributes .gitignore LICENSE requirements.txt
+    scripts/launch.py scripts/slurm.sbatch scripts/torchrun.sh
+"""
+UTILS_IN_MINIMAL = """
+    __init__ batch_norm checkpoint clipping data distributed errors files init launcher logs metrics
+    optim parallel precision schedulers seeding settings summary wrappers
+    runs/__init__ runs/checks runs/exits runs/folder runs/signals runs/snapshots runs/starting
+    storage/__init__ storage/checkpoint_files storage/checkpoint_folder storage/optimizer_state
+"""
 MANUAL = ("architecture", "guarantees", "settings", "files", "speed", "sharding", "clusters")
 
 
 def remove_what_was_not_chosen() -> None:
+    for cache in [*Path().rglob("__pycache__"), *Path().rglob(".*_cache")]:
+        shutil.rmtree(cache)  # left by tools that ran in the template's own folder
+    if ANSWERS["task"] == "minimal":
+        keep_the_minimal_project()
+    else:
+        keep_one_task()
+    shutil.rmtree("minimal")
     if ANSWERS["license"] == "none":
         Path("LICENSE").unlink()
     if ANSWERS["launcher"] != "slurm":
         for name in SLURM_FILES:
             Path(name).unlink()
+
+
+def keep_the_minimal_project() -> None:
+    """The files in minimal/, and those that it shares with the larger projects."""
+    shared = [*FILES_IN_MINIMAL.split(), *(f"utils/{name}.py" for name in UTILS_IN_MINIMAL.split())]
+    for name in shared:
+        Path("minimal", name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).rename(Path("minimal", name))
+    for path in Path().iterdir():
+        if path.is_file():
+            path.unlink()
+        elif path.name not in ("minimal", ".git"):
+            shutil.rmtree(path)
+    shutil.copytree("minimal", ".", dirs_exist_ok=True)
+
+
+def keep_one_task() -> None:
     for task in Path("tasks").iterdir():
         if task.is_dir() and task.name != ANSWERS["task"]:
             shutil.rmtree(task)
@@ -32,12 +66,10 @@ def remove_what_was_not_chosen() -> None:
     if ANSWERS["task"] == "custom":  # these serve the readers of images and of text
         for name in ("caching", "listing", "tables"):
             Path(f"utils/reading/{name}.py").unlink()
-    for cache in [*Path().rglob("__pycache__"), *Path().glob(".*_cache")]:
-        shutil.rmtree(cache)  # left by tools that ran in the template's own folder
 
 
 def remove_unneeded_requirements() -> None:
-    """A line that ends in `# for ANSWER=VALUE` stays only with that answer.
+    """A line that ends in `# for ANSWER=VALUE`, or `ANSWER!=VALUE`, stays only if that holds.
 
     With Jinja instead, pip could not read the file in the template's own folder.
     """
@@ -45,7 +77,7 @@ def remove_unneeded_requirements() -> None:
     for line in Path("requirements.txt").read_text().splitlines():
         requirement, _, condition = line.partition("  # for ")
         name, _, value = condition.partition("=")
-        if not condition or ANSWERS[name] == value:
+        if not condition or (ANSWERS[name.rstrip("!")] == value) != name.endswith("!"):
             kept.append(f"{requirement}\n")
     Path("requirements.txt").write_text("".join(kept))
 
@@ -93,7 +125,8 @@ def print_summary() -> None:
 if __name__ == "__main__":
     remove_what_was_not_chosen()
     remove_unneeded_requirements()
-    link_the_manual()
+    if ANSWERS["task"] != "minimal":  # whose README is all of its manual
+        link_the_manual()
     set_run_bits()
     if "_commit" not in ANSWERS:  # cruft keeps its own record, and renders twice for an update
         record_answers()

@@ -17,6 +17,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from support.faults import set_constant
+
 TIMEOUT = 240
 # A process that has asked CUDA's driver for GPUs, as an import may, cannot fork users of one.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
@@ -154,6 +156,9 @@ def _train(url, project, flags, before, script):
     sys.path.insert(0, str(project))
     sys.dont_write_bytecode = False  # the server may have been started with that flag
     sys.argv = [script, *flags, "--dist_url", url]
+    if not (project / "engine").is_dir():  # a minimal project has no such flag
+        del sys.argv[-2:]
+        set_constant("utils.distributed._address_of_meeting", lambda launch: url)
     for function in pickle.loads(before):  # only now, so that they import this project's code
         function()
     runpy.run_path(script, run_name="__main__")

@@ -24,6 +24,7 @@ CHOICES = {
     for name, values in QUESTIONS.items()
     if name[0] != "_" and isinstance(values, list)
 }
+CHOICES["task"] = ["classification", "language_model", "custom"]  # tests/minimal has the other
 SETTINGS = {
     "task": "task.name",
     "parallel": "parallel",

@@ -26,8 +26,10 @@
 #
 #   sbatch scripts/slurm.sbatch --epochs 90
 #   sbatch --nodes 2 --time 8:00:00 scripts/slurm.sbatch         sbatch's options win
+{%- if cookiecutter.task != "minimal" %}
 #   sbatch --array 0-4 scripts/slurm.sbatch --seed '{index}'
 #   SWEEP=sweep.txt sbatch --array 0-2 scripts/slurm.sbatch      a line of flags for each index
+{%- endif %}
 #
 # Near its time limit, and when it is preempted, the job saves and is requeued.
 

@@ -5,7 +5,9 @@
 #   NPROC=2 scripts/torchrun.sh         two processes; without GPUs, on the CPU
 #   NNODES=2 NODE_RANK=0 MASTER_ADDR=node0 scripts/torchrun.sh
 #                                       and the same on the other node, with NODE_RANK=1
+{%- if cookiecutter.task != "minimal" %}
 #   scripts/torchrun.sh evaluate.py runs/run_1
+{%- endif %}
 #
 # MASTER_PORT (29500) matters only with several nodes. PYTHON names the interpreter.
 {% if cookiecutter.env_setup.strip() %}
