@@ -165,8 +165,7 @@ class Config:
     keep_every: Count | None = None
     """Save at each multiple of this step, and never prune those checkpoints. null: none."""
     background_save: bool = True
-    """Write checkpoints while training goes on, from a copy in CPU memory. Under fsdp, only
-    sharded ones."""
+    """Write checkpoints while training goes on, from a copy in CPU memory."""
     checkpoint_format: Literal["auto", "whole", "sharded"] = "auto"
     """whole: one rank writes model.pt and trainer.pt. sharded: every rank writes its own part.
     auto: sharded under fsdp if a checkpoint takes more than 2 GB; a resume keeps its format."""

@@ -103,6 +103,8 @@ def save_checkpoint(
         link_and_prune()
 
     states = {name: _state_dict(item) for name, item in state.items()}
+    if background and get_rank() == writer_rank:
+        states, meta = background.copy((states, meta))  # but for shards: gathering copies those
     if tree_any(is_shard, states):
         from .fsdp.rows import gather_state
 
@@ -110,7 +112,7 @@ def save_checkpoint(
     if background is None:
         run_on_rank(writer_rank, lambda: write(states, meta))
     elif get_rank() == writer_rank:
-        background.start(partial(write, *background.copy((states, meta))))
+        background.start(partial(write, states, meta))
     return folder
 
 

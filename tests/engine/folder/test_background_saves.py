@@ -5,6 +5,7 @@ import threading
 from functools import partial
 from signal import SIGKILL
 
+import pytest
 import torch
 
 from support.faults import await_saves, before_call, in_update, send
@@ -28,10 +29,12 @@ def _hold_first_write(until_update, *then):
     before_call("tasks.base.Task.after_update", until_update, *then, go.set, await_saves)()
 
 
-def test_training_goes_on_while_the_state_of_the_save_is_written(train, run, tmp_path):
+@pytest.mark.parametrize("ranks", [None, 2], ids=["alone", "gathered from shards"])
+def test_training_goes_on_while_the_state_of_the_save_is_written(train, run, tmp_path, ranks):
     flags = [*EVERYTHING, "--num_workers", 0, "--eval_every", 20, "--keep_checkpoints", 9]
-    train(tmp_path / "waited", *flags, "--background_save", "false").expect()
-    train(run, *flags, before=[partial(_hold_first_write, 7)]).expect()
+    flags += ["--parallel", "fsdp"] if ranks else []
+    train(tmp_path / "waited", *flags, "--background_save", "false", ranks=ranks).expect()
+    train(run, *flags, ranks=ranks, before=[partial(_hold_first_write, 7)]).expect()
     assert_same_run(run, tmp_path / "waited")
     for step in ("step_00000004", "step_00000008"):
         ours, theirs = ((weights(r, step), trainer(r, step)) for r in (run, tmp_path / "waited"))

@@ -59,7 +59,6 @@ class Saver:
     def __post_init__(self) -> None:
         cfg, size = self.cfg, _count_checkpoint_bytes(self.state)
         self.sharded = run_on_rank(cfg.logger_rank, lambda: saves_shards(cfg, self.parallel, size))
-        self.in_background = cfg.background_save and (self.sharded or self.parallel != "fsdp")
         self.every_steps = cfg.save_every or min(self.data.eval_every, 1000)
         self.settings = settings_to_save(cfg)
         self._writer = BackgroundWriter()
@@ -79,7 +78,7 @@ class Saver:
     def after_update(self) -> None:
         """Raise the error of a write that has failed."""
         self._writer.check()
-        if not self.in_background or self.progress.step != self._first_step + 1:
+        if not self.cfg.background_save or self.progress.step != self._first_step + 1:
             return
         large = {k: v for k, v in self.state.items() if isinstance(v, nn.Module | Optimizer)}
         if self.sharded:
@@ -123,7 +122,7 @@ class Saver:
             keep=cfg.keep_checkpoints,
             spared={*progress.history.kept_steps, *self._milestones()},
             writer_rank=cfg.logger_rank,
-            background=self._writer if self.in_background else None,
+            background=self._writer if cfg.background_save else None,
             sharded=self.sharded,
         )
         progress.is_revised = False

@@ -57,7 +57,7 @@ def _gather_rows(shard: DTensor, rank: int) -> Tensor | None:
     """The whole tensor on that rank's CPU, sooner than `full_tensor` would give it to all."""
     if not _is_cut_by_rows(shard):
         whole = shard.full_tensor()
-        return whole.cpu() if dist.get_rank() == rank else None
+        return whole.to("cpu", copy=True) if dist.get_rank() == rank else None
     group = shard.device_mesh.get_group(shard.device_mesh.ndim - 1)
     if rank not in dist.get_process_group_ranks(group):
         return None

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..distributed import get_world_size, join_group
+from ..wrappers import is_shard
 
 SMALLEST_MAPPED_BYTES = 1 << 16
 THREAD_NAME = "checkpoint writer"
@@ -55,7 +56,7 @@ class BackgroundWriter:
         return join_group([everyone], "gloo") if dist.is_initialized() else None
 
     def copy(self, state: Any) -> Any:
-        """Once the last write is done, a deep copy with all tensors on the CPU.
+        """Once the last write is done, a deep copy with all tensors on the CPU. Shards stay shared.
 
         It goes into the last copy's memory, because touching new pages takes longer than copying.
         """
@@ -64,7 +65,7 @@ class BackgroundWriter:
         spare = defaultdict(list)
         while self._buffers:
             spare[_form(self._buffers[-1])].append(self._buffers.pop())
-        copies: dict[int, Any] = {}
+        copies = {id(leaf): leaf for leaf in tree_leaves(state) if is_shard(leaf)}
         for twins in _distinct_tensors(state):
             tensor, fitting = twins[0].detach(), spare[_form(twins[0])]
             self._buffers.append(fitting.pop() if fitting else _buffer_for(tensor))
@@ -104,7 +105,8 @@ def _distinct_tensors(state: Any) -> list[list[Tensor]]:
     """Grouped by their memory, so that tied weights stay tied."""
     found = defaultdict(list)
     for leaf in tree_leaves(state):
-        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
+        is_dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided
+        if is_dense and not leaf.is_meta and not is_shard(leaf):
             found[leaf.device, leaf.data_ptr(), _form(leaf)].append(leaf)
     return list(found.values())
 
