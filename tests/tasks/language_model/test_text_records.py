@@ -232,3 +232,11 @@ def test_plain_text_may_stand_beside_records_with_named_fields(read_text, tmp_pa
     mixture = {str(data): 1, str(book): {"weight": 1, "text_field": "body"}}
     with pytest.raises(UsageError, match=r"book\.txt is plain text"):
         read_text(None, mixture=mixture, text_field="instruction").build_dataset("train")
+
+
+@pytest.mark.parametrize("delimiter", [";", "\t"])
+def test_a_csv_file_may_have_another_delimiter(read_text, tmp_path, delimiter):
+    lines = ["id,text", *(f"{number},word number {number}" for number in range(40))]
+    (tmp_path / "commas.csv").write_text("\n".join(lines))
+    (tmp_path / "other.csv").write_text("\n".join(lines).replace(",", delimiter))
+    assert tokens(read_text(tmp_path / "other.csv")) == tokens(read_text(tmp_path / "commas.csv"))

@@ -37,10 +37,13 @@ def read_records(
     if PARQUET.search(file.name):
         return _read_parquet(file, advance)
     blocks = read_blocks(file, encoding, advance)
-    if table := CSV.search(file.name):
-        return _read_csv(file, blocks, "\t" if table[1].lower() == "tsv" else ",", on_error)
     first = next(blocks)
     blocks = itertools.chain([first], blocks)
+    if table := CSV.search(file.name):
+        header = first.lstrip().partition("\n")[0]
+        delimiters = "\t" if table[1].lower() == "tsv" else ",;\t"  # the first that the header has
+        delimiter = next((each for each in delimiters if each in header), delimiters[0])
+        return _read_csv(file, blocks, delimiter, on_error)
     if JSON.search(file.name) and first.lstrip().startswith("["):
         return _read_json_array(file, blocks, on_error)
     lines = parse_json_lines(file, blocks, on_error)
@@ -87,7 +90,7 @@ def _read_csv(file: Path, blocks: Iterable[str], delimiter: str, on_error: OnErr
             yield origin, dict(zip(header, row, strict=True))
         else:
             problem = f"{origin}: {len(row)} cell(s) for the columns {header}."
-            on_error(UsageError(f"{problem} Commas part those of .csv, and tabs of .tsv."))
+            on_error(UsageError(f"{problem} Put quotes around a cell that holds {delimiter!r}."))
 
 
 def _are_joined_rows(row: list[str]) -> bool:
