@@ -121,7 +121,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
             if not run.begin_step():  # at the last step, out of patience, or on a signal
                 break
 
-            # The loss is a sum, and `share` divides it by the whole step's count.
+            # The loss is a sum. `share` makes the ranks' average gradient that of the step's mean.
             for batch, share in run.micro_batches(wrapped):
                 with autocast():
                     loss, terms = compute_loss(wrapped, batch, run.step)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from support.projects import weights
 from utils.errors import UsageError
 from utils.runs.checks import check_means
 
@@ -26,6 +27,17 @@ CAUGHT = {
 def test_a_mistake_stops_the_run(edited, run, name):
     edits, words = CAUGHT[name]
     edited(*edits).train(run).expect_mistake(words)
+
+
+def test_a_frozen_batch_norm_stays_frozen(edited, run):
+    frozen = """model = timm.create_model(cfg.task.model, num_classes=CLASSES)
+    model.bn1.eval()
+    return model"""
+    edited(
+        ("return timm.create_model(cfg.task.model, num_classes=CLASSES)", frozen),
+    ).train(run).expect_clean()
+    counts = [weights(run)[f"{layer}.num_batches_tracked"] for layer in ("bn1", "layer1.0.bn1")]
+    assert counts == [0, 36]
 
 
 def test_ranks_that_drift_apart_stop_the_run(edited, run):
@@ -65,6 +77,8 @@ MEANS = {
     "InfoNCE, untrained": lambda x: info_nce(x, 100),
     "InfoNCE, trained": lambda x: info_nce(x, 0.1),
     "SigLIP, untrained": lambda x: siglip(x, 100),
+    "SigLIP, with embeddings that are all alike": lambda x: siglip(x + 5, 0),
+    "that needs five samples": lambda x: (x @ x.T).topk(5).values.mean(),
     "SigLIP, trained": lambda x: siglip(x, 0.1),
 }
 SUMS = {
@@ -74,14 +88,14 @@ SUMS = {
     "with noise": lambda x: (x - torch.randn_like(x)).square().sum(),
     "of hits": lambda x: (x[:, 0] > 0).sum(),
     "over a constant": lambda x: x.square().sum() / 32,
+    "as a small term": lambda x: x.square().mean() + x.abs().sum() / 1e4,
     "with a small mean": lambda x: x.square().sum() + x.abs().mean(),
 }
 
 
 def check(loss, seed):
     torch.manual_seed(seed)
-    samples = torch.randn(500, 64)
-    check_means(lambda indices: {"loss": loss(samples[indices])}, len(samples))
+    check_means(lambda samples: {"loss": loss(torch.stack(samples))}, torch.randn(500, 64))
 
 
 @pytest.mark.parametrize("name", MEANS)

@@ -35,8 +35,9 @@ from engine.options.profiling import get_profiler
 from engine.process.layout import choose_sharding, fit_batches
 from tasks.base import Recipe, Task
 from utils.distributed import NoOp, World, distribute_bn
+from utils.errors import UsageError
 from utils.logs import init_logger
-from utils.parallel import choose_parallel
+from utils.parallel import choose_parallel, unwrap_model
 from utils.runs.exits import agree_on_step
 from utils.runs.signals import StopRequest
 
@@ -182,6 +183,11 @@ class Run:
     def log_evaluation(self, results: dict[str, Evaluation], model: nn.Module) -> float:
         """It returns the value of the metric that `best` follows."""
         progress, reporter, (metric, direction) = self.progress, self.reporter, self.best
+        if unwrap_model(model) is not unwrap_model(self.state.get("ema", self.state["model"])):
+            raise UsageError(
+                "train.py evaluates another model than evaluate.py and export.py would take. They "
+                "take state['ema'] or else state['model'], so put an averaged one in state['ema']."
+            )
         self.watch.check_evaluation(model, self.data.val_sets, self.data.eval_batch_size)
         validation = {split: result.metrics for split, result in results.items()}
         reporter.write(self.step, self.epoch, progress.finish_evaluation(), validation)

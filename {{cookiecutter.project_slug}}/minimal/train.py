@@ -40,6 +40,7 @@ from utils.schedulers import create_scheduler
 from utils.seeding import seed_device, set_random_seed
 from utils.settings import Count, Index, NonNegative, Positive
 from utils.summary import print_networks
+from utils.wrappers import eval_mode
 
 log = logging.getLogger("train")
 
@@ -126,10 +127,11 @@ class Stripes(Dataset[tuple[Tensor, int]]):
         return image + 2 * torch.randn(image.shape, generator=generator), label
 
 
-def build_dataset(cfg: Config, split: str) -> Any:
-    seeds = {"train": range(2048), "val": range(2048, 2304)}[split]
+def build_datasets(cfg: Config) -> tuple[Any, Any]:
+    """For training, and for validation."""
     own_size: Any = timm.get_pretrained_cfg_value(cfg.task.model, "input_size")
-    return Stripes(seeds, cfg.task.image_size or own_size[-1])
+    size = cfg.task.image_size or own_size[-1]
+    return Stripes(range(2048), size), Stripes(range(2048, 2304), size)
 
 
 def collate(samples: list[Any]) -> Any:
@@ -160,14 +162,12 @@ def compute_metrics(model: nn.Module, batch: Any, device: torch.device) -> dict[
 @torch.no_grad()
 def evaluate(model: nn.Module, loader: DataLoader[Any], device: torch.device) -> dict[str, float]:
     """The ranks share out the batches and pad nothing, so each sample counts once."""
-    model.eval()
     stats = WeightedAvgStats()
     for draw, batch in data.iterate(loader):
         seed_device(device, "evaluate", draw.position)
         metrics = compute_metrics(model, batch, device)
         weight = len(draw.indices)  # for a mean over tokens, their number
         stats.update({name: (mean, weight) for name, mean in metrics.items()})
-    model.train()
     return stats.average_stats
 
 
@@ -177,7 +177,7 @@ def main(cfg: Config) -> int:
     init_logger()
 
     set_random_seed(cfg.seed)  # the same on all ranks, so that they split the data alike
-    train_set, val_set = build_dataset(cfg, "train"), build_dataset(cfg, "val")
+    train_set, val_set = build_datasets(cfg)
     stream = data.SampleStream(lambda rng: torch.randperm(len(train_set), generator=rng), cfg.seed)
     total_steps = cfg.steps or stream.steps_until(cfg.epochs, 0, cfg.batch_size)
     eval_every = cfg.eval_every or stream.steps_until(1, 0, cfg.batch_size)
@@ -186,6 +186,8 @@ def main(cfg: Config) -> int:
 
     set_random_seed(cfg.seed)
     model = build_model(cfg)
+    if not model.training:  # as from_pretrained leaves it; a frozen part keeps its mode
+        model.train()
     if cfg.weight_init != "default":
         init_modules(model, cfg.weight_init)  # also over pretrained weights
     print_networks(model, example_input(collate([train_set[0]])))
@@ -195,13 +197,8 @@ def main(cfg: Config) -> int:
     autocast = get_autocast(precision=cfg.precision, device=device)
     scaler = get_loss_scaler(precision=cfg.precision, device=device)
     stats = WeightedAvgStats()
-
-    def measure(indices: list[int]) -> dict[str, Tensor]:
-        return compute_metrics(model, collate([train_set[index] for index in indices]), device)
-
-    model.eval()
-    check_means(measure, len(train_set))
-    model.train()
+    with eval_mode(model):
+        check_means(lambda samples: compute_metrics(model, collate(samples), device), train_set)
 
     # What a checkpoint holds. Add all else that changes in training, or a resume will reset it.
     state: dict[str, Any] = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
@@ -270,7 +267,7 @@ def main(cfg: Config) -> int:
             if not math.isfinite(row["train/loss"]):
                 raise RunError(f"step {step} has no finite loss. Try a lower --optimizer.lr.")
         if evaluates:
-            with autocast():
+            with eval_mode(model), autocast():
                 results = evaluate(model, val_loader, device)
             row |= {f"val/{name}": mean for name, mean in results.items()}
             if results["loss"] < best_loss:

@@ -32,7 +32,7 @@ class Task(ABC):
     - Return sums over the batch, never means. The loop divides.
     - Draw random numbers from the global generators of torch, NumPy or Python, never from one of
       your own. The loop seeds those for every batch.
-    - Change state only in `after_update`, and save it through `extra_state` or `state_dict`.
+    - Change state only in `after_update` or `joint_loss`. Save it in `extra_state` or `state_dict`.
     """
 
     def __init__(self, settings: TaskSettings) -> None:

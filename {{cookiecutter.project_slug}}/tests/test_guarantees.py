@@ -27,7 +27,7 @@ def on_two_processes(train, tmp_path_factory):
     return train(tmp_path_factory.mktemp("two"), processes=2)
 
 
-def test_a_resumed_run_is_the_unbroken_run(train, unbroken, tmp_path):
+def test_a_resumed_run_is_the_unbroken_run(task, train, unbroken, tmp_path):
     train(tmp_path, "--stop_at", 2)
     train(tmp_path, "--num_workers", 1)
     hint = (
@@ -35,7 +35,8 @@ def test_a_resumed_run_is_the_unbroken_run(train, unbroken, tmp_path):
         "training but is in neither train.py's `state` nor the task's state_dict()."
     )
     torch.testing.assert_close(weights(tmp_path), weights(unbroken), rtol=0, atol=0, msg=hint)
-    assert column(tmp_path, "train/loss") == column(unbroken, "train/loss"), hint
+    for key in ("train/loss", *(f"{split}/loss" for split in task.validation_splits())):
+        assert column(tmp_path, key) == column(unbroken, key), hint
 
 
 def test_two_processes_make_the_same_updates(task, unbroken, on_two_processes):

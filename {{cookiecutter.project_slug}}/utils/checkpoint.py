@@ -205,8 +205,8 @@ def load_module(module: nn.Module, weights: Mapping[str, Any], what: str) -> Non
         module.load_state_dict({k: _fit(value, own.get(k)) for k, value in weights.items()})
     except RuntimeError as error:
         raise UsageError(
-            f"{what} does not fit today's. Undo the change, or use another --output_dir; with an "
-            f"engine, --init_from then loads the parts that fit. {error}"
+            f"{what} does not fit today's. Undo the change, or use another --output_dir; in the "
+            f"larger kinds of project, --init_from then loads the parts that fit. {error}"
         ) from error
 
 

@@ -146,8 +146,8 @@ def check_all_parameters_used(model: nn.Module) -> None:
         unused = [name for name, p in named if p.requires_grad and p.grad is None]
         raise UsageError(
             f"{len(unused)} parameter(s) took no part in the loss, such as {unused[0]}. "
-            "Freeze them, or give wrap_model find_unused_parameters=True. A project with an "
-            "engine has --freeze and --find_unused_parameters true for that."
+            "Freeze them, or give wrap_model find_unused_parameters=True. The larger kinds "
+            "of project have --freeze and --find_unused_parameters true for that."
         )
 
 

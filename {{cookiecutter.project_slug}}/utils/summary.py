@@ -41,7 +41,8 @@ def _log_table(model: nn.Module, example: Any, max_depth: int) -> int | None:
     try:
         macs, table = trace_macs(model, example, max_depth)
     except Exception as error:  # tracing fails in many ways, and a table is not worth a run
-        log.warning("No table of MACs: %s cannot be traced (%s)", type(model).__name__, error)
+        reason = str(error).partition("\n")[0]  # the rest may be a whole tensor
+        log.warning("No table of MACs: %s cannot be traced (%s)", type(model).__name__, reason)
         return None
     # fvcore says flops, but counts a multiplication and its addition as one.
     log.info("%s\n%s MACs for the example", table.replace("#flops", "#MACs "), f"{macs:,}")

@@ -23,7 +23,7 @@ from engine.loop.find_bad_samples import BadSampleFinder
 from engine.loop.loading import Step
 from tasks.base import JointTask, Task
 from utils.distributed import gather_objects, reduce_tensor
-from utils.errors import RunError
+from utils.errors import RunError, UsageError
 from utils.metrics import widen
 
 MOST_SKIPS_IN_A_ROW = 20
@@ -86,11 +86,14 @@ class Guard:
             self.queues = [name for name, m in others.items() if not isinstance(m, nn.Module)]
             self.queues += ["task"] if state["task"].state_dict() else []
         has_other_optimizers = any(isinstance(item, Optimizer) for item in others.values())
+        # What the hook or an edited loop changes after a bad update could not be taken back.
+        changes_more = type(state["task"]).after_update is not Task.after_update
+        changes_more |= bool(others.keys() - state["task"].extra_state().keys())
         self.reads_at_once = bool(
             not _takes_found_inf(self.optimizer)
             or self.queues
             or has_other_optimizers
-            or (self.stops and type(state["task"]).after_update is not Task.after_update)
+            or (self.stops and changes_more)
         )
 
         device = next(state["model"].parameters()).device
@@ -120,8 +123,14 @@ class Guard:
 
     def add_loss(self, sums: Mapping[str, Any], count: float) -> None:
         """For each micro-batch. It reaches the log's average if the update is sound."""
+        update = self._unsettled[-1]
+        if len(update.losses) == len(update.micro_batches):
+            raise UsageError(
+                "run.log_loss was called twice for a micro-batch, which would spoil the logged "
+                "means. Add your values to the `terms` of the one call, each times run.count."
+            )
         own = {key: widen(value) for key, value in sums.items()} if count else {}
-        self._unsettled[-1].losses.append((own, count))
+        update.losses.append((own, count))
 
     def step(self, optimizer: Optimizer, grad_norm: Tensor) -> None:
         """As `scaler.step`, for unscaled gradients with this norm."""

@@ -1,6 +1,8 @@
 """Stop a run whose script has a mistake that would otherwise go unseen."""
 
+import copy
 import gc
+import logging
 import random
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -13,28 +15,43 @@ from torch.optim import Optimizer
 from ..distributed import gather_objects, get_world_size
 from ..errors import RunError, UsageError
 
+log = logging.getLogger(__name__)
+
 TRIALS = 8  # so that a random loss averages out
 
 
 @torch.no_grad()
-def check_means(measure: Callable[[list[int]], Mapping[str, Tensor]], length: int) -> None:
-    """`measure` gives the metrics of the batch with these indices, each below `length`.
-
-    A sum grows in step with the batch, both with copies of its samples and with other ones. A
-    contrastive loss grows more slowly, or only with the copies.
-    """
-    totals: dict[str, list[float]] = defaultdict(lambda: [0.0] * 4)
+def check_means(measure: Callable[[list[Any]], Mapping[str, Tensor]], dataset: Any) -> None:
+    """`measure` gives the metrics of a batch of these samples. None may be a sum over them."""
+    values = defaultdict(list)
     for trial in range(TRIALS):
-        indices = random.Random(trial).choices(range(length), k=18)
-        for place, batch in enumerate([indices[:2], indices[:2] * 3, indices[:2] * 9, indices]):
-            for name, value in measure(batch).items():
-                totals[name][place] += abs(float(value))
-    for name, (pair, thrice, nine_times, others) in totals.items():
-        if 0 < 4 * pair < 2 * thrice < nine_times and others > 4 * pair:
+        samples = [dataset[i] for i in random.Random(trial).choices(range(len(dataset)), k=18)]
+        a, b = samples[:2], samples[2:4]
+        for batch in (a, a, a * 3, a * 9, b, b * 3, a + b, (a + b) * 3, samples):
+            try:
+                metrics = measure(copy.deepcopy(batch))
+            except Exception as error:  # if it is a real fault, the first step will say so
+                log.warning("Not testing for sums, as %d samples fail: %s", len(batch), error)
+                return
+            for name, value in metrics.items():
+                values[name].append(float(value))
+    for name, found in values.items():
+        if _is_a_sum(torch.tensor(found, dtype=torch.float64).view(TRIALS, -1).T):
             raise UsageError(
-                f"{name} is a sum over the batch, so it would depend on the batch sizes. Return a "
-                "mean, as with reduction='mean' or .mean()."
+                f"{name} is a sum over the batch, or has one as a term. Return a mean, as with "
+                "reduction='mean'. If it is meant to grow with the batch, delete check_means."
             )
+
+
+def _is_a_sum(values: Tensor) -> bool:
+    """Copies of samples leave a mean as it is. What they add to a contrastive loss is no sum."""
+    a, a_again, a3, _, b, b3, both, both3, _ = values
+    if torch.allclose(a, a_again):
+        growth, of_the_halves = both3 - both, (a3 - a) + (b3 - b)
+        adds_up = (growth - of_the_halves).norm() < 1e-3 * growth.norm()
+        return bool(adds_up and growth.norm() > 1e-3 * both.norm())
+    a, _, a3, a9, *_, others = values.abs().sum(1)  # of a random one, only the trend shows
+    return bool(0 < 4 * a < 2 * a3 < a9 and others > 4 * a)
 
 
 def check_parameters(state: Mapping[str, Any]) -> None:
