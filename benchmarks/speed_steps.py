@@ -214,7 +214,13 @@ def _minimal_train_py(project: Path, device: str, clock: Clock) -> None:
     import utils.clipping
 
     clip = utils.clipping.dispatch_clip_grad
-    utils.clipping.dispatch_clip_grad = lambda *arguments: (clip(*arguments), clock.tick())
+
+    def clip_and_tick(*arguments: Any) -> Tensor:
+        grad_norm = clip(*arguments)
+        clock.tick()
+        return grad_norm
+
+    utils.clipping.dispatch_clip_grad = clip_and_tick
     steps = str(clock.total + 1)
     sys.argv = ["train.py", "--steps", steps, "--eval_every", steps, "--device", device]
     sys.argv += ["--precision", "fp32", "--num_workers", "0"]
