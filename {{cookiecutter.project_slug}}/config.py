@@ -225,8 +225,8 @@ class Config:
     peak_tflops: Positive | None = None
     """One device's peak arithmetic, of which train/mfu is the share. null: that of a known GPU."""
     num_workers: Index | Literal["auto"] = "auto"
-    """Loader processes for each training process. auto: with a GPU, one for each of the
-    process's CPUs but one, and at most 32; on the CPU, none."""
+    """Loader processes for each training process. auto: with a CUDA GPU, one for each of the
+    process's CPUs but one, and at most 32; else none."""
     num_threads: Count | Literal["auto"] = "auto"
     """torch's CPU threads in each process. auto: the process's share of the usable CPUs."""
     find_unused_parameters: bool = False

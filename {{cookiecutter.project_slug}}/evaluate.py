@@ -86,7 +86,8 @@ def main(arguments: Namespace, cfg: Config) -> int:
     name, dataset = choose_dataset(run, cfg, arguments.split)
     warn_of_changes(run, name, dataset)
     loaders = create_loaders(cfg, run.task, run.world, sharded)
-    loader = loaders.evaluation(dataset, cfg.eval_batch_size or cfg.micro_batch_size)
+    batch_size = cfg.eval_batch_size or cfg.micro_batch_size
+    loader = loaders.evaluation({name: dataset}, batch_size)[name]
     result = evaluate(
         run.task,
         run.model,

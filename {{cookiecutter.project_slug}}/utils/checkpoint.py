@@ -33,15 +33,7 @@ from .storage.checkpoint_files import (
 from .storage.checkpoint_folder import prune, update_links, write_folder
 from .storage.checkpoint_folder import symlink_force as symlink_force
 from .storage.optimizer_state import load_optimizer_state
-from .wrappers import (
-    is_on_disk,
-    is_shard,
-    is_sharded,
-    local_part,
-    plain_key,
-    shard_like,
-    unwrap_model,
-)
+from .wrappers import is_on_disk, is_shard, local_part, plain_key, shard_like, unwrap_model
 
 if TYPE_CHECKING:
     from .storage.background import BackgroundWriter
@@ -130,15 +122,13 @@ def load_checkpoint(
     """
     folder = resolve_checkpoint(path)
     meta = read_meta(folder)
-    # A rank that needs only its shards reads only those.
-    mmap = any(isinstance(item, nn.Module) and is_sharded(item) for item in state.values())
     if "shards" in meta:
         from .storage.saved_states import read_shards
 
-        saved = read_shards(folder, mmap, check)
+        saved = read_shards(folder, state, check)
     else:
-        saved = {} if reset_params else read_file(folder / "trainer.pt", mmap, check)
-        saved["model"] = read_file(folder / "model.pt", mmap, check)
+        saved = {} if reset_params else read_file(folder / "trainer.pt", check)
+        saved["model"] = read_file(folder / "model.pt", check)
     # Optimizers go first, so that a scheduler has the last word on the learning rate.
     for name, item in sorted(state.items(), key=lambda pair: not isinstance(pair[1], Optimizer)):
         if reset_params and name != "model":
@@ -150,13 +140,12 @@ def load_checkpoint(
     return meta
 
 
-def read_file(
-    file: Path, mmap: bool = False, check: bool = False, read_from: Path | None = None
-) -> dict[str, Any]:
+def read_file(file: Path, check: bool = False, read_from: Path | None = None) -> dict[str, Any]:
+    """Mapped, so that the ranks of a host share one copy, and each reads only what it needs."""
     if check:
         check_checksums(file)
     try:
-        return torch.load(read_from or file, map_location="cpu", weights_only=True, mmap=mmap)
+        return torch.load(read_from or file, map_location="cpu", weights_only=True, mmap=True)
     except (OSError, RuntimeError) as error:
         raise damaged(file, error) from error
 

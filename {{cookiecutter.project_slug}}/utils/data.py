@@ -154,13 +154,14 @@ class SeededBatches(Dataset[Any]):
 def count_workers(wanted: int | Literal["auto"], world: World) -> int:
     if wanted != "auto":
         return wanted
-    if world.device.type == "cpu":  # workers would only take cores from the model
+    # On a CPU they would take cores from the model. A Mac starts each anew, at 0.4 GB apiece.
+    if world.device.type != "cuda":
         return 0
     return min(MOST_DEFAULT_WORKERS, world.cpus - 1)
 
 
 def create_loader(
-    batches: Dataset[Any], draws: Iterable[Draw], workers: int, device: torch.device
+    batches: Dataset[Any], draws: Iterable[Any], workers: int, device: torch.device
 ) -> DataLoader[Any]:
     """For a data set that makes a whole batch of each draw. Go through it with `iterate`."""
     if isinstance(draws, list):

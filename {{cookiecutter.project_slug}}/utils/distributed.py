@@ -94,6 +94,8 @@ def init_training(
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+        # cuDNN's attention makes a slow plan for each new shape. Turn it on if yours never change.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     keep_freed_memory()
     world = World.of(launch, chosen, logger_rank)
     torch.set_num_threads(
@@ -103,8 +105,7 @@ def init_training(
     torch.backends.cudnn.deterministic = deterministic
     torch.backends.cudnn.benchmark = not deterministic
     if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
+        use_deterministic_kernels()
 
     if launch.launcher and not dist.is_initialized():
         # NCCL wants a GPU for each process; those that were all sent to one GPU talk over gloo.
@@ -112,6 +113,12 @@ def init_training(
         use_nccl = chosen.type == "cuda" and not shared_gpu
         _start_group(launch, use_nccl, timeout)
     return world
+
+
+def use_deterministic_kernels() -> None:
+    """Call it before the first product on a GPU, after which cuBLAS may not read its setting."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
 
 
 def pick_device(name: str, launch: Launch) -> torch.device:

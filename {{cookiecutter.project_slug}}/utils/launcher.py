@@ -119,6 +119,12 @@ def keep_freed_memory() -> None:
     tune_malloc(keep_bytes=512 << 20, map_from_bytes=32 << 20)
 
 
+def release_freed_memory() -> None:
+    """glibc would keep that of a model which has moved to a GPU."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def tune_malloc(keep_bytes: int, map_from_bytes: int) -> None:
     if platform.libc_ver()[0] == "glibc" and not any(n.startswith("MALLOC_") for n in os.environ):
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)

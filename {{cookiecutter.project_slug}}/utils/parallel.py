@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .distributed import get_world_size
 from .errors import UsageError, check_choice
+from .launcher import release_freed_memory
 from .wrappers import plain_key, unwrap_model
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ def place_model(model: nn.Module, mode: str, device: torch.device, sharding: Any
         shard_model(model, device, sharding)
     else:
         model.to(device)
+    release_freed_memory()
 
 
 def wrap_model(

@@ -97,7 +97,7 @@ def restore(
     scratch: Path | None = None,
 ) -> Trained:
     """From a checkpoint whose checksums have been tested."""
-    folder, saved = checkpoint.folder, read_states(checkpoint, mmap=True, check=False)
+    folder, saved = checkpoint.folder, read_states(checkpoint, check=False)
     weights = weights or ("ema" if "ema" in saved else "model")
     check_choice("weights", weights, ["model", "ema"])
     if weights not in saved:

@@ -20,8 +20,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from config import Config
-from engine.checks.probe import Probe, stand_in, without_tf32
+from engine.checks.probe import Probe, stand_in
 from engine.loop.evaluation import all_in_eval_mode
+from engine.process.tf32 import without_tf32
 from tasks.base import Rows, Task
 from utils.distributed import gather_objects, get_rank
 from utils.files import short_hash

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from config import Config
 from engine.checks.disk import find_disk, is_writable, time_the_disk
-from engine.checks.sizes import Sizes, uses_gpus
+from engine.checks.sizes import Sizes, accumulates, uses_gpus
 from engine.process.hardware import GIB, Hardware, this_machine
 from engine.process.layout import count_shards, saves_shards
 
@@ -54,26 +54,31 @@ class Estimate:
         parts = {"weights, gradients and optimizer": self.sizes.state // self.shards}
         if self.is_fsdp:
             parts["gathered blocks"] = self.sizes.gathered
-        elif self.hardware.processes > 1:
-            parts["DDP's buckets"] = self.sizes.gradients
+        elif self.hardware.processes > 1 and accumulates(self.cfg, self.hardware):
+            parts["DDP's buckets"] = self.sizes.gradients  # which else hold the only gradients
         return parts | {"activations": self.sizes.activations or 0}
 
-    def on_a_host(self) -> dict[str, int]:
-        """The fullest one, at the start or in a save."""
+    def on_a_host_at_the_start(self) -> dict[str, int]:
+        """A resume takes no more, as it maps the checkpoint and copies it tensor by tensor."""
         sizes, tasks = self.sizes, self.hardware.tasks
-        start = {"libraries": tasks * LIBRARY_BYTES}
-        save = start.copy()
+        parts = {"libraries": tasks * LIBRARY_BYTES}
         if sizes.starts_empty:
-            start["shards at the start"] = tasks * sizes.weights // self.shards
-        else:
-            start["whole models at the start"] = tasks * (sizes.weights + sizes.moving_average)
+            return parts | {"shards": tasks * sizes.weights // self.shards}
+        return parts | {"whole models": tasks * (sizes.weights + sizes.moving_average)}
+
+    def on_a_host_in_a_save(self) -> dict[str, int]:
+        """The fullest one."""
+        sizes, tasks = self.sizes, self.hardware.tasks
+        parts = {"libraries": tasks * LIBRARY_BYTES}
         if not uses_gpus(self.cfg, self.hardware):
-            save["training"] = tasks * sum(self.on_a_device().values())
-        if self.saves_shards and self.cfg.background_save:
-            save["the copy to save"] = sizes.checkpoint // self.hardware.nodes
-        elif not self.saves_shards and (self.cfg.background_save or self.is_fsdp):
-            save["the copy to save"] = sizes.checkpoint
-        return max(start, save, key=lambda parts: sum(parts.values()))
+            parts["training"] = tasks * sum(self.on_a_device().values())
+        if self.saves_shards:
+            copy = sizes.checkpoint // self.hardware.nodes if self.cfg.background_save else 0
+        elif self.cfg.background_save or self.is_fsdp:
+            copy = sizes.checkpoint
+        else:  # the rest is written tensor by tensor
+            copy = sizes.weights if uses_gpus(self.cfg, self.hardware) else 0
+        return parts | {"the copy to save": copy}
 
     def check_device(self) -> Iterator[str]:
         if self.sizes.activations is None:
@@ -94,11 +99,14 @@ class Estimate:
             yield f"each {text}, but has at most {_in_gib(limit)}. {cure}"
 
     def check_host(self) -> Iterator[str]:
-        need, limit, source = self.on_a_host(), self.hardware.host_bytes, self.hardware.source
-        text = f"host needs about {_describe(need)}"
+        start, save = self.on_a_host_at_the_start(), self.on_a_host_in_a_save()
+        limit, source = self.hardware.host_bytes, self.hardware.source
+        text = (
+            f"host needs about {_describe(start)} to start or resume, and {_describe(save)} to save"
+        )
         if limit is None:
             log.info("A %s; %s names no amount.", text, source)
-        elif sum(need.values()) <= limit:
+        elif max(sum(start.values()), sum(save.values())) <= limit:
             log.info("A %s, and %s gives it %s.", text, source, _in_gib(limit))
         else:
             yield f"a {text}, but {source} gives it {_in_gib(limit)}."

@@ -15,20 +15,31 @@ from utils.fsdp.empty_models import replace_parameters
 
 
 def count_activation_bytes(
-    model: nn.Module, compute_loss: Callable[[], Tensor], dtype: torch.dtype | None = None
+    model: nn.Module,
+    compute_loss: Callable[[], Tensor],
+    dtype: torch.dtype | None = None,
+    new_gradient_bytes: int = 0,
 ) -> int:
     """The peak of a forward and a backward pass, without the weights and their gradients.
 
+    Gradients that this pass makes, `new_gradient_bytes` in all, take the room of freed activations.
     It spoils the model. A loss that looks at values, as `item` and `nonzero` do, raises an error.
     """
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    memory = _PeakMemory()
+
+    def keep_gradient(parameter: Tensor) -> None:
+        parameter.grad = None
+        memory.add(new_gradient_bytes * parameter.numel() // trained)
+
     with FakeTensorMode(allow_non_fake_inputs=True):
         _fake_the_weights(model, dtype)
         for parameter in model.parameters():
             if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(_drop_gradient)
-        with _PeakMemory() as memory:
+                parameter.register_post_accumulate_grad_hook(keep_gradient)
+        with memory:
             compute_loss().backward()
-    return memory.peak
+    return max(0, memory.peak - new_gradient_bytes)
 
 
 def count_optimizer_bytes(model: nn.Module, build_optimizer: Callable[[], Optimizer]) -> int:
@@ -48,10 +59,6 @@ def _fake_the_weights(model: nn.Module, dtype: torch.dtype | None = None) -> Non
         return nn.Parameter(torch.empty(parameter.shape, dtype=own_dtype), parameter.requires_grad)
 
     replace_parameters(model, {parameter: fake(parameter) for parameter in model.parameters()})
-
-
-def _drop_gradient(parameter: Tensor) -> None:
-    parameter.grad = None
 
 
 def _tensors_in(values: Any) -> list[Tensor]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from engine.checks.draws import call_and_note_draws
 from engine.checks.mean_losses import MEAN_ADVICE, is_a_mean
 from engine.checks.probe import Probe
 from engine.checks.sums import NEGLIGIBLE, differ, find_means, find_non_sums, more_pairs
@@ -86,7 +87,7 @@ def _check_plain_loss(probe: Probe) -> Iterator[str]:
 
 def _couples(probe: Probe, seed: int) -> bool:
     """In a sum, what a change of the batch's second half does is the same for any first half."""
-    results = [probe.call(probe.loss, "train", batch, seed) for batch in CROSSED_BATCHES]
+    results = [call_and_note_draws(probe, probe.loss, batch, seed) for batch in CROSSED_BATCHES]
     a, b, c, d = (float(result.value["loss"]) for result in results)
     drew_alike = all(result.generators == results[0].generators for result in results)
     return drew_alike and abs((a - b) - (c - d)) > probe.rounding * (abs(a) + abs(d)) + NEGLIGIBLE
@@ -99,7 +100,7 @@ def _mixes_inputs(probe: Probe, method: Callable[[Any], Any], seed: int) -> bool
     with probe.model.register_forward_pre_hook(lambda _, *a: inputs.append(a), with_kwargs=True):
         for batch in CROSSED_BATCHES[:2]:
             inputs.clear()
-            generators.append(probe.call(method, "train", batch, seed).generators)
+            generators.append(call_and_note_draws(probe, method, batch, seed).generators)
             tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
             first_halves.append([tensor[:2] for tensor in tensors if tensor.shape[:1] == (4,)])
     pairs = [(a, b) for a, b in zip(*first_halves, strict=False) if a.shape == b.shape]
@@ -117,7 +118,7 @@ def _warn_of_mixup(name: str) -> None:
 @torch.no_grad()
 def _check_encode(probe: Probe, task: JointTask) -> Iterator[str]:
     name, encode = probe.name("encode"), partial(task.encode, probe.model)
-    one, other = (probe.call(encode, "train", batch) for batch in CROSSED_BATCHES[:2])
+    one, other = (call_and_note_draws(probe, encode, batch) for batch in CROSSED_BATCHES[:2])
     for result in (one, other):
         check_encoded(result.value, samples=4)
     for key, rows in one.value.items():

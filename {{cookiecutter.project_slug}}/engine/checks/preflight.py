@@ -19,7 +19,7 @@ from engine.checks.estimates import Estimate, fits_here
 from engine.checks.largest_batch import check_memory
 from engine.checks.losses import check_loss
 from engine.checks.metrics import check_evaluation
-from engine.checks.probe import build_probe, without_tf32
+from engine.checks.probe import build_probe
 from engine.checks.randomness import check_seeding
 from engine.checks.sizes import find_sizes
 from engine.checks.state import check_buffers
@@ -32,8 +32,9 @@ from engine.loop.task import find_task_class
 from engine.process.batch_sizes import describe_plan
 from engine.process.hardware import Hardware, find_hardware
 from engine.process.layout import count_shards, fit_batches
+from engine.process.tf32 import without_tf32
 from utils.checkpoint import load_checkpoint
-from utils.distributed import pick_device
+from utils.distributed import pick_device, use_deterministic_kernels
 from utils.errors import RunError, UnreadableSample, UsageError
 from utils.launcher import Launch, find_launcher
 from utils.logs import init_logger, kept_records
@@ -52,6 +53,8 @@ def check_run(cfg: Config, train: Callable[[Config], int]) -> int:
                 number, lambda received, _: sys.exit(EXIT_STATUS[signal.Signals(received)])
             )
     init_logger(quiet=cfg.quiet)
+    if cfg.deterministic:  # ahead of the trial run's init_training, as the checks use the GPU first
+        use_deterministic_kernels()
     problems: dict[str, None] = {}
     has_warned = False
     for findings in _list_checks(cfg, train):

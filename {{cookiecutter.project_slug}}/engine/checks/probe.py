@@ -7,7 +7,7 @@ import math
 import pickle
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
@@ -41,7 +41,7 @@ class Result:
     count: float
     is_random: bool
     generators: object
-    """The global generators' states afterwards. Two calls that drew alike have the same."""
+    """The global generators' states afterwards. To compare two calls, see draws.py."""
     rounding: float
     """The share of a value that rounding may change."""
 
@@ -135,20 +135,6 @@ def build_probe(settings: TaskSettings, device: torch.device | str = "cpu", seed
         if parameter.is_floating_point() and not parameter.any():
             nn.init.normal_(parameter, std=0.02)  # a head of zeros would hide all before it
     return Probe(task, model, datasets)
-
-
-@contextlib.contextmanager
-def without_tf32() -> Iterator[None]:
-    """Its rounding depends on the batch's size, and would pass for a fault."""
-    backends: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul]
-    before = [(b, b.allow_tf32) for b in backends if torch.cuda.is_available()]
-    for backend, _ in before:
-        backend.allow_tf32 = False
-    try:
-        yield
-    finally:
-        for backend, allowed in before:
-            backend.allow_tf32 = allowed
 
 
 def stand_in(task: Task) -> Task:

@@ -13,7 +13,7 @@ from engine.checks.fake_step import count_activation_bytes, count_optimizer_byte
 from engine.checks.probe import Probe, start_task
 from engine.loop.model import build_model, can_start_empty
 from engine.process.hardware import Hardware
-from engine.process.layout import wants_bf16_gathers
+from engine.process.layout import count_shards, fit_batches, wants_bf16_gathers
 from utils.frozen_base import frozen_base
 from utils.modules import freeze_parts
 from utils.optim import create_optimizer
@@ -74,6 +74,9 @@ def find_sizes(cfg: Config, hardware: Hardware) -> Sizes:
             return task.loss(model, batch, 0)[0]
 
     dtype = torch.bfloat16 if in_bf16 else None
+    new_gradients = 0  # after a first micro-batch they are there already, and so are DDP's buckets
+    if not accumulates(cfg, hardware) and (cfg.parallel == "fsdp" or hardware.processes == 1):
+        new_gradients = gradients // count_shards(cfg.shard_size, hardware.processes)
     return Sizes(
         weights=weights,
         gradients=gradients,
@@ -81,7 +84,9 @@ def find_sizes(cfg: Config, hardware: Hardware) -> Sizes:
         moving_average=saved if cfg.ema_decay else 0,
         checkpoint=saved * (2 if cfg.ema_decay else 1) + optimizer,
         gathered=gathered,
-        activations=_or_none(lambda: count_activation_bytes(model, compute_loss, dtype)),
+        activations=_or_none(
+            lambda: count_activation_bytes(model, compute_loss, dtype, new_gradients)
+        ),
         starts_empty=cfg.parallel == "fsdp" and can_start_empty(cfg, task),
     )
 
@@ -115,3 +120,7 @@ def _count_gathered_bytes(model: nn.Module, in_bf16: bool) -> int:
 
 def uses_gpus(cfg: Config, hardware: Hardware) -> bool:
     return hardware.gpus > 0 and cfg.device != "cpu"
+
+
+def accumulates(cfg: Config, hardware: Hardware) -> bool:
+    return fit_batches(cfg, hardware.processes, 1).accumulation_steps > 1

@@ -27,7 +27,8 @@ MOST_ITEMS = 100  # of one list or dict
 MOST_NUMBERS = 2**25  # a larger array is taken for data, and is not read
 
 _ATTRIBUTES_OF_EVERY_MODULE = set(vars(nn.Module()))
-_GLOBAL_GENERATORS = [torch.default_generator, np.random.mtrand._rand, vars(random)["_inst"]]
+_GLOBAL_DRAWS: list[Any] = [np.random.rand, random.random]  # each a method of its generator
+_GLOBAL_GENERATORS = [torch.default_generator, *(draw.__self__ for draw in _GLOBAL_DRAWS)]
 
 
 def take_snapshot(roots: Mapping[str, object], skip: Iterable[object] = ()) -> Snapshot:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from engine.checks.mean_losses import MEAN_ADVICE, is_a_mean
 from engine.checks.metrics import check_batch
-from engine.checks.probe import Probe, stand_in, without_tf32
+from engine.checks.probe import Probe, stand_in
 from engine.checks.randomness import check_samples
 from engine.checks.snapshots import (
     GENERATOR,
@@ -22,6 +22,7 @@ from engine.checks.snapshots import (
     take_snapshot,
 )
 from engine.checks.state import describe_unsaved_state, saved_buffers
+from engine.process.tf32 import without_tf32
 from tasks.base import JointTask, Task
 from utils.distributed import gather_objects, get_rank
 from utils.seeding import preserve_rng

@@ -59,6 +59,10 @@ class Saver:
     def __post_init__(self) -> None:
         cfg, size = self.cfg, _count_checkpoint_bytes(self.state)
         self.sharded = run_on_rank(cfg.logger_rank, lambda: saves_shards(cfg, self.parallel, size))
+        if self.sharded:
+            from utils.fsdp.shard_files import check_index_can_be_read
+
+            check_index_can_be_read()
         self.every_steps = cfg.save_every or min(self.data.eval_every, 1000)
         self.settings = settings_to_save(cfg)
         self._writer = BackgroundWriter()

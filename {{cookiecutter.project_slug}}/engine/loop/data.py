@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from config import Config
 from engine.folder.progress import Progress
-from engine.loop.loading import Loaders, Step
+from engine.loop.loading import Loaders, SplitLoader, Step
 from tasks.base import Task
 from utils.data import BatchPlan, SampleStream
 
@@ -41,8 +39,5 @@ class Data:
     def training_steps(self, position: int) -> Iterator[Step]:
         return self.loaders.training(self.train_set, self.stream, self.plan, position)
 
-    def validation_loaders(self, one_batch: bool) -> dict[str, DataLoader[Any]]:
-        return {
-            split: self.loaders.evaluation(dataset, self.eval_batch_size, one_batch)
-            for split, dataset in self.val_sets.items()
-        }
+    def validation_loaders(self, one_batch: bool) -> dict[str, SplitLoader]:
+        return self.loaders.evaluation(self.val_sets, self.eval_batch_size, one_batch)

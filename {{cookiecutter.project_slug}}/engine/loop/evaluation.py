@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from engine.loop.loading import read_batches
+from engine.loop.loading import SplitLoader
 from engine.loop.totals import Totals
 from tasks.base import Task
 from utils.distributed import gather_objects, reduce_tensor
@@ -35,7 +34,7 @@ class Evaluation(NamedTuple):
 def evaluate(
     task: Task,
     model: nn.Module,
-    loader: DataLoader[Any],
+    loader: SplitLoader,
     autocast: Autocast,
     stop: StopRequest | None = None,
     show_progress: bool = False,
@@ -51,7 +50,7 @@ def evaluate(
     own = Totals(in_order=bitwise)
     stopped = False
     with all_in_eval_mode(task, model):
-        for batch in tqdm(read_batches(loader), total=len(loader), leave=False, disable=hide_bar):
+        for batch in tqdm(loader, leave=False, disable=hide_bar):
             stopped = bool(stop)
             if is_sharded(model):  # its ranks can only leave together
                 stopped = reduce_tensor(stopped, "or")
@@ -85,7 +84,7 @@ def evaluate(
 def evaluate_splits(
     task: Task,
     model: nn.Module,
-    loaders: Mapping[str, DataLoader[Any]],
+    loaders: Mapping[str, SplitLoader],
     autocast: Autocast,
     stop: StopRequest | None = None,
     bitwise: bool = False,

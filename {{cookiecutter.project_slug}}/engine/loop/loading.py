@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -135,6 +135,30 @@ class _Batches(SeededBatches):
 
 
 @dataclass
+class _Splits(Dataset[Any]):
+    batches: dict[str, _Batches]
+
+    def __getitem__(self, order: tuple[str, Draw]) -> Batch | UsageError:
+        split, draw = order
+        return self.batches[split][draw]
+
+
+@dataclass
+class SplitLoader:
+    """The batches of one validation split, from a loader that serves all of them."""
+
+    loader: Any
+    draws: list[tuple[str, Draw]]
+
+    def __len__(self) -> int:
+        return len(self.draws)
+
+    def __iter__(self) -> Iterator[Batch]:
+        self.loader.sampler[:] = self.draws
+        return read_batches(self.loader)
+
+
+@dataclass
 class Loaders:
     """Makes this rank's loaders. With `num_workers` auto, the device and the CPUs decide."""
 
@@ -154,7 +178,7 @@ class Loaders:
 
     def cure_for_waiting(self) -> str:
         spare, more = self.world.cpus - 1, max(2, 2 * self.workers)
-        if more <= spare and self.world.device.type != "cpu":
+        if more <= spare and self.world.device.type == "cuda":
             return f"There are CPUs to spare, so try --num_workers {spare}."
         return (
             f"If the disk is slow, try --num_workers {more}. If decoding is, workers need CPUs, of "
@@ -166,7 +190,8 @@ class Loaders:
     ) -> Iterator[Step]:
         """One step after another from `position` on, without end."""
         sampler = StreamSampler(stream, plan, self.world.rank, position)
-        batches = read_batches(self._loader(dataset, sampler, "load", "replace"))
+        source = self._batches(dataset, "load", "replace")
+        batches = read_batches(create_loader(source, sampler, self.workers, self.world.device))
         passes = len(plan.passes(self.world.rank))
         while True:
             started = get_timepc()
@@ -179,16 +204,26 @@ class Loaders:
             wait_seconds = get_timepc() - started
             yield Step(micro_batches, position, wait_seconds, self.seed, self.world.device)
 
-    def evaluation(self, dataset: Any, batch_size: int, one_batch: bool = False) -> DataLoader[Any]:
-        """This rank's share of the data set. Go through it with `read_batches`."""
-        draws = split_evaluation(len(dataset), batch_size, self.world.rank, self.world.world_size)
-        all_batches = math.ceil(len(dataset) / batch_size)
+    def evaluation(
+        self, datasets: Mapping[str, Any], batch_size: int, one_batch: bool = False
+    ) -> dict[str, SplitLoader]:
+        """This rank's share of each split. All have the same workers, so read one at a time."""
+        batches, draws = {}, {}
+        for split, dataset in datasets.items():
+            batches[split] = self._batches(dataset, "load for evaluation", "drop")
+            own = self._own_draws(len(dataset), batch_size)
+            draws[split] = [(split, draw) for draw in (own[:1] if one_batch else own)]
+        longest = max(draws.values(), key=len)  # more workers than its batches would be idle
+        loader = create_loader(_Splits(batches), longest.copy(), self.workers, self.world.device)
+        return {split: SplitLoader(loader, draws[split]) for split in datasets}
+
+    def _own_draws(self, samples: int, batch_size: int) -> list[Draw]:
+        draws = split_evaluation(samples, batch_size, self.world.rank, self.world.world_size)
+        all_batches = math.ceil(samples / batch_size)
         most_on_a_rank = math.ceil(all_batches / self.world.world_size)
         if self.fill and len(draws) < most_on_a_rank:
             draws.append(Draw(0, [0], is_filler=True))
-        if one_batch:
-            draws = draws[:1]
-        return self._loader(dataset, draws, "load for evaluation", "drop")
+        return draws
 
     def load(self, dataset: Dataset[Any], draw: Draw) -> Batch:
         """One training batch, in this process."""
@@ -198,17 +233,11 @@ class Loaders:
             raise batch
         return batch
 
-    def _loader(
-        self,
-        dataset: Dataset[Any],
-        draws: Iterable[Draw],
-        key: str,
-        policy: Literal["replace", "drop"],
-    ) -> DataLoader[Any]:
+    def _batches(
+        self, dataset: Dataset[Any], key: str, policy: Literal["replace", "drop"]
+    ) -> _Batches:
         unreadable: Literal["replace", "drop", "stop"] = policy if self.skip_unreadable else "stop"
-        device = self.world.device
-        batches = _Batches(dataset, self.collate, (self.seed, key), unreadable, device)
-        return create_loader(batches, draws, self.workers, device)
+        return _Batches(dataset, self.collate, (self.seed, key), unreadable, self.world.device)
 
 
 def read_batches(loader: DataLoader[Any]) -> Iterator[Batch]:

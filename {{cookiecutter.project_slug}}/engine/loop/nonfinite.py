@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from engine.folder.progress import Progress
 from engine.loop.async_reads import Moment, send_to_host
 from engine.loop.find_bad_samples import BadSampleFinder
+from engine.loop.found_inf import takes_found_inf
 from engine.loop.loading import Step
 from tasks.base import JointTask, Task
 from utils.distributed import gather_objects, reduce_tensor
@@ -90,7 +91,7 @@ class Guard:
         changes_more = type(state["task"]).after_update is not Task.after_update
         changes_more |= bool(others.keys() - state["task"].extra_state().keys())
         self.reads_at_once = bool(
-            not _takes_found_inf(self.optimizer)
+            not takes_found_inf(self.optimizer)
             or self.queues
             or has_other_optimizers
             or (self.stops and changes_more)
@@ -258,11 +259,6 @@ class Guard:
                 f"{error} {found}\n{saved}Mend the cause and resume, or drop such updates with "
                 "--nonfinite skip."
             ) from None
-
-
-def _takes_found_inf(optimizer: Optimizer) -> bool:
-    is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
-    return getattr(optimizer, "takes_found_inf", is_fused)
 
 
 def _suspects(update: _Update) -> list[int]:

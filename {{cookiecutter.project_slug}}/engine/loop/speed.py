@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 import resource
 import sys
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from engine.loop.async_reads import Moment
 from tasks.base import Task
 from utils.precision import resolve_precision
 from utils.seeding import preserve_rng
+
+log = logging.getLogger(__name__)
 
 # The makers' figures for dense 16-bit products with 32-bit sums. The first name that fits counts.
 PEAK_TFLOPS = {
@@ -97,6 +100,10 @@ def create_speedometer(
     peak = cfg.peak_tflops or find_peak_tflops(device, resolve_precision(cfg.precision, device))
     if not peak or cfg.unfreeze_at:  # unfreezing changes the arithmetic
         return Speedometer(task.unit)
-    with preserve_rng():  # the first weights are yet to be drawn
-        flops = task.flops_per_sample(model)
+    try:
+        with preserve_rng():  # the first weights are yet to be drawn
+            flops = task.flops_per_sample(model)
+    except Exception as error:  # this figure is not worth a run
+        log.warning("No mfu is logged, as flops_per_sample() has failed: %r", error)
+        flops = None
     return Speedometer(task.unit, replicas * peak * 1e12 / flops if flops else None)

@@ -178,7 +178,8 @@ def _sum_up_tensors(state: Mapping[str, Any]) -> dict[str, str]:
             watched = {buffer for norm in find_norms(module) for buffer in norm.buffers()}
         for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
             if tensor in watched:
-                total = tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float64))
+                values = tensor.cpu() if tensor.is_mps else tensor  # which has no float64
+                total = values.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float64))
                 sums[f"{part}.{name}"] = repr(total.item())  # as text, NaN equals itself
     return sums
 

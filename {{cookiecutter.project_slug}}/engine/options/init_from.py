@@ -91,14 +91,14 @@ def _read_weights(path: Path, key: str | None, on_all_ranks: bool) -> tuple[Path
         raise UsageError(f"--init_key is for a file. For this run's raw weights, name {file}.")
     raw = checkpoint.folder / "model.pt"
     if "ema" not in checkpoint.meta["contents"]:
-        return raw, read_weights(checkpoint, "model", mmap=True)
+        return raw, read_weights(checkpoint, "model")
     if checkpoint.folder.exists() and not raw.with_name("trainer.pt").exists():
         raise UsageError(
             f"{checkpoint.folder} has lost trainer.pt, which holds the moving average that the run "
             f"evaluated. For the raw weights, name {raw}."
         )
     log.info("Taking the moving average, which the run evaluated. %s has the raw weights.", raw)
-    return checkpoint.folder / "trainer.pt", read_weights(checkpoint, "ema", mmap=True)
+    return checkpoint.folder / "trainer.pt", read_weights(checkpoint, "ema")
 
 
 def _read_sharded(

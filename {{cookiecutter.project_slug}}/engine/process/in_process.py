@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import torch
 
 from engine.loop.loading import stop_workers
+from engine.process.tf32 import preserve_tf32
 from utils.errors import RunError, UsageError
 from utils.logs import CHATTY_LIBRARIES, close_logger
 from utils.runs.folder import unlock_run_dirs
@@ -75,20 +76,19 @@ def _listen_for_signals() -> Iterator[StopRequest]:
 @contextlib.contextmanager
 def _preserve_torch_switches() -> Iterator[None]:
     """All that `init_training` sets."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    switches: list[tuple[object, str]] = [(cudnn, "deterministic"), (cudnn, "benchmark")]
-    if torch.cuda.is_available():
-        switches += [(cudnn, "allow_tf32"), (matmul, "allow_tf32")]
-    before = [(owner, name, getattr(owner, name)) for owner, name in switches]
+    cudnn = torch.backends.cudnn
+    cudnn_switches = cudnn.deterministic, cudnn.benchmark
+    cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
     threads = torch.get_num_threads()
     deterministic = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     had_workspace = "CUBLAS_WORKSPACE_CONFIG" in os.environ
     try:
-        yield
+        with preserve_tf32():
+            yield
     finally:
-        for owner, name, value in before:
-            setattr(owner, name, value)
+        cudnn.deterministic, cudnn.benchmark = cudnn_switches
+        torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
         torch.set_num_threads(threads)
         torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
         if not had_workspace:

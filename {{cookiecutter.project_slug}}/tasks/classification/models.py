@@ -11,7 +11,6 @@ import timm
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 from timm.layers import to_2tuple
-from timm.models._hub import save_for_hf
 from torch import nn
 
 import tasks.classification.network  # noqa: F401 (registers compact_cnn)
@@ -120,6 +119,8 @@ def save_to_folder(
     model: Any, settings: Settings, classes: list[str], inputs: dict[str, Any], folder: Path
 ) -> nn.Module:
     """As timm's hub has it, and loaded back from there."""
+    from timm.models._hub import save_for_hf  # private, so only an export depends on it
+
     if not type(model).__module__.startswith("timm."):
         raise UsageError(
             f"--format hub is for timm's own models, and {type(model).__name__} is none. "

@@ -115,6 +115,8 @@ class Classification(Task):
 
     def setup(self, device: torch.device) -> None:
         self.device = device
+        if device.type == "cuda":
+            torch.backends.cuda.enable_cudnn_sdp(True)  # as all images have one size
         self.mean = 255 * torch.tensor(self.inputs.mean, device=device).view(-1, 1, 1)
         self.std = 255 * torch.tensor(self.inputs.std, device=device).view(-1, 1, 1)
 

@@ -10,7 +10,8 @@ from utils.frozen_base import frozen_base
 def count_flops(model: Any, lengths: list[int]) -> float | None:
     """The mean for samples of these lengths.
 
-    None for a mixture of experts, a model without attention, and parts that `--freeze` has frozen.
+    None for a mixture of experts, a model without attention, a network of your own, and parts that
+    `--freeze` has frozen.
     """
     base = frozen_base(model)
     frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
@@ -19,6 +20,8 @@ def count_flops(model: Any, lengths: list[int]) -> float | None:
     if isinstance(model, GPT):
         layers, width = len(model.blocks), model.embedding.embedding_dim
         only_looked_up = None
+    elif not hasattr(model, "get_input_embeddings"):  # as transformers' models have
+        return None
     else:
         text = model.config.get_text_config()
         has_experts = any("expert" in name for name, _ in model.named_parameters())

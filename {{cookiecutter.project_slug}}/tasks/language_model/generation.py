@@ -5,11 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tasks.language_model.huggingface import position_limit
 
+# Not cuDNN's, which would make a slow plan for each new length, and so for each token.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
 
 @torch.no_grad()
+@sdpa_kernel(ATTENTION)
 def generate(
     model: Any, prompt: Tensor, length: int, context: int, ends: list[int], temperature: float
 ) -> list[int]:

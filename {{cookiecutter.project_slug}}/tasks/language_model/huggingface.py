@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from torch import nn
 
+from tasks.language_model.experts import autocast_experts
 from tasks.language_model.lora import add_adapters
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError, unknown
@@ -117,6 +118,7 @@ def load_model(
             model = _load_pretrained(settings.model, config=configuration, dtype=dtype)
     else:
         model = _transformers().AutoModelForCausalLM.from_config(configuration, dtype=dtype)
+    autocast_experts()
     if settings.lora_rank:
         add_adapters(model, settings)
     if settings.activation_checkpointing:

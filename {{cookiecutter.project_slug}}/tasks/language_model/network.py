@@ -64,7 +64,9 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None = None) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x), cos, sin, mask))
-        return x + self.dropout(self.contract(self.expand(self.mlp_norm(x)).relu().square()))
+        hidden = self.expand(self.mlp_norm(x)).relu()
+        # Not hidden.square(), which CUDA's autocast would compute and keep in 32 bits.
+        return x + self.dropout(self.contract(hidden * hidden))
 
 
 class Attention(nn.Module):

@@ -122,6 +122,12 @@ class LanguageModel(Task):
 
     def setup(self, device: torch.device) -> None:
         self.device = device
+        if device.type == "cuda" and not self.is_reopened:
+            torch.backends.cuda.enable_cudnn_sdp(self.has_one_shape())
+
+    def has_one_shape(self) -> bool:
+        """Of all training batches: so it is with running text, and not with pairs or chats."""
+        return not (self.records or self.overrides("build_dataset") or self.overrides("collate"))
 
     def build_model(self) -> nn.Module:
         if self.is_gpt:
@@ -145,8 +151,10 @@ class LanguageModel(Task):
 
     def can_start_sharded(self) -> bool:
         """A subclass that builds its own model must say so itself."""
-        methods = ("build_model", "build_gpt")
-        return all(getattr(type(self), name) is getattr(LanguageModel, name) for name in methods)
+        return not (self.overrides("build_model") or self.overrides("build_gpt"))
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(LanguageModel, method)
 
     def build_gpt(self) -> nn.Module:
         try:
@@ -162,7 +170,7 @@ class LanguageModel(Task):
         if not self.settings.packing:
             return None
         for name in METHODS_THAT_SEE_BATCHES:  # a subclass's own may know nothing of positions
-            if getattr(type(self), name) is not getattr(LanguageModel, name):
+            if self.overrides(name):
                 log.info("%s has its own %s(), so records are padded.", type(self).__name__, name)
                 return None
         embedding = model.embedding if self.is_gpt else model.get_input_embeddings()

@@ -1,6 +1,8 @@
 """Write and read rows of tensors with torch.distributed.checkpoint, and unpickle no code."""
 
+import io
 import pickle
+import tempfile
 import warnings
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
@@ -14,6 +16,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from ..errors import UsageError
 from ..storage.checkpoint_files import SHARD_INDEX, damaged
 from ..storage.checkpoint_folder import first_cause
 from ..storage.open_checkpoint import OpenCheckpoint
@@ -58,6 +61,23 @@ def write_parts(parts: Mapping[str, Part], folder: Path, group: dist.ProcessGrou
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise OSError(f"{cause} on rank {rank}") from error
+
+
+def check_index_can_be_read() -> None:
+    """Else a run on a newer torch would learn only at its first resume that it cannot."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        writer = _Writer(folder, per_thread_copy_ahead=0)
+        planner = _SavePlanner({"trial": Part(torch.zeros(1), 0, (1,))})
+        dcp.save({}, storage_writer=writer, planner=planner, no_dist=True)
+        index = Path(folder, SHARD_INDEX).read_bytes()
+    try:
+        _IndexUnpickler(io.BytesIO(index)).load()
+    except pickle.UnpicklingError as error:
+        raise UsageError(
+            f"a sharded checkpoint of torch {torch.__version__} could not be read back: {error}. "
+            "If that is torch's own, add it to CLASSES_IN_THE_INDEX in utils/fsdp/shard_files.py. "
+            "Or use --checkpoint_format whole."
+        ) from error
 
 
 class _Writer(dcp.FileSystemWriter):

@@ -69,10 +69,8 @@ class BackgroundWriter:
         for twins in _distinct_tensors(state):
             tensor, fitting = twins[0].detach(), spare[_form(twins[0])]
             self._buffers.append(fitting.pop() if fitting else _buffer_for(tensor))
-            self._buffers[-1].copy_(tensor, non_blocking=tensor.is_cuda)
+            self._buffers[-1].copy_(tensor)
             copies |= dict.fromkeys(map(id, twins), self._buffers[-1])
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
         return copy.deepcopy(state, copies)
 
     def start(self, write: Callable[[], None]) -> None:
@@ -112,8 +110,9 @@ def _distinct_tensors(state: Any) -> list[list[Tensor]]:
 
 
 def _buffer_for(tensor: Tensor) -> Tensor:
-    if tensor.is_cuda or tensor.nbytes < SMALLEST_MAPPED_BYTES:
-        return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+    """Not pinned, as torch rounds each pinned block up to a power of two."""
+    if tensor.nbytes < SMALLEST_MAPPED_BYTES:
+        return torch.empty_like(tensor, device="cpu")
     # Shared pages: once a loader worker is forked, the next write would duplicate private ones.
     pages = torch.frombuffer(mmap.mmap(-1, tensor.nbytes), dtype=tensor.dtype)
     return pages.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())

@@ -1,17 +1,18 @@
 """Read the state dicts of a checkpoint that is held open, whole or sharded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..checkpoint import read_file
 from ..distributed import gather_objects, get_rank, get_world_size, run_on_all_ranks
 from ..errors import UsageError
+from ..wrappers import is_sharded
 from .open_checkpoint import OpenCheckpoint
 
 
@@ -30,32 +31,30 @@ class StoredTensor:
 
 def read_model(folder: Path) -> dict[str, Any]:
     """The model's state dict, with whole tensors."""
-    weights = read_weights(OpenCheckpoint(folder), mmap=True)
+    weights = read_weights(OpenCheckpoint(folder))
     return tree_map_only(StoredTensor, StoredTensor.read, weights)
 
 
-def read_states(
-    checkpoint: OpenCheckpoint, mmap: bool = False, check: bool = True
-) -> dict[str, Any]:
+def read_states(checkpoint: OpenCheckpoint, check: bool = True) -> dict[str, Any]:
     """Every state dict by its name. A sharded one's large tensors are each a StoredTensor."""
     if checkpoint.shards:
         from ..fsdp.checkpoint import fill_outline
 
         checkpoint.check(checkpoint.shards if check else [])
-        return fill_outline(_read(checkpoint, "trainer.pt", mmap, check), checkpoint)
-    model = _read(checkpoint, "model.pt", mmap, check)
-    return _read(checkpoint, "trainer.pt", mmap, check) | {"model": model}
+        return fill_outline(_read(checkpoint, "trainer.pt", check), checkpoint)
+    model = _read(checkpoint, "model.pt", check)
+    return _read(checkpoint, "trainer.pt", check) | {"model": model}
 
 
 def read_weights(
-    checkpoint: OpenCheckpoint, name: str = "model", mmap: bool = False, check: bool = True
+    checkpoint: OpenCheckpoint, name: str = "model", check: bool = True
 ) -> dict[str, Any]:
     """Those of `model` or of `ema`. It reads no file that they are not in."""
     if checkpoint.shards:
-        return read_states(checkpoint, mmap, check)[name]
+        return read_states(checkpoint, check)[name]
     if name == "model":
-        return _read(checkpoint, "model.pt", mmap, check)
-    return _read(checkpoint, "trainer.pt", mmap, check)[name]
+        return _read(checkpoint, "model.pt", check)
+    return _read(checkpoint, "trainer.pt", check)[name]
 
 
 def check_together(checkpoint: OpenCheckpoint) -> None:
@@ -67,13 +66,14 @@ def check_together(checkpoint: OpenCheckpoint) -> None:
         )
 
 
-def read_shards(folder: Path, on_all_ranks: bool, check: bool) -> dict[str, Any]:
+def read_shards(folder: Path, state: Mapping[str, Any], check: bool) -> dict[str, Any]:
     """For `load_checkpoint`. Ranks that each read their own rows also share out the checksums."""
     checkpoint = OpenCheckpoint(folder)
+    on_all_ranks = any(isinstance(item, nn.Module) and is_sharded(item) for item in state.values())
     if check and on_all_ranks:
         check_together(checkpoint)
-    return read_states(checkpoint, mmap=on_all_ranks, check=check and not on_all_ranks)
+    return read_states(checkpoint, check=check and not on_all_ranks)
 
 
-def _read(checkpoint: OpenCheckpoint, name: str, mmap: bool, check: bool) -> dict[str, Any]:
-    return read_file(checkpoint.folder / name, mmap, read_from=checkpoint.path(name, check))
+def _read(checkpoint: OpenCheckpoint, name: str, check: bool) -> dict[str, Any]:
+    return read_file(checkpoint.folder / name, read_from=checkpoint.path(name, check))
