@@ -2,11 +2,12 @@ PYTHON ?= python3
 PROJECT := {{cookiecutter.project_slug}}
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
+SIMULATE := tests/support/simulated_gpu/run
 # One more than two cores have, as a test often waits for its processes.
 WORKERS := -n 3 --dist loadgroup
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-slow test-lowest lint dist gpu-report
+.PHONY: demo test test-slow test-gpu test-lowest lint dist gpu-report
 
 # Generate a project in demo/ and train it on two CPU processes.
 demo: $(INSTALLED)
@@ -16,9 +17,15 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	"$(BIN)/pytest" $(WORKERS) -m "not slow" $(ARGS)
 
-# The cross products, and SLURM.
+# The cross products, SLURM and the GPU tests.
 test-slow: $(INSTALLED)
-	"$(BIN)/pytest" $(WORKERS) -m slow $(ARGS)
+	"$(BIN)/pytest" $(WORKERS) -m "slow and not gpu" $(ARGS)
+	$(MAKE) test-gpu
+
+# With the hub out of reach, as on a compute node, and on simulated GPUs where there is no real one.
+test-gpu: $(INSTALLED)
+	"$(BIN)/python" -c 'import torch; exit(not torch.cuda.is_available())' || simulate=$(SIMULATE); \
+	HF_HUB_OFFLINE=1 $$simulate "$(BIN)/pytest" $(WORKERS) -m gpu $(ARGS)
 
 # Both on the lowest versions that the project's requirements.txt allows.
 test-lowest: .venv-lowest/.installed
@@ -49,7 +56,7 @@ lint: $(INSTALLED)
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	cd '$(PROJECT)' && "$(BIN)/mypy" --cache-dir ../.mypy_cache/project
-	"$(BIN)/shellcheck" .ci/run tests/support/slurm-cluster
+	"$(BIN)/shellcheck" .ci/run tests/support/slurm-cluster $(SIMULATE)
 
 $(INSTALLED): requirements-dev.txt $(PROJECT)/requirements.txt $(PROJECT)/requirements-dev.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv

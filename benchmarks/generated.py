@@ -33,13 +33,17 @@ def generate_at(commit: str, folder: Path, /, **answers: str) -> Path:
     return generate_project(folder / commit, archive, **answers)
 
 
-def write_tokenizer(folder: Path, vocabulary: int) -> Path:
+def write_tokenizer(folder: Path, vocabulary: int, chat_template: str | None = None) -> Path:
     """Of made-up words, for a model of a real one's size without a download."""
-    from tokenizers import Tokenizer, models
+    from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
     inner = Tokenizer(models.WordLevel({f"w{n}": n for n in range(vocabulary)}, unk_token="w0"))
-    PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="w1").save_pretrained(folder)
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    end = AddedToken("w1", single_word=True, special=True)  # and so not the start of w10
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, eos_token=end)
+    tokenizer.chat_template = chat_template
+    tokenizer.save_pretrained(folder)
     return folder
 
 

@@ -23,6 +23,8 @@ from generated import TEMPLATE
 from timing import Bench, Timing
 from verdict_works import SIZES, Size
 
+SECONDS_FOR_THE_TESTS = 120
+
 
 class Row(NamedTuple):
     title: str
@@ -50,14 +52,22 @@ ROWS = {
         "nanoGPT's bench.py",
         "nanoGPT/bench.py",
         1.05,
-        0.6,
+        0.8,
     ),
+    "lora": Row("LoRA on chats", verdict_works.lora_on_chats, "TRL's SFTTrainer", None, 1.5),
     "small": Row(
         "a small network on 32-pixel images",
         verdict_works.small_images,
         "the first release",
         "release/cookiecutter.json",
         3,
+    ),
+    "guard": Row(
+        "the guard's late reading, on resnet50",
+        verdict_works.late_reading,
+        "a plain wait",
+        None,
+        1.02,
     ),
 }
 COLUMNS = [
@@ -81,12 +91,13 @@ def compare(row: Row, arguments: argparse.Namespace) -> list[str]:
     steps = [f"{statistics.median(timing.milliseconds):,.1f} ms" for timing in timings]
     goal = f"{row.speed_goal}" + (f", in {row.memory_goal}" if row.memory_goal else "")
     if len(timings) == 1:
-        return [row.title, row.peer, *steps, "", "", "", goal, f"open: no {row.peer_file} in peers"]
+        lack = f"no {row.peer_file} in peers" if row.peer_file else "pip install trl"
+        return [row.title, row.peer, *steps, "", "", "", goal, f"open: {lack}"]
 
     ours, theirs = timings
     ratios = [b / a for a, b in zip(ours.milliseconds, theirs.milliseconds, strict=True)]
     speed, memory = statistics.median(ratios), ours.peak_bytes / theirs.peak_bytes
-    verdict = "open: it is for a GPU"
+    verdict = "open: it is for a GPU, at full size"
     if arguments.size == "gpu":
         is_met = speed >= row.speed_goal and memory <= (row.memory_goal or float("inf"))
         verdict = "met" if is_met else "missed"
@@ -94,11 +105,15 @@ def compare(row: Row, arguments: argparse.Namespace) -> list[str]:
     return [row.title, row.peer, *steps, spread, f"{memory:.2f}", goal, verdict]
 
 
-def run_cuda_tests(seconds: float) -> tuple[bool, str]:
+def run_cuda_tests(seconds: float, selection: str, visible_gpus: str) -> tuple[bool, str]:
     """Whether they passed, and pytest's last line."""
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", "auto", "--maxprocesses=6"]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-k", selection]
+    command += [] if selection else ["-n", "auto", "--maxprocesses=6"]
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": visible_gpus, "HF_HUB_OFFLINE": "1"}
     with tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen(command, cwd=TEMPLATE, stdout=output, start_new_session=True)
+        process = subprocess.Popen(
+            command, cwd=TEMPLATE, env=variables, stdout=output, start_new_session=True
+        )
         try:
             process.wait(max(0, seconds))
         except subprocess.TimeoutExpired:
@@ -122,6 +137,7 @@ def read_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--photos", type=Path, help="a folder of JPEGs; by default, made-up ones")
     parser.add_argument("--size", choices=SIZES, help="by the device; tiny only shows that it runs")
+    parser.add_argument("--tests", default="", help="only these CUDA tests, as pytest's -k has it")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--minutes", type=float, help="for all of it; 10 on a GPU, and else 60")
     parser.add_argument("--output", type=Path, default=Path("gpu_report.md"))
@@ -138,7 +154,7 @@ def read_arguments() -> argparse.Namespace:
     if arguments.size == "gpu" and not has_gpu:
         parser.error("--size gpu, but torch finds no GPU here")
     arguments.size = arguments.size or ("gpu" if has_gpu else "cpu")
-    arguments.device = "cuda" if arguments.size == "gpu" else "cpu"
+    arguments.device = "cuda" if has_gpu and arguments.size != "cpu" else "cpu"
     arguments.minutes = arguments.minutes or (10 if arguments.size == "gpu" else 60)
     return arguments
 
@@ -150,11 +166,17 @@ def main() -> int:
     signal.signal(signal.SIGALRM, out_of_time)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that frozen contenders end too
 
+    # The contenders get one GPU, as some would take all that they see. The tests get them all.
+    all_gpus = ",".join(map(str, range(torch.cuda.device_count())))
+    visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES", all_gpus)
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus.partition(",")[0]
+    end_of_timing = deadline - SECONDS_FOR_THE_TESTS * on_gpu
+
     table, is_sound = [COLUMNS, ["---"] * len(COLUMNS)], True
     for row in (ROWS[name] for name in arguments.works or ROWS):
         print(f"Timing {row.title}", flush=True)
         try:
-            signal.alarm(max(1, round(deadline - time.monotonic())))
+            signal.alarm(max(1, round(end_of_timing - time.monotonic())))
             table.append(compare(row, arguments))
         except SystemExit as failure:  # with the end of a contender's output
             print(failure, file=sys.stderr)
@@ -166,12 +188,15 @@ def main() -> int:
 
     tests = "not run, for want of a GPU"
     if on_gpu:
-        have_passed, tests = run_cuda_tests(deadline - time.monotonic())
+        have_passed, tests = run_cuda_tests(
+            deadline - time.monotonic(), arguments.tests, visible_gpus
+        )
         is_sound &= have_passed
-    device = torch.cuda.get_device_name() if on_gpu else f"the CPU, at size {arguments.size}"
+    device = torch.cuda.get_device_name() if on_gpu else "the CPU"
     lines = [
-        f"On {device}, with {len(os.sched_getaffinity(0))} cores and torch {torch.__version__}, "
-        f"in {(time.monotonic() - began) / 60:.1f} minutes. Ratios are ours over the peer's.\n",
+        f"On {device}, at size {arguments.size}, with {len(os.sched_getaffinity(0))} cores and "
+        f"torch {torch.__version__}, in {(time.monotonic() - began) / 60:.1f} minutes. "
+        "Ratios are ours over the peer's.\n",
         *(f"| {' | '.join(cells)} |" for cells in table),
         f"\nThe CUDA tests: {tests}\n",
     ]

@@ -34,33 +34,39 @@ def write_chats(data: Path, folder: Path, steps: int) -> None:
                 print(json.dumps({"messages": messages}), file=file)
 
 
-def train_with_trl(folder: Path, run: Path, checkpointing: bool) -> None:
+def read_chats(file: Path) -> Any:
     from datasets import Dataset
+
+    return Dataset.from_list(list(map(json.loads, file.read_text().splitlines())))
+
+
+def create_trl_trainer(
+    model: str, chats: Path, run: Path, batch: int, val: Path | None = None, **more: Any
+) -> Any:
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
 
-    train, val = (
-        Dataset.from_list(list(map(json.loads, (folder / name).read_text().splitlines())))
-        for name in ("train.jsonl", "val.jsonl")
-    )
     options = SFTConfig(
         output_dir=str(run),
-        num_train_epochs=1,
-        per_device_train_batch_size=BATCH,
-        per_device_eval_batch_size=BATCH,
+        per_device_train_batch_size=batch,
+        per_device_eval_batch_size=batch,
         learning_rate=RATE,
         max_length=CONTEXT,
         assistant_only_loss=True,
-        gradient_checkpointing=checkpointing,
         model_init_kwargs={"dtype": "float32"},
-        bf16=False,
-        use_cpu=True,
         disable_tqdm=True,
+        **more,
     )
     adapters = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
-    trainer = SFTTrainer(
-        MODEL, options, train_dataset=train, eval_dataset=val, peft_config=adapters
-    )
+    data = {"train_dataset": read_chats(chats), "eval_dataset": read_chats(val) if val else None}
+    return SFTTrainer(model, options, peft_config=adapters, **data)
+
+
+def train_with_trl(folder: Path, run: Path, checkpointing: bool) -> None:
+    options: dict[str, Any] = {"num_train_epochs": 1, "gradient_checkpointing": checkpointing}
+    options |= {"bf16": False, "use_cpu": True}
+    chats, val = folder / "train.jsonl", folder / "val.jsonl"
+    trainer = create_trl_trainer(MODEL, chats, run, BATCH, val, **options)
     trainer.train()
     trainer.evaluate()  # as our side does
 

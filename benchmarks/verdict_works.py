@@ -1,4 +1,4 @@
-"""The four comparisons of `make gpu-report`. Each gives our side first, and then its peer."""
+"""The comparisons of `make gpu-report`. Each gives our side first, and then its peer."""
 
 import builtins
 import json
@@ -8,15 +8,20 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from PIL import Image
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+import made_up_chats
 import speed_steps
 from generated import generate_project, write_tokenizer
+from lora import CONTEXT, RANK, create_trl_trainer
 from speed_steps import CLASSES, Work
 from timing import Bench, Clock, Timing, enter
 
@@ -34,15 +39,22 @@ class Size:
     text_batch: int
     compiled: bool
     small_image_batch: int
+    llama: dict[str, int]
+    chat_batch: int
     block: int
     """The steps of one turn."""
 
 
 GPT2 = {"layers": 12, "width": 768, "heads": 12}
+SMOL_LM = {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536}
+SMOL_LM |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49_152}
+TINY_GPT = {"layers": 1, "width": 16}
+TINY_LLAMA = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}
+TINY_LLAMA |= {"num_attention_heads": 2, "vocab_size": 100}
 SIZES = {
-    "gpu": Size("resnet50", 224, 256, GPT2, 1024, 12, True, 512, block=21),
-    "cpu": Size("resnet50", 224, 8, GPT2, 1024, 2, True, 128, block=2),
-    "tiny": Size("test_resnet", 32, 2, {"layers": 1, "width": 16}, 16, 2, False, 8, block=1),
+    "gpu": Size("resnet50", 224, 256, GPT2, 1024, 12, True, 512, SMOL_LM, 32, block=21),
+    "cpu": Size("resnet50", 224, 8, GPT2, 1024, 2, True, 128, SMOL_LM, 8, block=2),
+    "tiny": Size("test_resnet", 32, 2, TINY_GPT, 16, 2, False, 8, TINY_LLAMA, 2, block=1),
 }
 
 
@@ -113,6 +125,41 @@ def small_images(bench: Bench, size: Size, release: Path | None) -> list[Timing]
     ours = contender(generate_project(bench.folder))
     theirs = contender(generate_project(bench.folder / "old", release.parent)) if release else None
     return _take_turns(bench, 5 * size.block, ours, theirs)
+
+
+def lora_on_chats(bench: Bench, size: Size, peer: Path | None) -> list[Timing]:
+    """Adapters of rank 16 on every linear layer, without recomputed activations."""
+    project = generate_project(bench.folder, task="language_model")
+    model = made_up_chats.write_model(project / "model", size.llama)
+    count = size.chat_batch * (size.block * (bench.repeats + 1) + 4)
+    chats = made_up_chats.write_chats(project / "chats.jsonl", count, size.llama["vocab_size"])
+    flags: list[object] = ["--task.model", model, "--task.data", chats, "--task.lora_rank", RANK]
+    flags += ["--task.context_length", CONTEXT]
+    ours = partial(speed_steps.ours, Work(project, bench.device, size.chat_batch), flags)
+    theirs = partial(_run_trl, model, chats, size.chat_batch) if find_spec("trl") else None
+    return _take_turns(bench, size.block, ours, theirs)
+
+
+def late_reading(bench: Bench, size: Size, peer: Path | None) -> list[Timing]:
+    """The guard against NaN as it is, and made to wait for the GPU in each step."""
+    project = generate_project(bench.folder)
+    work = Work(project, bench.device, size.image_batch, size.resnet, size.image_size)
+    ours = partial(speed_steps.ours, work, speed_steps.write_images(work))
+    return _take_turns(bench, size.block, ours, partial(_with_a_plain_wait, project, ours))
+
+
+def _with_a_plain_wait(project: Path, contender: Callable[[Clock], None], clock: Clock) -> None:
+    enter(project)
+    with mock.patch("engine.loop.nonfinite.takes_found_inf", return_value=False):
+        contender(clock)
+
+
+def _run_trl(model: Path, chats: Path, batch: int, clock: Clock) -> None:
+    options: dict[str, Any] = {"max_steps": clock.total + 1, "gradient_checkpointing": False}
+    options |= {"bf16": clock.device == "cuda", "use_cpu": clock.device == "cpu"}
+    trainer = create_trl_trainer(str(model), chats, chats.with_name("trl"), batch, **options)
+    register_optimizer_step_post_hook(clock.tick)
+    trainer.train()
 
 
 def _write_jpegs(bench: Bench, count: int) -> Path:

@@ -33,7 +33,7 @@ def pytest_collection_modifyitems(items):
     seen = set()
     for item in items:
         is_later_case = item.function in seen and item.get_closest_marker("cross_product")
-        if is_later_case or item.get_closest_marker("slurm"):
+        if is_later_case or item.get_closest_marker("slurm") or item.get_closest_marker("gpu"):
             item.add_marker("slow")
         seen.add(item.function)
 

@@ -109,7 +109,7 @@ def rows(run):
 
 def logged(run):
     """The rows without what the clock decides."""
-    timings = ("_per_s", "train/data_wait", "train/memory_gb")
+    timings = ("_per_s", "train/data_wait", "train/memory_gb", "train/mfu")
     return [{k: v for k, v in row.items() if not k.endswith(timings)} for row in rows(run)]
 
 

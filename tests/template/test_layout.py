@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -42,6 +43,25 @@ def test_imports_point_one_way(folder):
             names += [node.module] if isinstance(node, ast.ImportFrom) and not node.level else []
             for name in (name for name in names if name.partition(".")[0] in ours):
                 assert re.match(MAY_IMPORT[folder], name), f"{source} imports {name}"
+
+
+# The loop itself needs these. Another must be imported where a feature that is off needs it.
+PRIVATE_NAMES_OF_EVERY_START = {"_pytree", "_utils", "_BatchNorm", "_DropoutNd", "_ConvNd"}
+LISTS_IMPORTED_FILES = """
+import sys, train, tasks.classification.task, tasks.language_model.task
+print(*(getattr(module, "__file__", None) for module in list(sys.modules.values())), sep="\\n")
+"""
+
+
+def test_no_start_depends_on_a_private_name_that_it_does_not_need():
+    command = [sys.executable, "-Bc", LISTS_IMPORTED_FILES]
+    files = subprocess.check_output(command, cwd=SOURCES, text=True).splitlines()
+    found = set()
+    for file in (Path(file) for file in files if file.startswith(str(SOURCES))):
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                found.update(re.findall(r"\b_[A-Za-z]\w*", ast.unparse(node))[:1])
+    assert found == PRIVATE_NAMES_OF_EVERY_START
 
 
 def imported_with(file, found):

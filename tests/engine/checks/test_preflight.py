@@ -1,10 +1,12 @@
 """train.py --check."""
 
+import os
 import shutil
 from functools import partial
 
 import pytest
 
+from support.faults import before_call
 from support.processes import start_training
 from support.projects import TINY, files, generate
 from support.texts import TINY_GPT, prose, write_lines
@@ -86,3 +88,13 @@ def test_every_broken_line_and_leak_of_a_corpus_is_listed(train_text, run, tmp_p
     held = write_lines(tmp_path / "b.jsonl", records[4:5])
     result = train_text(run, *flags, "--task.val_data", held)
     result.expect_mistake("3 problem(s)", "line 10", "line 11", "1 text(s) are in both")
+
+
+def _print_setting_of_cublas():
+    print("cuBLAS has", os.environ.get("CUBLAS_WORKSPACE_CONFIG"))
+
+
+def test_cublas_is_made_deterministic_before_the_first_product(own_task, run):
+    look = before_call("torch.nn.functional.linear", 1, _print_setting_of_cublas)
+    output = own_task().train(run, "--check", "--deterministic", before=[look]).expect().output
+    assert "cuBLAS has :4096:8" in output

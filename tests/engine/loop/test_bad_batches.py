@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from engine.loop.found_inf import takes_found_inf
 from support.processes import start_training
 from support.projects import TINY, assert_same_run, logged, meta, rows, trainer, weights
 from support.texts import TINY_GPT
 from utils.data import SampleStream
+from utils.optim import create_optimizer
 
 ORDER = SampleStream(lambda draws: torch.randperm(100, generator=draws), 0).take(0, 12 * 12)
 BAD = ORDER[12 * 4 + 5]
@@ -206,3 +208,21 @@ def test_a_pair_is_named_by_its_line(text_project, run, tmp_path):
     flags = ["--output_dir", run, "--task.data", file, *TINY_GPT, "--steps", 20]
     output = start_training(text_project, flags, before=[_spoil_the_letter_q]).wait().output
     assert f"7: {file}, line 9\n" in output
+
+
+def _ignore_found_inf():
+    """As a torch that has renamed it would."""
+    torch.optim.AdamW.found_inf = property(lambda _: None, lambda *_: None, lambda _: None)
+
+
+def test_no_nan_is_applied_if_torch_ignores_its_private_flag(own_task, run, tmp_path):
+    task, flags = own_task(POISONED), [*LATE, "--nonfinite", "skip"]
+    task.train(tmp_path / "today", *flags).expect()
+    task.train(run, *flags, before=[_ignore_found_inf]).expect()
+    assert_same_run(run, tmp_path / "today")
+
+
+@pytest.mark.parametrize(("name", "takes"), [("adamw", 1), ("sgd", 1), ("muon", 1), ("lion", 0)])
+def test_the_fused_optimizers_take_that_flag(name, takes):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
+    assert takes_found_inf(create_optimizer(model, name, lr=0.1)) == takes

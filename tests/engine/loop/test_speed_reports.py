@@ -46,6 +46,23 @@ def test_the_share_of_the_peak_follows_from_the_macs_also_after_a_resume(own_tas
     assert row["train/mfu"] == pytest.approx(row["train/samples_per_s"] * 6 * macs / 1e9)
 
 
+def _with_a_bigram_model():
+    from tasks.language_model.task import LanguageModel
+
+    def build_model(task):
+        return torch.nn.Embedding(task.tokenizer.size, task.tokenizer.size)
+
+    LanguageModel.build_model = build_model
+
+
+def test_arithmetic_that_cannot_be_counted_stops_no_run(train_text, own_task, run, tmp_path):
+    flags = [*TINY_GPT, "--steps", 2, "--peak_tflops", 1]
+    train_text(run, *flags, before=[_with_a_bigram_model]).expect_clean()
+    assert "train/mfu" not in rows(run)[-1]
+    task = own_task("def flops_per_sample(self, model): return model.config")
+    assert "No mfu" in task.train(tmp_path / "own", "--peak_tflops", 1).expect().output
+
+
 @pytest.mark.parametrize(
     ("name", "peak"),
     [

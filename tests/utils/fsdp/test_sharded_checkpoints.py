@@ -155,9 +155,7 @@ def test_a_kill_of_one_rank_at_every_point_of_a_save(train, resume, unbroken, tm
 
 
 def _be_impatient():
-    import engine.process.exits
-
-    engine.process.exits.PATIENCE_SECONDS = 0
+    set_constant("utils.runs.exits.PATIENCE_SECONDS", 0)
 
 
 def _hold_first_write():
@@ -299,3 +297,17 @@ def test_the_other_scripts_read_it(project, images, train, unbroken, whole, tmp_
     assert rows(tmp_path / "raw")[0]["val/loss"] == pytest.approx(raw["loss"], 1e-5)
     outline = unbroken / "checkpoints/latest/trainer.pt"
     train(tmp_path / "outline", *frozen, outline).expect_mistake("shapes, but no values")
+
+
+def _forget_a_class_of_the_index():
+    """As if a newer torch had added it."""
+    from utils.fsdp.shard_files import CLASSES_IN_THE_INDEX
+
+    CLASSES_IN_THE_INDEX["torch.distributed.checkpoint.metadata"].remove("StorageMeta")
+
+
+def test_an_index_that_could_not_be_read_stops_the_run_at_its_start(own_task, run):
+    task, before = own_task(), [_forget_a_class_of_the_index]
+    result = task.train(run, "--checkpoint_format", "sharded", before=before)
+    result.expect_mistake("StorageMeta", "--checkpoint_format whole")
+    task.train(run, "--checkpoint_format", "whole", before=before).expect()
