@@ -109,7 +109,7 @@ def run_cuda_tests(seconds: float, selection: str, visible_gpus: str) -> tuple[b
     """Whether they passed, and pytest's last line."""
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-k", selection]
     command += [] if selection else ["-n", "auto", "--maxprocesses=6"]
-    variables = os.environ | {"CUDA_VISIBLE_DEVICES": visible_gpus, "HF_HUB_OFFLINE": "1"}
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": visible_gpus}
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(
             command, cwd=TEMPLATE, env=variables, stdout=output, start_new_session=True
@@ -170,6 +170,7 @@ def main() -> int:
     all_gpus = ",".join(map(str, range(torch.cuda.device_count())))
     visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES", all_gpus)
     os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus.partition(",")[0]
+    os.environ["HF_HUB_OFFLINE"] = "1"
     end_of_timing = deadline - SECONDS_FOR_THE_TESTS * on_gpu
 
     table, is_sound = [COLUMNS, ["---"] * len(COLUMNS)], True

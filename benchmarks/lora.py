@@ -53,7 +53,7 @@ def create_trl_trainer(
         learning_rate=RATE,
         max_length=CONTEXT,
         assistant_only_loss=True,
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs={"dtype": "float32", "use_kernels": False},  # which need the hub
         disable_tqdm=True,
         **more,
     )

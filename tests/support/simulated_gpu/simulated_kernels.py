@@ -31,8 +31,8 @@ WAITING = {"nonzero", "bincount", "masked_select", "unique_consecutive", "_uniqu
 
 def install():
     with warnings.catch_warnings(action="ignore"):  # each says that it replaces a kernel
-        for operation in list_operations():
-            replace(operation, Kernel(operation))
+        for operation, has_cpu_kernel in list_operations():
+            replace(operation, Kernel(operation) if has_cpu_kernel else partial(refuse, operation))
         replace_special_kernels()
     torch.backends.cudnn.enabled = False
     torch.cuda._device_count_nvml = count_gpus
@@ -48,19 +48,23 @@ def replace(operation, function, key="CUDA", **options):
 
 
 def list_operations():
-    """Those that have a kernel on both devices."""
-    yield aten.convolution.default  # which would look for cuDNN
-    yield aten.convolution_backward.default
+    """Those that have a CUDA kernel, and whether each has one for the CPU."""
+    yield aten.convolution.default, True  # which would look for cuDNN
+    yield aten.convolution_backward.default, True
     for full_name in torch._C._dispatch_get_all_op_names():
         namespace, _, rest = full_name.partition("::")
         name, _, overload = rest.partition(".")
-        if namespace != "aten" or name in NATIVE:
-            continue
         on_gpu = torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CUDA")
-        if on_gpu and torch._C._dispatch_has_computed_kernel_for_dispatch_key(full_name, "CPU"):
-            operation = getattr(getattr(aten, name), overload or "default")
-            if not operation.is_view:
-                yield operation
+        if namespace != "aten" or name in NATIVE or not on_gpu:
+            continue
+        operation = getattr(getattr(aten, name), overload or "default")
+        on_cpu = torch._C._dispatch_has_computed_kernel_for_dispatch_key(full_name, "CPU")
+        if not operation.is_view:
+            yield operation, on_cpu
+
+
+def refuse(operation, *args, **kwargs):
+    raise NotImplementedError(f"the simulated GPU has no {operation}, as the CPU has none")
 
 
 class Kernel:
@@ -163,6 +167,8 @@ def replace_special_kernels():
         (aten._softmax.default, partial(widening, torch.softmax)),
         (aten._log_softmax.default, partial(widening, torch.log_softmax)),
         (aten.histc.default, histogram_of_any_type),
+        (aten.mm.dtype, wide_product),
+        (aten.addmm.dtype_out, add_wide_product),
     ]:
         replace(operation, Kernel(operation, compute))
     for key in ("AutogradCUDA", "CUDA"):
@@ -186,6 +192,14 @@ def widening(softmax, values, dim, half_to_float):
 
 def histogram_of_any_type(values, *arguments):
     return torch.histc(values.float(), *arguments).to(values.dtype)
+
+
+def wide_product(first, second, dtype):
+    return first.to(dtype) @ second.to(dtype)
+
+
+def add_wide_product(total, first, second, dtype, **options):
+    return torch.addmm(total.to(dtype), first.to(dtype), second.to(dtype), **options)
 
 
 def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):

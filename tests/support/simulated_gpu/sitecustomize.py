@@ -23,3 +23,4 @@ class AfterTorch:
 
 
 sys.meta_path.insert(0, AfterTorch())
+sys.modules["triton"] = None  # so that libraries take it for missing, and do without
