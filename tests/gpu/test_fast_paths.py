@@ -122,11 +122,11 @@ class _GroupedProducts(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def _train_experts(world, folder):
+def _train_experts(world, folder, width):
     """Without autocast and with it: the types in the experts' products, and their gradient."""
     from transformers import MixtralConfig
 
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+    sizes = {"hidden_size": 16, "intermediate_size": width, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     MixtralConfig(num_local_experts=2, **sizes, **heads).save_pretrained(folder)
     task = make_text_task(folder, None, model=str(folder), tokenizer="bytes", pretrained=False)
@@ -141,7 +141,10 @@ def _train_experts(world, folder):
     return results
 
 
-def test_experts_follow_autocast(tmp_path):
-    (((wide, exact), (narrow, rounded)),) = on_ranks(None, _train_experts, tmp_path, device="cuda")
+@pytest.mark.parametrize("width", [32, 44])
+def test_experts_follow_autocast(tmp_path, width):
+    (((wide, exact), (narrow, rounded)),) = on_ranks(
+        None, _train_experts, tmp_path, width, device="cuda"
+    )
     assert (wide, narrow) == ({torch.float32}, {torch.bfloat16})
     assert rounded.dtype == torch.float32 and (rounded - exact).norm() < 0.05 * exact.norm()

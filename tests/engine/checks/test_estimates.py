@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from engine.checks.estimates import Estimate
 from engine.checks.fake_step import count_activation_bytes, count_optimizer_bytes
 from engine.checks.sizes import Sizes
 from engine.process.hardware import GIB, Hardware, find_hardware
-from support.faults import have_4_gib_of_memory
+from support.faults import before_call, have_4_gib_of_memory
 from support.processes import start_training
 from support.projects import generate
 from support.texts import TINY_HF
@@ -124,3 +125,24 @@ def test_a_loss_that_needs_values_is_still_checked(own_task, run):
     """)
     output = task.train(run, "--check", "--parallel", "fsdp", "--shard_size", 8).expect().output
     assert "Activations are not counted" in output and "A host needs about" in output
+
+
+def _only_estimate():
+    before_call("engine.checks.estimates.is_writable", 1, sys.exit)()
+
+
+def test_a_micro_batch_of_thousands_is_estimated(own_task, run):
+    flags = ["--check", "--batch_size", 1024, "--micro_batch_size", 1024]
+    assert "A host needs" in own_task().train(run, *flags, before=[_only_estimate]).output
+
+
+def test_the_activations_of_experts_are_counted(train_text, run, tmp_path):
+    from transformers import MixtralConfig
+
+    sizes = {"hidden_size": 16, "intermediate_size": 44, "num_hidden_layers": 1}
+    MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2).save_pretrained(tmp_path)
+    flags = [*TINY_HF, "--task.model", tmp_path, "--task.pretrained", "false"]
+    flags += ["--task.tokenizer", "bytes", "--precision", "bf16"]
+    output = train_text(run, *flags, "--check", before=[_only_estimate]).output
+    assert "A host needs" in output and "not counted" not in output
+    train_text(run, *flags, "--parallel", "fsdp", "--steps", 1, ranks=1).expect()

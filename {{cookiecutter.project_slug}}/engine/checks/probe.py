@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 import math
 import pickle
 import random
@@ -77,7 +76,8 @@ class Probe:
     def load(self, split: str, number: int) -> Any:
         dataset = self.datasets[split]
         indices = _some_indices(len(dataset))
-        for index in itertools.islice(itertools.cycle(indices), number, MOST_TRIES):
+        for place in range(number, number + MOST_TRIES):
+            index = indices[place % len(indices)]
             seed_cpu("probe", index)
             with contextlib.suppress(UnreadableSample):
                 return dataset[index]

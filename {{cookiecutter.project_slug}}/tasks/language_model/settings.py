@@ -43,7 +43,8 @@ class Settings(TaskSettings):
     model: str = "gpt"
     """gpt, the compact model in network.py; or a Hugging Face causal model, by name or folder."""
     pretrained: bool | None = None
-    """Start from the model's published weights. null: yes, unless the model is gpt."""
+    """Start from the model's published weights. null: yes, unless the model is gpt. Without
+    them, the vocabulary has the tokenizer's size."""
     model_args: dict[str, Any] = field(default_factory=dict)
     """For gpt, its size: '{layers: 4, width: 128, heads: 4}'. For a Hugging Face model, changes
     to its configuration."""
