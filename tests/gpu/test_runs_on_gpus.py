@@ -109,12 +109,10 @@ def test_a_language_model_resumes_exactly(train_text, chat_model, run, tmp_path,
     assert_same_run(run, tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize(
-    ("ranks", "flags"), [(None, ["--parallel", "dp"]), (2, FP16)], ids=["dp", "ddp fp16"]
-)
-@two_gpus
-def test_a_minimal_project_resumes_exactly(run, tmp_path, ranks, flags):
-    minimal, options = Minimal(tmp_path), {"ranks": ranks, "before": [see_gpus(2)]}
+@pytest.mark.parametrize("flags", [["--parallel", "dp"], FP16], ids=["dp", "ddp fp16"])
+def test_a_minimal_project_resumes_exactly(run, tmp_path, flags):
+    minimal, gpus = Minimal(tmp_path), min(2, torch.cuda.device_count())
+    options = {"ranks": None if "dp" in flags else gpus, "before": [see_gpus(gpus)]}
     minimal.edit(("range(2048, 2304)", "range(2048, 2070)"))
     flags = [*ON_GPU, "--steps", 4, *flags]
     minimal.train(tmp_path / "unbroken", *flags, **options).expect_clean()

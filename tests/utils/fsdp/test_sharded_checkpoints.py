@@ -160,7 +160,8 @@ def _be_impatient():
 
 def _hold_first_write():
     go = threading.Event()
-    faults.before_call("torch.save", 1, partial(wait_for, go.is_set, "training to go on", 60))()
+    hold = partial(wait_for, go.is_set, "training to go on", 60)
+    faults.before_call("torch.save", 2, hold)()  # the first is the trial of the index
     faults.before_call("tasks.base.Task.after_update", 4, go.set)()
 
 
