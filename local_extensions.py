@@ -116,6 +116,12 @@ def origin(answers: Mapping[str, Any]) -> dict[str, str | None]:
     return {"template": str(TEMPLATE) if is_folder else place, "commit": commit}
 
 
+def example_folder(task: str) -> str | None:
+    """For the hook, which runs in the new project."""
+    folder = TEMPLATE / "examples" / task
+    return str(folder) if (folder / "task.py").exists() else None
+
+
 def own_strings() -> set[str]:
     """Read anew each time, because cruft renders two commits in one process."""
     return {
@@ -132,6 +138,7 @@ class Filters(Extension):
             check_answers,
             refuse_to_overwrite,
             origin,
+            example_folder,
             slug,
             quoted,
             markdown,

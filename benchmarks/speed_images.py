@@ -36,6 +36,7 @@ def ours(
 ) -> None:
     enter(project)
     from engine.loop.loading import Loaders
+    from engine.loop.orders import Order
     from engine.loop.task import create_task
     from engine.process.batch_sizes import plan_batches
     from engine.settings.load import load_config
@@ -46,7 +47,7 @@ def ours(
     dataset = task.build_dataset("train")
     stream = SampleStream(partial(task.epoch_indices, dataset), 0)
     loaders = Loaders(task.collate, init_training("cpu"), seed=0, num_workers=0)
-    drain(loaders.training(dataset, stream, plan_batches(batch, batch), 0), clock)
+    drain(loaders.training(dataset, Order(stream, plan_batches(batch, batch)), 0), clock)
 
 
 def with_timm(data: Path, as_bytes: bool, clock: Clock) -> None:

@@ -9,6 +9,7 @@ from urllib.parse import quote
 # tojson escapes apostrophes, so no answer can end this string.
 ANSWERS = dict(json.loads(r'''{{ cookiecutter.items() | list | tojson }}'''))  # fmt: skip
 ORIGIN = json.loads(r'''{{ cookiecutter | origin | tojson }}''')  # fmt: skip
+EXAMPLE = json.loads(r'''{{ cookiecutter.task | example_folder | tojson }}''')  # fmt: skip
 SLURM_FILES = ("scripts/slurm.sbatch", "scripts/snapshot.py", "utils/runs/snapshots.py")
 FILES_IN_MINIMAL = """
     .gitattributes .gitignore LICENSE requirements.txt
@@ -63,13 +64,26 @@ def keep_one_task() -> None:
         shutil.rmtree("utils/trackers")
     if ANSWERS["task"] != "classification":
         Path("configs/fashion_mnist.yaml").unlink()
-    if ANSWERS["task"] == "custom":  # these serve the readers of images and of text
+    if ANSWERS["task"] == "custom" or EXAMPLE:  # these serve the readers of images and of text
         for name in ("caching", "listing", "tables"):
             Path(f"utils/reading/{name}.py").unlink()
 
 
+def add_the_example() -> None:
+    folder = Path("tasks", ANSWERS["task"])
+    shutil.copytree(EXAMPLE, folder, ignore=shutil.ignore_patterns("__pycache__"))
+    if (patch := folder / "train.patch").exists():  # without git, which may be missing
+        code = Path("train.py").read_text("utf-8")
+        for hunk in patch.read_text("utf-8").split("\n@@")[1:]:
+            lines = hunk.splitlines()[1:]
+            old, new = ("\n".join(s[1:] for s in lines if s[:1] != sign) for sign in "+-")
+            code = code.replace(old, new)
+        Path("train.py").write_text(code, "utf-8", newline="\n")
+        patch.unlink()
+
+
 def remove_unneeded_requirements() -> None:
-    """A line that ends in `# for ANSWER=VALUE`, or `ANSWER!=VALUE`, stays only if that holds.
+    """A line that ends in `# for ANSWER=VALUE,VALUE`, or `ANSWER!=VALUE`, stays only if that holds.
 
     With Jinja instead, pip could not read the file in the template's own folder.
     """
@@ -77,7 +91,7 @@ def remove_unneeded_requirements() -> None:
     for line in Path("requirements.txt").read_text().splitlines():
         requirement, _, condition = line.partition("  # for ")
         name, _, value = condition.partition("=")
-        if not condition or (ANSWERS[name.rstrip("!")] == value) != name.endswith("!"):
+        if not condition or (ANSWERS[name.rstrip("!")] in value.split(",")) != name.endswith("!"):
             kept.append(f"{requirement}\n")
     Path("requirements.txt").write_text("".join(kept))
 
@@ -124,6 +138,8 @@ def print_summary() -> None:
 
 if __name__ == "__main__":
     remove_what_was_not_chosen()
+    if EXAMPLE:
+        add_the_example()
     remove_unneeded_requirements()
     if ANSWERS["task"] != "minimal":  # whose README is all of its manual
         link_the_manual()

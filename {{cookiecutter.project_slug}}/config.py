@@ -30,6 +30,7 @@ WeightInit = Literal[
     "kaiming_uniform",
     "orthogonal",
 ]
+Check = Literal["sums", "generators", "schedule", "state", "ranks", "data_changes"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
 
@@ -119,6 +120,8 @@ class Config:
     """The length in updates."""
     check: bool = False
     """Train nothing, but look for all that would stop or corrupt the run. It needs no GPU."""
+    skip_checks: list[Check] = field(default_factory=list)
+    """Tests of the task to leave out, if one stops a run that you know to be right."""
     branch_from: str | None = None
     """Start a new run at this checkpoint, with its optimizer, step, place in the data and
     settings. The parent stays as it is. A run folder stands for its best checkpoint."""
@@ -149,7 +152,8 @@ class Config:
     and names the samples. skip drops that update, and counts it."""
 
     eval_every: Count | None = None
-    """Steps between evaluations. null: about an epoch. The last step always evaluates."""
+    """Steps between evaluations. null: about an epoch, or 1000 for a stream without a length.
+    The last step always evaluates."""
     eval_at_start: bool = False
     """Also evaluate at step 0, to see what pretrained or loaded weights start from."""
     save_every: Count | None = None
@@ -195,6 +199,8 @@ class Config:
     0's; SyncBatchNorm (GPUs only); or never updated. auto: frozen if pretrained, else reduce."""
     ema_decay: BelowOne | None = None
     """Keep a moving average of the weights, and evaluate that; 0.999 is usual. null: off."""
+    ema_warmup: bool = False
+    """Raise the decay slowly, as timm does: it reaches 0.99 at step 1,000 and 0.999 at 31,600."""
 
     device: str = "auto"
     """cpu, cuda, cuda:N or mps. auto: a GPU if there is one."""
@@ -280,7 +286,7 @@ WITHOUT_EFFECT = (
     *("device", "parallel", "num_workers", "num_threads", "timeout_minutes", "logger_rank"),
     *("log_every", "save_every", "save_minutes", "keep_checkpoints", "keep_every"),
     *("background_save", "stdout_only", "tracker.name", "tracker.project"),
-    *("branch_from", "nonfinite", "peak_tflops"),
+    *("branch_from", "nonfinite", "peak_tflops", "skip_checks"),
     *("checkpoint_format", "shard_size", "sharded_start"),
 )
 

@@ -26,6 +26,7 @@ from PIL import Image
 
 from config import Config
 from engine.after.restoring import Trained, find_changed_result, open_run
+from engine.loop.data import open_dataset
 from engine.loop.evaluation import evaluate, split_and_metric
 from engine.loop.loading import create_loaders
 from engine.loop.task import choose_best_metric
@@ -67,7 +68,7 @@ def warn_of_changes(run: Trained, split: str, dataset: Any) -> None:
         log.warning("The validation data is no longer what the run had (%s).", trained_on)
         return
     first_set = dataset if split == splits[0] else run.task.build_dataset(splits[0])
-    if change := find_changed_result(run, first_set):
+    if change := find_changed_result(run, open_dataset(first_set, splits[0])):
         log.warning("The data, the code or a setting is not what the run had: %s.", change)
 
 
@@ -87,7 +88,7 @@ def main(arguments: Namespace, cfg: Config) -> int:
     warn_of_changes(run, name, dataset)
     loaders = create_loaders(cfg, run.task, run.world, sharded)
     batch_size = cfg.eval_batch_size or cfg.micro_batch_size
-    loader = loaders.evaluation({name: dataset}, batch_size)[name]
+    loader = loaders.evaluation({name: open_dataset(dataset, name)}, batch_size)[name]
     result = evaluate(
         run.task,
         run.model,

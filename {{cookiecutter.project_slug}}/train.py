@@ -16,6 +16,7 @@ from engine.options.init_from import load_weights
 from engine.run import Run
 from utils.clipping import dispatch_clip_grad
 from utils.distributed import init_training
+from utils.ema import MovingAverage
 from utils.init import init_modules
 from utils.modules import freeze_batch_norm, freeze_parts, set_dropout
 from utils.optim import create_optimizer
@@ -66,9 +67,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
 
     ema = None
     if cfg.ema_decay:
-        from utils.ema import MovingAverage  # timm takes seconds to import
-
-        ema = MovingAverage(model, cfg.ema_decay)
+        ema = MovingAverage(model, cfg.ema_decay, cfg.ema_warmup)
         place_model(ema.module, run.parallel, world.device, run.sharding)
     wrapped = wrap_model(
         model,
@@ -85,6 +84,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
         init_modules(map(model.get_submodule, recipe.untrained_parts), cfg.weight_init)
     if cfg.init_from and not run.is_resumed:
         load_weights(model, cfg.init_from, cfg.init_key, task.adapt_weights)
+    run.after_init(model)  # the task's, which may copy a teacher
 
     # ---- Optimizer, schedule and precision ----
     parameters = [p for p in model.parameters() if p.requires_grad]
@@ -125,7 +125,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
             for batch, share in run.micro_batches(wrapped):
                 with autocast():
                     loss, terms = compute_loss(wrapped, batch, run.step)
-                run.log_loss(loss, terms)
+                loss = run.log_loss(loss, terms)  # which turns a Mean into a sum
                 scaler.scale(loss * share).backward()
 
             scaler.unscale_(optimizer)

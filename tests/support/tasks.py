@@ -11,8 +11,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import Dataset, TensorDataset
-from tasks.base import JointTask, Rows, Task
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
+from tasks.base import JointTask, Mean, Rows, Task
 
 def points(split, size=None):
     size = size or {"train": 100}.get(split, 37)

@@ -143,6 +143,8 @@ def test_the_gans_second_optimizer_keeps_the_guarantees(run, tmp_path):
     project = copy_examples(tmp_path)
     train(project, "gan", tmp_path / "unpatched").expect_mistake("git apply tasks/gan/train.patch")
     subprocess.run(["git", "apply", "tasks/gan/train.patch"], cwd=project, check=True)
+    answered = generate(tmp_path / "answered", task="gan")
+    assert (answered / "train.py").read_text() == (project / "train.py").read_text()
     train(project, "gan", run, "--check").expect_clean()
     calm = ["--optimizer.betas", "0.5,0.99"]
     train(project, "gan", tmp_path / "long", "--eval_at_start", *calm).expect_clean()

@@ -93,6 +93,31 @@ def test_every_value_of_every_choice(tmp_path, turn):
     shellcheck(project)
 
 
+@pytest.mark.cross_product
+@pytest.mark.parametrize(
+    "name", [file.parent.name for file in sorted(TEMPLATE.glob("examples/*/task.py"))]
+)
+def test_an_example_as_the_answer_is_a_custom_project_with_that_task(
+    tmp_path, custom_project, name
+):
+    assert name in QUESTIONS["task"]
+    project = generate(tmp_path, task=name)
+    assert settings(project, "task.name", "seed") == [name, 0]
+    ours, customs = (
+        {str(f.relative_to(p)) for f in p.rglob("*.py")} for p in (project, custom_project)
+    )
+    assert {file for file in ours ^ customs if not file.startswith("tasks/")} == set()
+    assert [folder.name for folder in project.glob("tasks/[a-z]*/")] == [name]
+    code, requirements = (
+        (project / f).read_text() for f in (f"tasks/{name}/task.py", "requirements.txt")
+    )
+    for library in ("transformers", "sacrebleu"):
+        assert (library in requirements) == bool(re.search(f"(from|import) {library}", code))
+    for path in re.findall(r"`(tasks/[a-z_0-9]+/\w+\.py)`", (project / "README.md").read_text()):
+        assert (project / path).exists()
+    check(project, "ruff", "check", "train.py", "tasks")
+
+
 def test_every_free_answer(tmp_path):
     project = generate(
         tmp_path,

@@ -46,7 +46,14 @@ def test_imports_point_one_way(folder):
 
 
 # The loop itself needs these. Another must be imported where a feature that is off needs it.
-PRIVATE_NAMES_OF_EVERY_START = {"_pytree", "_utils", "_BatchNorm", "_DropoutNd", "_ConvNd"}
+PRIVATE_NAMES_OF_EVERY_START = {
+    "_pytree",
+    "_utils",
+    "_BatchNorm",
+    "_NormBase",
+    "_DropoutNd",
+    "_ConvNd",
+}
 LISTS_IMPORTED_FILES = """
 import sys, train, tasks.classification.task, tasks.language_model.task
 print(*(getattr(module, "__file__", None) for module in list(sys.modules.values())), sep="\\n")

@@ -1,7 +1,7 @@
 """The bookkeeping of a run. train.py calls `Run` in this order, and `Run` hands on to the rooms."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,12 +18,13 @@ from engine.folder.saving import Saver, complete_state
 from engine.loop.data import Data
 from engine.loop.evaluation import Autocast, Evaluation, find_metric, preview
 from engine.loop.find_bad_samples import BadSampleFinder
-from engine.loop.loading import create_loaders
+from engine.loop.loading import create_loaders, is_opened_stream
 from engine.loop.model import (
     apply_recipe,
     build_model,
     can_start_empty,
     fill_model,
+    finish_init,
     take_values_of_first_rank,
 )
 from engine.loop.nonfinite import Guard
@@ -33,7 +34,7 @@ from engine.loop.task import choose_best_metric
 from engine.loop.training_log import TrainingLog
 from engine.options.profiling import get_profiler
 from engine.process.layout import choose_sharding, fit_batches
-from tasks.base import Recipe, Task
+from tasks.base import Recipe, Task, as_sum
 from utils.distributed import NoOp, World, distribute_bn
 from utils.errors import UsageError
 from utils.logs import init_logger
@@ -55,8 +56,9 @@ class Run:
         cfg.batch_size, cfg.micro_batch_size = self.plan.batch_size, self.plan.micro_batch_size
         self.checkpoint, self.progress = find_start(cfg)
         self.is_resumed = self.checkpoint is not None
-        self.watch: Watch = cfg.recorder or Watch()  # warns if the task breaks a rule
+        self.watch: Watch = cfg.recorder or Watch()  # stops the run if the task breaks a rule
         self.unfreezer: Any = NoOp()
+        self.is_in_update = False
 
     # ---- Set-up ----
 
@@ -93,6 +95,12 @@ class Run:
         if self.starts_empty:
             fill_model(self.task, model, self.is_resumed)
 
+    def after_init(self, model: nn.Module) -> None:
+        if self.world.world_size > 1 and self.parallel != "fsdp" and not self.is_resumed:
+            # The first weights came after DDP's own broadcast, and adapt_weights may draw some.
+            take_values_of_first_rank(model.parameters())
+        self.made = finish_init(self.task, model, self.cfg.seed, self.cfg.dropout, self.sharding)
+
     def optimizer_of_task(self, model: nn.Module) -> Any:
         """None, unless the task builds its own. So it is with the scheduler."""
         optimizer = self.task.build_optimizer(model, self.cfg.optimizer)
@@ -118,21 +126,22 @@ class Run:
             from engine.options.unfreezing import Unfreezer
 
             self.unfreezer = Unfreezer(cfg, model, self.parallel, self.step)
+        state |= self.made
+        if is_opened_stream(data.train_set):
+            state["train_stream"] = data.order
+            state["train_stream"].follow(self.progress, self.stop)
         complete_state(cfg, self.task, state)
         self.reference = create_reference(cfg, self.task, model, data.train_set, data.val_sets)
         if self.checkpoint:
             restore_state(self.checkpoint, state)
             note_changes(cfg, self.checkpoint, self.progress, self.reference)
-        elif self.world.world_size > 1 and self.parallel != "fsdp":
-            # The first weights came after DDP's own broadcast, and adapt_weights may draw some.
-            for name in [name for name in ("model", "ema") if name in state]:
-                take_values_of_first_rank(state[name].parameters())
-        self.watch.start(self.task, state, data.train_set)
+        self.watch.start(cfg, state, data)
+        if not self.checkpoint:
+            self.watch.check_new_run(self.total_steps)
 
     def compile(self, loss: Callable[..., Any]) -> Callable[..., Any]:
         from engine.options.compiling import compile_loss
 
-        self.watch.check_loss_before_compiling(self.data.train_set)
         model = self.state["model"]
         return compile_loss(loss, self.task, model, self.cfg.compile_mode, self.parallel)
 
@@ -141,7 +150,7 @@ class Run:
         """Make the run folder, and give the guard against gradients that are not finite."""
         cfg, state, progress, data = self.cfg, self.state, self.progress, self.data
         self.autocast = autocast
-        self.steps = data.training_steps(progress.position)
+        self.steps = data.training_steps(progress)
         self.passes = choose_passes(cfg, state, self.plan, autocast, progress)
         reporter = open_run_folder(cfg, self.world, self.checkpoint, progress, self.total_steps)
         reporter.cure_for_waiting = (
@@ -158,7 +167,7 @@ class Run:
         self.training_log = TrainingLog(state, progress, guard, self.speed, data.loaders, reporter)
         self.profiler = get_profiler(cfg, self.last_step - self.step, self.world)
         self.speed.restart()
-        with reporter, guard, self.saver, self.profiler:
+        with reporter, guard, self.saver, self.profiler, self.watch.watch_optimizers():
             yield guard
 
     # ---- In the loop ----
@@ -170,7 +179,7 @@ class Run:
 
     @property
     def epoch(self) -> float:
-        return self.progress.position / self.data.stream.epoch_length
+        return self.data.order.epoch_at(self.progress.position)
 
     @property
     def evaluation_is_due(self) -> bool:
@@ -188,15 +197,15 @@ class Run:
                 "train.py evaluates another model than evaluate.py and export.py would take. They "
                 "take state['ema'] or else state['model'], so put an averaged one in state['ema']."
             )
-        self.watch.check_evaluation(model, self.data.val_sets, self.data.eval_batch_size)
+        self.watch.after_evaluation(model)
+        examples = preview(self.task, model, self.autocast)
         validation = {split: result.metrics for split, result in results.items()}
-        reporter.write(self.step, self.epoch, progress.finish_evaluation(), validation)
+        reporter.write(self.step, self.epoch, progress.finish_evaluation(), validation, examples)
         score = find_metric(results, metric)
         progress.record(metric, score, direction)
         progress.judge(self.total_steps, self.cfg.patience)
-        reporter.show(self.step, preview(self.task, model, self.autocast))
         for split, result in results.items():
-            reporter.show(self.step, self.task.details(result.totals), split)
+            reporter.show_details(self.step, self.task.details(result.totals), split)
         self.speed.restart()
         return score
 
@@ -205,7 +214,7 @@ class Run:
         return self.saver.is_due()
 
     def save_checkpoint(self) -> None:
-        self.saver.save()
+        self.saver.save(self.watch.check_state)
 
     def begin_step(self) -> bool:
         """Load this rank's micro-batches. False, on all ranks, if the loop must end."""
@@ -223,6 +232,7 @@ class Run:
         self.lr = self.state["scheduler"].get_last_lr()[0]
         self.watch.before_update()
         self.guard.begin(self.current)
+        self.is_in_update = True
         return True
 
     def micro_batches(self, wrapped: nn.Module) -> Iterator[tuple[Any, float]]:
@@ -234,19 +244,29 @@ class Run:
         if self.cfg.batch_norm == "broadcast":
             distribute_bn(self.state["model"], "broadcast")
         self.unfreezer.after_backward(self.step)
+        self.watch.after_backward()
 
-    def log_loss(self, loss: Tensor, terms: dict[str, Tensor]) -> None:
-        """Sums over the latest micro-batch. Call it before `backward`."""
-        self.watch.check_loss(loss, self.count)
-        self.guard.add_loss({"loss": loss, **terms}, self.count)
+    def log_loss(self, loss: Any, terms: Mapping[str, Any]) -> Tensor:
+        """Of the latest micro-batch, before `backward`. It returns the loss as a sum."""
+        sums = {name: as_sum(value, self.count) for name, value in {"loss": loss, **terms}.items()}
+        self.guard.add_loss(sums, self.count)
+        return as_sum(loss, self.count) if "loss" in terms else sums["loss"]
+
+    def log(self, name: str, value: Any) -> None:
+        """The logging rank's number, text, picture or histogram, as it is, under `train/name`."""
+        position = self.current.end_position if self.is_in_update else self.progress.position
+        epoch = self.data.order.epoch_at(position)
+        self.reporter.note(self.step + self.is_in_update, epoch, name, value)
 
     def end_step(self, grad_norm: Tensor) -> None:
+        samples = self.current.end_position - self.progress.position
         self.progress.step += 1
-        self.progress.position = self.current.end_position
+        self.progress.position += samples
+        self.is_in_update = False
         step = self.step
         self.unfreezer.after_update(step)
         self.watch.after_update()
-        self.speed.add(self.plan.batch_size, self.total_count, self.current.wait_seconds)
+        self.speed.add(samples, self.total_count, self.current.wait_seconds)
         self.reporter.advance(step)
         self.profiler.step()
         evaluates = step % self.data.eval_every == 0 or step == self.total_steps

@@ -1,12 +1,12 @@
 """What train.py asks of a task. A task fills in four methods; the others have defaults.
 
-`python train.py --check` tests a task against the rules that stand here.
+A new run tests a task against the rules that stand here, and `--check` tests it further.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from tasks.settings import TaskSettings
 from utils.checkpoint import Stateful
@@ -24,12 +24,14 @@ from utils.reading.scanning import scan
 from utils.sharding import count_macs
 
 T = TypeVar("T")
+Shown = dict[str, Any]
+"""Texts, numbers, PIL pictures, and tensors: of images, or else for a histogram."""
 
 
 class Task(ABC):
     """Three rules make a run the same on any number of processes, and across a stop:
 
-    - Return sums over the batch, never means. The loop divides.
+    - Return sums over the batch, which the loop divides, or say `Mean(value)`.
     - Draw random numbers from the global generators of torch, NumPy or Python, never from one of
       your own. The loop seeds those for every batch.
     - Change state only in `after_update` or `joint_loss`. Save it in `extra_state` or `state_dict`.
@@ -47,19 +49,22 @@ class Task(ABC):
 
     @abstractmethod
     def build_dataset(self, split: str) -> Dataset[Any]:
-        """An ordinary map-style data set with a length: `train`, a validation split, or `test`."""
+        """A map-style data set or a stream, for `train`, a validation split, or `test`.
+
+        If the training set has `set_step(step)`, that is called before each batch is loaded.
+        """
 
     @abstractmethod
-    def loss(self, model: nn.Module, batch: Any, step: int) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss summed over the batch, and any named terms to log, also summed.
+    def loss(self, model: nn.Module, batch: Any, step: int) -> Loss:
+        """The loss, and any named terms to log. Each is a sum over the batch, or a `Mean`.
 
         The loop divides by the whole step's `count`. `step` is the number of finished updates.
         If a sample's loss depends on other samples, as a contrastive one does, use `JointTask`.
         """
 
     @abstractmethod
-    def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | Rows]:
-        """Sums over the batch, usually with `loss` among them, or `Rows` for other metrics."""
+    def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | Mean | Rows]:
+        """Sums or `Mean`s, usually with `loss` among them, or `Rows` for other metrics."""
 
     # ---- For training: data ----
 
@@ -81,9 +86,16 @@ class Task(ABC):
         """An epoch's order, drawn from `generator` alone. All epochs have the same length."""
         return torch.randperm(len(dataset), generator=generator)
 
+    def epoch_batches(self, dataset: Any, generator: torch.Generator) -> Epoch | None:
+        """An epoch as steps, each of micro-batches, each of indices, drawn from `generator` alone.
+
+        Ranks share a step's micro-batches. None: `epoch_indices` is cut by the batch sizes.
+        """
+        return None
+
     def fingerprint(self, dataset: Any) -> str:
         """Cheap, and different for different data. A resume refuses a change of it."""
-        return f"{len(dataset)} samples"
+        return "a stream" if is_stream(dataset) else f"{len(dataset)} samples"
 
     def fingerprint_before_folds(self) -> str | None:
         """In a cross-validation, that of all folds together. compare.py averages by it."""
@@ -99,7 +111,11 @@ class Task(ABC):
         task = cls(settings)
         for split in ["train", *task.validation_splits()]:
             dataset: Any = task.build_dataset(split)
-            yield from filter(None, scan(partial(_try, dataset), len(dataset), f"Reading {split}"))
+            if split == "train":
+                set_step(dataset, 0)
+            if not is_stream(dataset):
+                findings = scan(partial(_try, dataset), len(dataset), f"Reading {split}")
+                yield from filter(None, findings)
 
     # ---- For training: the model and the optimizer ----
 
@@ -147,6 +163,12 @@ class Task(ABC):
     def setup(self, device: torch.device) -> None:
         """Runs before `build_model`. Build what else lives on the device, such as a teacher."""
 
+    def after_init(self, model: nn.Module) -> None:
+        """Runs once the model has its first weights. Copy a teacher or a reference here.
+
+        Checkpoints hold what it leaves on the task. Under FSDP2, `model` is a copy on the CPU.
+        """
+
     def after_update(self, model: nn.Module, step: int) -> None:
         """Runs on every rank after each update. `step` is the number of finished updates."""
 
@@ -166,25 +188,27 @@ class Task(ABC):
 
     # ---- For training: what is reported ----
 
-    def summarize(self, totals: Mapping[str, Tensor]) -> Mapping[str, float | Tensor]:
+    def summarize(self, totals: Mapping[str, Any]) -> Mapping[str, float | Tensor]:
         """All metrics, from `evaluate`'s sums and rows over a split, its `count` and `samples`."""
         sums = {key: value for key, value in totals.items() if key not in ("count", "samples")}
+        if any(isinstance(value, list) for value in sums.values()):
+            raise UsageError("evaluate() gives Rows, so the task needs a summarize() of its own.")
         return {key: value.double() / totals["count"] for key, value in sums.items()}
 
     def directions(self) -> dict[str, str]:
         """`min` or `max` for each metric that `best` can follow. The first is the default."""
         return {"loss": "min"}
 
-    def preview(self, model: nn.Module) -> dict[str, str]:
-        """Named texts for the log and TensorBoard, made on every rank after each evaluation."""
+    def preview(self, model: nn.Module) -> Shown:
+        """Examples for the log and TensorBoard, made on every rank after each evaluation."""
         return {}
 
-    def details(self, totals: Mapping[str, Tensor]) -> dict[str, Any]:
+    def details(self, totals: Mapping[str, Any]) -> dict[str, Any]:
         """PIL pictures for TensorBoard and evaluate.py, and plain values for evaluate.py's JSON."""
         return {}
 
-    def show_batch(self, batch: Any) -> dict[str, Any]:
-        """Texts or PIL pictures of the run's first batch, which is on the CPU."""
+    def show_batch(self, batch: Any) -> Shown:
+        """What to show of the run's first batch, which is on the CPU."""
         return {}
 
     def flops_per_sample(self, model: nn.Module) -> float | None:
@@ -226,14 +250,25 @@ class Task(ABC):
         example = self.example_input()
         if not isinstance(example, Tensor) or not example.is_floating_point():
             raise UsageError(
-                f"export.py needs {type(self).__name__}.example_input to give a float tensor, "
-                "or a method `describe_export`."
+                f"this format needs {type(self).__name__}.example_input to give a float tensor, "
+                "or a method `describe_export`. --format safetensors needs neither."
             )
         return Export(model, lambda size: torch.randn(size, *example.shape[1:]))
 
     def save_for_hub(self, model: nn.Module, folder: Path) -> nn.Module:
-        """Write a folder that timm or transformers loads, and return the model loaded from it."""
-        raise UsageError("--format hub is for timm's and transformers' models. Use pt2 or onnx.")
+        """Write a folder that timm or transformers loads, and return the model loaded from it.
+
+        The default is for a model of transformers, with the task's `tokenizer` or `processor`.
+        """
+        readers = [getattr(self, name, None) for name in ("tokenizer", "processor")]
+        parts: list[Any] = [model, *(each for each in readers if each is not None)]
+        if not hasattr(model, "save_pretrained"):
+            raise UsageError("--format hub is for models of timm or transformers. Use safetensors.")
+        if len(parts) == 1 and getattr(model, "main_input_name", None) == "input_ids":
+            raise UsageError("--format hub needs the model's tokenizer as the task's `tokenizer`.")
+        for part in parts:
+            part.save_pretrained(folder)
+        return parts[0].from_pretrained(folder)
 
     def save_adapter(self, model: nn.Module, folder: Path) -> nn.Module:
         """Write a folder that peft loads, and return the model loaded from it."""
@@ -255,28 +290,38 @@ class JointTask(Task):
         """
 
     @abstractmethod
-    def joint_loss(
-        self, encoded: Mapping[str, Tensor], step: int
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The summed loss and terms, from all of the step's rows, in order and in 32 bits.
+    def joint_loss(self, encoded: Mapping[str, Tensor], step: int) -> Loss:
+        """The loss and its terms, from all of the step's rows, in order and in 32 bits.
 
         It runs once a step and alike on every rank, so it may also update a queue.
         """
 
-    def loss(self, model: nn.Module, batch: Any, step: int) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, model: nn.Module, batch: Any, step: int) -> Loss:
         if hasattr(batch, "backward_loss"):  # in training, it brings the whole step's gradient
             return batch.backward_loss(partial(self.encode, model))
         return self.joint_loss(self.encode(model, batch), step)
 
 
 @dataclass(frozen=True)
+class Mean:
+    """A mean over the batch's `count`, in place of a sum: `Mean(F.cross_entropy(...))`."""
+
+    value: Tensor | float
+
+
+@dataclass(frozen=True)
 class Rows:
     """A value of `evaluate` with a row for each sample, for a metric that is no sum.
 
-    `summarize` gets the rows of all samples as one tensor on the CPU, in the data set's order.
+    `summarize` gets the rows of all samples, on the CPU and in the data set's order: as one tensor,
+    or as one list, whose rows may be texts or of any shape.
     """
 
-    tensor: Tensor
+    values: Tensor | list[Any]
+
+
+Loss = tuple[Tensor | Mean, Mapping[str, Tensor | Mean]]
+Epoch = Sequence[Sequence[Sequence[int]]]
 
 
 @dataclass
@@ -329,6 +374,32 @@ def pick_split(splits: Mapping[str, T], name: str) -> T:
     if name not in splits:
         raise UsageError(f"the data has no {name} split.")
     return splits[name]
+
+
+def as_sum(value: Any, count: float) -> Any:
+    """A `Mean` as the sum that it stands for, and anything else as it is."""
+    if not isinstance(value, Mean):
+        return value
+    mean = torch.as_tensor(value.value)
+    total = mean.to(torch.promote_types(mean.dtype, torch.float32)) * count
+    return total if count else total.nan_to_num(0)  # a mean over nothing is NaN
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__")
+
+
+def find_parts(dataset: Any) -> list[Any]:
+    """A data set and those that it wraps, as a Subset or a ConcatDataset does."""
+    own = getattr(dataset, "__dict__", {})
+    inner = own["datasets"] if isinstance(own.get("datasets"), list) else [own.get("dataset")]
+    return [dataset, *(part for each in inner if each is not None for part in find_parts(each))]
+
+
+def set_step(dataset: Any, step: int) -> None:
+    for part in find_parts(dataset):
+        if hasattr(part, "set_step"):
+            part.set_step(step)
 
 
 def _try(dataset: Any, index: int) -> None:

@@ -55,7 +55,9 @@ def test_two_processes_make_the_same_updates(task, unbroken, on_two_processes):
 def test_every_validation_sample_counts_once(task, train, on_two_processes, tmp_path):
     splits = task.validation_splits()
     for split in splits:
-        assert column(on_two_processes, f"{split}/samples") == [len(task.build_dataset(split))]
+        dataset = task.build_dataset(split)
+        samples = len(dataset) if hasattr(dataset, "__len__") else sum(1 for _ in dataset)
+        assert column(on_two_processes, f"{split}/samples") == [samples]
     # One process that starts from those weights, and leaves them as they are.
     still = ["--steps", 1, "--optimizer.lr", 1e-30, "--batch_norm", "frozen"]
     train(tmp_path, "--init_from", on_two_processes, *still)

@@ -1,7 +1,6 @@
 """The rules in tasks/base.py, by the checks of `train.py --check`. A failure gives the cure."""
 
-from engine.checks.losses import check_loss
-from engine.checks.metrics import check_evaluation
+from engine.checks.losses import check_evaluation, check_loss
 from engine.checks.probe import build_probe
 from engine.checks.randomness import check_seeding
 from engine.checks.state import check_buffers

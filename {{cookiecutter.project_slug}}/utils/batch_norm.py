@@ -5,6 +5,7 @@ running average is linear, so all changes can then be replayed in the stream's o
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,8 +26,8 @@ Passes = Callable[..., Iterator[Any]]
 class OrderedBatchNorm:
     """Stands in for `passes`, and sets the statistics after the step's last micro-batch."""
 
-    def __init__(self, passes: Passes, model: nn.Module, plan: BatchPlan) -> None:
-        self.passes, self.plan = passes, plan
+    def __init__(self, passes: Passes, model: nn.Module, plan: BatchPlan, count: Any) -> None:
+        self.passes, self.plan, self.count = passes, plan, count
         self.layers = find_batch_norms(model)
         self.sizes = tuple(layer.running_mean.numel() * len(STATISTICS) for layer in self.layers)
         self.momenta = [Momentum() for _ in self.layers]
@@ -36,7 +37,8 @@ class OrderedBatchNorm:
     def __call__(self, *arguments: Any) -> Iterator[Any]:
         start, calls_at_start = self._read()
         widths = [len(start), len(self.layers), len(self.layers)]
-        own = start.new_zeros(self.plan.accumulation_steps, sum(widths))
+        total = self.count(*arguments) if self.count else self.plan.micro_batches
+        own = start.new_zeros(math.ceil(total / self.plan.replicas), sum(widths))
         self._reset_momenta()
         for turn, item in enumerate(self.passes(*arguments)):
             yield item
@@ -47,7 +49,7 @@ class OrderedBatchNorm:
             self._reset_momenta()
 
         start, changes = self._gather(start, own)
-        shifts, calls, kept = changes.split(widths, dim=1)
+        shifts, calls, kept = changes[:total].split(widths, dim=1)
         counters = calls_at_start + calls.long().sum(0)
         # Each change is weighed by the share of it that the later micro-batches keep.
         weights = torch.cat([kept[1:], torch.ones_like(kept[:1])]).flip(0).cumprod(0).flip(0)
@@ -66,7 +68,7 @@ class OrderedBatchNorm:
         dist.all_gather(parts, own)
         by_turn = torch.stack([part[len(start) :].view_as(changes) for part in parts], dim=1)
         # The starts differ only if the model has run outside these passes, as for a GAN's critic.
-        return parts[0][: len(start)], by_turn.flatten(0, 1)[: self.plan.micro_batches]
+        return parts[0][: len(start)], by_turn.flatten(0, 1)
 
     def _reset_momenta(self) -> None:
         for layer, momentum in zip(self.layers, self.momenta, strict=True):
@@ -110,10 +112,15 @@ class Momentum:
             self.kept_by_others *= 1 - (layer.momentum or 0)
 
 
-def keep_statistics_in_step(passes: Passes, model: nn.Module, plan: BatchPlan) -> Passes:
-    """Other layers, such as InstanceNorm, do not count their updates. Theirs are averaged."""
+def keep_statistics_in_step(
+    passes: Passes, model: nn.Module, plan: BatchPlan, count: Callable[..., int] | None = None
+) -> Passes:
+    """Other layers, such as InstanceNorm, do not count their updates. Theirs are averaged.
+
+    If steps differ in size, `count` tells all ranks' micro-batches from the arguments of `passes`.
+    """
     batch_norms = find_batch_norms(model)
-    ordered = OrderedBatchNorm(passes, model, plan) if batch_norms else passes
+    ordered = OrderedBatchNorm(passes, model, plan, count) if batch_norms else passes
     others = nn.ModuleList(layer for layer in find_norms(model) if layer not in batch_norms)
 
     def passes_then_average(*arguments: Any) -> Iterator[Any]:

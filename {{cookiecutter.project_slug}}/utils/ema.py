@@ -4,18 +4,21 @@ import copy
 from typing import Any
 
 import torch
-from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
 from .frozen_base import frozen_base
 from .wrappers import local_part
 
 
-class MovingAverage(ModelEmaV3):
-    """timm's, with its warm-up. It copies the model, so make it before `wrap_model`."""
+class MovingAverage:
+    """It copies the model into `module`, so make it before `wrap_model`.
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
-        super().__init__(nn.Identity(), decay, use_warmup=True)
+    Like Adam's moments, it is corrected for its start: the weights before the first update have no
+    part in it. `warmup` raises the decay slowly instead, as timm does.
+    """
+
+    def __init__(self, model: nn.Module, decay: float, warmup: bool = False) -> None:
+        self.decay, self.warmup = decay, warmup
         base = frozen_base(model)
         self.of_the_base = base.keys if base else frozenset()  # shared, and never moved
         shared = {id(p): p for name, p in model.named_parameters() if name in self.of_the_base}
@@ -30,14 +33,19 @@ class MovingAverage(ModelEmaV3):
                 self.module.get_parameter(name).copy_(model.get_parameter(name))
         self.module.load_state_dict(model.state_dict())
 
+    def get_decay(self, step: int | None) -> float:
+        """For the update of this number, counted from 1."""
+        if step is None:
+            return self.decay
+        if self.warmup:
+            return min(self.decay, 1 - max(1, step) ** (-2 / 3))
+        return 1 - (1 - self.decay) / (1 - self.decay ** max(1, step))
+
     @torch.no_grad()
     def update(
         self, model: nn.Module, step: int | None = None, unless: Tensor | None = None
     ) -> None:
-        """`unless` is a 0 or 1 on the device. With a 1, the average stays as it is.
-
-        Unlike timm's, it takes shards, moves tied weights once, and keeps a mask's infinity.
-        """
+        """`unless` is a 0 or 1 on the device. With a 1, the average stays as it is."""
         share: Any = 1 - self.get_decay(step)
         averages, values = self._own_parameters(self.module), self._own_parameters(model)
         for (name, own), buffer in zip(self.module.named_buffers(), model.buffers(), strict=True):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.projects import TINY, assert_same_run, logged
+from support.projects import TINY, assert_same_run, logged, saved_steps
 from support.texts import TINY_GPT
 
 
@@ -93,26 +93,92 @@ CENTRE = """
         return model
 """
 
-FAULTS = {
-    "mean": (MEAN, "Mine.loss() returns a mean", "reduction='sum'"),
-    "mean by hand": (loss(f"{SUM} / len(x)"), "Mine.loss() returns a mean"),
-    "noisy mean": (loss(f"F.cross_entropy({NOISY}, y)"), "Mine.loss() returns a mean"),
-    "noisy mean by hand": (loss(f"{NOISY}.square().sum() / len(x)"), "Mine.loss() returns a mean"),
-    "a mean as a term": (loss(f"{SUM} + 0.1 * model(x).square().mean()"), "Mine.loss() is no sum"),
-    "penalty": (loss(f"{SUM} + next(model.parameters()).square().sum()"), "once for each batch"),
-    "logged mean": (loss(SUM, "{'size': x.abs().mean()}"), "the term 'size' of Mine.loss()"),
-    "count": ("def count(self, batch): return 1", "Mine.count() does not add up"),
-    "contrastive": (loss(CONTRASTIVE.format("model(-x)")), "Mine.loss() couples", "JointTask"),
-    "noisy contrastive": (loss(CONTRASTIVE.format(NOISY)), "Mine.loss() couples", "JointTask"),
-    "weighted mean times n": (
-        loss("len(x) * F.cross_entropy(model(x), y, torch.tensor([1.0, 3, 9]))"),
-        "Mine.loss() couples",
+# Rows of 1 to 8 tokens, of which the rest is padding.
+TOKENS = """
+    def tokens(self, model, batch):
+        x, y = batch
+        mask = torch.arange(8) <= (x[:, 7:].abs() * 50).long() % 8
+        return (model(x)[:, :1] - x).square()[mask], mask
+"""
+COUNT_TOKENS = """
+    def count(self, batch): return ((batch[0][:, 7].abs() * 50).long() % 8 + 1).sum()
+"""
+TOKEN_MEAN = TOKENS + loss("Mean(self.tokens(model, batch)[0].mean())")
+BALANCE = "(F.one_hot(model(x).argmax(1), 3).float().mean(0) * model(x).softmax(1).mean(0)).sum()"
+IS_A_MEAN = "Mine.loss() is a mean"
+
+
+def scheduler(code):
+    return f"""
+    def build_scheduler(self, optimizer, total_steps):
+        return torch.optim.lr_scheduler.{code}
+    """
+
+
+# A new run stops for these, as `--check` does.
+STOPS = {
+    "mean": (MEAN, IS_A_MEAN, "Mean(value)", "--skip_checks sums"),
+    "smoothed mean": (loss("F.cross_entropy(model(x), y, label_smoothing=0.1)"), IS_A_MEAN),
+    "two means": (
+        loss("0.7 * F.cross_entropy(model(x), y) + 0.3 * model(x).abs().mean()"),
+        IS_A_MEAN,
     ),
-    "mean metric": (MEAN_METRIC, "'mine' of Mine.evaluate() does not add up", "sums"),
-    "maximum": (evaluate("logits.max()"), "'mine' of Mine.evaluate() does not add up"),
+    "noisy mean": (loss(f"F.cross_entropy({NOISY}, y)"), IS_A_MEAN),
+    "noisy mean by hand": (loss(f"{NOISY}[:, 0].square().sum() / len(x)"), IS_A_MEAN),
+    "a mean behind zeros": (
+        loss("model(x).square().mean()")
+        + "\n    def build_model(self): return nn.Sequential(nn.Linear(8, 3, bias=False)).apply("
+        "lambda m: [p.data.zero_() for p in m.parameters()])",
+        IS_A_MEAN,
+    ),
+    "a mean as a term": (loss(f"{SUM} + 0.1 * model(x).square().mean()"), IS_A_MEAN),
+    "penalty": (loss(f"{SUM} + next(model.parameters()).square().sum()"), "once for each batch"),
+    "logged mean": (loss(SUM, "{'size': x.abs().mean()}"), "'size' of Mine.loss() is a mean"),
+    "a sum as a Mean": (loss(f"Mean({SUM})"), "take Mean() off"),
+    "a Mean of tokens": (TOKEN_MEAN, "other than count()", "count(batch)"),
+    "a Mean of samples": (loss("Mean(F.cross_entropy(model(x), y))") + COUNT_TOKENS, "other than"),
+    "a Mean by class": (
+        loss("Mean(F.cross_entropy(model(x), y, torch.tensor([1.0, 3, 9])))"),
+        "other than count()",
+    ),
+    "padding": (loss(f"{SUM} * x[:, 0].abs().max()"), "Mask the padding"),
+    "count": ("def count(self, batch): return 1", "Mine.count() does not add up"),
+    "contrastive": (loss(CONTRASTIVE.format("model(-x)")), "Mine.loss() grows", "JointTask"),
+    "contrastive mean": (loss(CONTRASTIVE.format("model(-x)") + " / len(x)"), IS_A_MEAN),
+    "noisy contrastive": (loss(CONTRASTIVE.format(NOISY)), "Mine.loss() grows", "JointTask"),
+    "joint mean": (
+        joint(body="F.cross_entropy(z @ z.T, torch.arange(len(z)))"),
+        "Mine.joint_loss() is a mean",
+    ),
+    "joint term": (joint().replace("{}", "{'size': z.abs().mean()}"), "'size' of Mine.joint_loss"),
+    "coupled encode": (joint("model(batch[0]).softmax(0)"), "Mine.encode() couples"),
+    "mean metric": (MEAN_METRIC, "'mine' of Mine.evaluate() is a mean", "Mean(value)"),
+    "maximum": (evaluate("logits.max()"), "'mine' of Mine.evaluate()", "Rows(tensor)"),
     "ranks": (evaluate(RANKS), "'mine' of Mine.evaluate() does not add up", "Rows(tensor)"),
     "ranks as rows": (evaluate(f"Rows({RANKS})"), "Rows 'mine' of Mine.evaluate() depend on"),
     "generator in data": (OWN_NOISE, "Noisy.__getitem__()", "train_set.rng", "global generators"),
+    "generator in loss": (OWN_GENERATOR, "Mine.loss() draws from a generator of its own, self.rng"),
+    "counter": (COUNTER, "Mine changes self.scale", "state_dict()", "--skip_checks state"),
+    "counter for later": (
+        with_state("self.seen = 0", "self.seen += 1", "(1 + (self.seen > 1000))"),
+        "Mine changes self.seen",
+    ),
+    "derived from the step": (
+        with_state("self.scale = 1.0", "self.scale = 0.9**step"),
+        "Mine changes self.scale",
+    ),
+    "teacher": (TEACHER, "Mine changes self.teacher", "extra_state()"),
+    "saved, but changed in loss": (
+        with_state("self.scale = torch.ones(())", "pass", "self.scale.mul_(0.9).item()")
+        + SAVE_SCALE,
+        "Mine.loss() changes self.scale",
+    ),
+    "epochs: step": (scheduler("StepLR(optimizer, 3, 0.1)"), "StepLR", "total_steps"),
+    "epochs: milestones": (scheduler("MultiStepLR(optimizer, [3, 6])"), "last change after step 6"),
+    "epochs: cosine": (scheduler("CosineAnnealingLR(optimizer, 10)"), "T_max of 10"),
+}
+# These take more samples, or a second start.
+ONLY_FOR_THE_CHECK = {
     "unseeded data": (noisy_data("np.random.default_rng().random()"), "Noisy.__getitem__()"),
     "generator in the split": (
         "def build_dataset(self, split, rng=random.Random(0)):"
@@ -123,26 +189,10 @@ FAULTS = {
         "def epoch_indices(self, data, generator): return np.random.default_rng().permutation(99)",
         "Mine.epoch_indices()",
     ),
-    "generator in loss": (OWN_GENERATOR, "Mine.loss() draws from a generator of its own, self.rng"),
-    "counter": (COUNTER, "Mine changes self.scale", "after_update()", "state_dict()"),
     "hidden counter": (COUNTER.replace("scale", "_scale"), "Mine changes self._scale"),
-    "counter for later": (
-        with_state("self.seen = 0", "self.seen += 1", "(1 + (self.seen > 1000))"),
-        "Mine changes self.seen",
-    ),
-    "derived from the step": (
-        with_state("self.scale = 1.0", "self.scale = 0.9**step"),
-        "Mine changes self.scale",
-    ),
-    "teacher": (TEACHER, "Mine changes self.teacher", "extra_state()"),
     "in the model": (
         with_state("pass", "model.seen = getattr(model, 'seen', 0) + 1", "1"),
         "Mine changes model.seen",
-    ),
-    "saved, but changed in loss": (
-        with_state("self.scale = torch.ones(())", "pass", "self.scale.mul_(0.9).item()")
-        + SAVE_SCALE,
-        "Mine.loss() changes self.scale",
     ),
     "in the optimizer": (
         """
@@ -158,29 +208,39 @@ FAULTS = {
     ),
     "mean of rare labels": (
         loss("(model(x)[:, 0] ** 2 * (x[:, 7] > 1.5)).sum() / (x[:, 7] > 1.5).sum().clamp(min=1)"),
-        "Mine.loss() returns a mean",
+        IS_A_MEAN,
     ),
     "mean of rare hits": (evaluate("(x[:, 7] > 1.5).float().mean()"), "'mine' of Mine.evaluate()"),
-    "a small mean in noise": (
-        loss(f"{NOISY}.square().sum() + 0.01 * model(x).abs().mean()"),
-        "Mine.loss() returns a mean, or has one as a term",
-    ),
-    "a small mean in a noisy metric": (
-        evaluate(f"{NOISY}.square().sum() + logits.abs().mean() / 100"),
-        "'mine' of Mine.evaluate() has a mean in it",
-    ),
     "buffer": (CENTRE, "changes the buffer centre", "joint_loss()"),
-    "joint mean": (
-        joint(body="-(z @ z.T).log_softmax(1).diagonal().sum() / len(z)"),
-        "Mine.joint_loss() returns a mean",
-    ),
-    "coupled encode": (joint("model(batch[0]).softmax(0)"), "Mine.encode() couples"),
 }
 
 SOUND = {
     "noise": loss(f"F.cross_entropy({NOISY}, y, reduction='sum')"),
     "heavy noise": loss("(model(x) * torch.randn(len(x), 1).exp()).square().sum()"),
     "one draw a batch": loss(f"{SUM} * (1 + 9 * (random.random() < 0.2))"),
+    "noise around zero": loss("(model(x)[:, 0] * torch.randn(len(x))).sum()"),
+    "a noisy Mean": loss(f"Mean({NOISY}[:, 0].square().mean())"),
+    "a Mean of counted tokens": TOKEN_MEAN + COUNT_TOKENS,
+    "a balancing loss": loss(
+        f"Mean(F.cross_entropy(model(x), y) + 0.01 * {BALANCE})", f"{{'b': Mean({BALANCE})}}"
+    ),
+    "a smoothed Dice loss": loss(
+        f"{SUM} + len(x) * (2 * model(x).sigmoid().sum() + 1) / (x.abs().sum() * 9 + 1)"
+    ),
+    "standardised advantages": loss(
+        f"{SUM} + (model(x)[:, 0] * (x[:, 0] - x[:, 0].mean()) / x[:, 0].std()).sum() / 9"
+    ),
+    "mixup": loss("F.cross_entropy(model(x.lerp(x.flip(0), random.random())), y, reduction='sum')"),
+    "batch norm": "def build_model(self): return nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 3))",
+    "features from a hook": """
+    def build_model(self):
+        model = super().build_model()
+        model[0].register_forward_hook(lambda *call: setattr(self, "_features", call[2]))
+        return model
+    """
+    + loss(f"{SUM} + self._features.square().sum()"),
+    "a schedule that ends at zero": scheduler("PolynomialLR(optimizer, total_steps, power=3)"),
+    "a joint Mean": joint(body="Mean(F.cross_entropy(z @ z.T, torch.arange(len(z))))"),
     "mean times n": loss("len(x) * F.cross_entropy(model(x), y)"),
     "a mean for each sample": loss("sum(F.mse_loss(model(row), row[:3]) for row in x)"),
     "penalty times n": loss(f"{SUM} + len(x) * next(model.parameters()).square().sum()"),
@@ -218,10 +278,18 @@ SOUND = {
 
 
 @pytest.mark.cross_product
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", STOPS)
+def test_a_new_run_stops_and_names_the_cure(own_task, run, fault):
+    methods, *words = STOPS[fault]
+    own_task(methods).train(run, "--steps", 100).expect_mistake(*words)
+    assert not saved_steps(run)
+
+
+@pytest.mark.cross_product
+@pytest.mark.parametrize("fault", [*ONLY_FOR_THE_CHECK, "mean", "teacher", "epochs: step"])
 def test_the_check_names_the_method_and_the_cure(own_task, run, fault):
-    methods, *words = FAULTS[fault]
-    result = own_task(methods).train(run, "--check")
+    methods, *words = (STOPS | ONLY_FOR_THE_CHECK)[fault]
+    result = own_task(methods).train(run, "--check", "--steps", 100)
     result.expect_mistake()
     listed = result.output.partition("error:")[2]
     assert all(word in listed for word in words), listed
@@ -235,33 +303,23 @@ def test_a_sound_task_raises_no_alarm(own_task, run, name):
     task.train(run, "--steps", 3).expect_clean()
 
 
+def test_the_named_flag_overrides_a_check_and_a_resume_keeps_it(own_task, run):
+    task = own_task(COUNTER.replace("reduction='sum'", "reduction='mean'"))
+    task.train(run, "--skip_checks", "sums").expect_mistake("--skip_checks sums,state")
+    task.train(run, "--skip_checks", "sums,state", "--stop_at", 3).expect_clean()
+    task.train(run).expect_clean()
+
+
 @pytest.mark.parametrize(
-    ("methods", "warning"),
+    ("methods", "name"),
     [
-        (MEAN, "Mine.loss() returns a mean"),
-        (joint(body="F.cross_entropy(z @ z.T, torch.arange(len(z)))"), "joint_loss() returns a"),
-        (MEAN_METRIC, "'mine' of Mine.evaluate() does not add up"),
-        (evaluate(f"Rows({RANKS})"), "depend on the other samples"),
-        (OWN_NOISE, "generator of its own, train_set.rng"),
-        (OWN_GENERATOR, "generator of its own, self.rng"),
-        (TEACHER, "Mine changes self.teacher in training, but no checkpoint holds that"),
-        (
-            COUNTER.replace("0.9", "0.9 + torch.distributed.get_rank()") + SAVE_SCALE,
-            "differs from process to process",
-        ),
-        (CENTRE, "model.centre differs from process to process"),
+        (COUNTER.replace("0.9", "0.9 + torch.distributed.get_rank()") + SAVE_SCALE, "['scale']"),
+        (CENTRE, "model.centre"),
     ],
-    ids=["mean", "joint", "metric", "rows", "data", "generator", "teacher", "ranks", "buffer"],
+    ids=["state", "buffer"],
 )
-def test_a_plain_run_warns_once(own_task, run, methods, warning):
-    output = own_task(methods).train(run, ranks=2).expect().output
-    assert output.count(warning) == 1, output
-
-
-def test_ranks_that_would_be_added_across_batches_are_named(own_task, run):
-    task = own_task(evaluate(RANKS))
-    task.train(run / "uneven").expect_mistake("do not add up across batches", "Rows(tensor)")
-    assert "Rows(tensor)" in task.train(run / "even", "--overfit", 8).expect().output
+def test_what_differs_between_processes_stops_the_run(own_task, run, methods, name):
+    own_task(methods).train(run, ranks=2).expect_mistake(f"{name} differs from process to process")
 
 
 @pytest.mark.parametrize("name", ["saved counter", "saved teacher", "global generator"])
@@ -289,20 +347,13 @@ def test_the_watch_leaves_no_trace_in_a_task_that_gathers_its_results(own_task, 
     assert [row["val/seen"] for row in logged(run) if "val/seen" in row] == [37, 37, 37]
 
 
-def test_a_joint_term_that_may_be_a_mean_is_named(own_task, run):
-    terms = "{'size': z.abs().mean(), 'hits': ((z @ z.T).argmax(1) == torch.arange(len(z))).sum()}"
-    output = own_task(joint().replace("{}", terms)).train(run, "--check").expect().output
-    assert "The term 'size' of Mine.joint_loss()" in output and "'hits'" not in output
-
-
 def test_a_fault_in_summarize_is_still_one_on_the_whole_split(own_task, run):
     result = own_task("def summarize(self, totals): return totals['lost']").train(run, "--check")
     assert "KeyError: 'lost'" in result.expect(2).output.partition("problem(s)")[2]
 
 
-def test_mixup_and_batch_norm_are_named_but_pass(train, run):
+def test_mixup_passes_and_batch_norm_is_named(train, run):
     output = train(run, *TINY, "--check", "--task.mixup", 0.4, "--task.cutmix", 1).expect().output
-    assert "warning: Classification.loss() mixes the samples" in output
     assert "BatchNorm couples the samples" in output
     assert "BatchNorm" not in train(run, *TINY, "--check", "--batch_norm", "frozen").expect().output
 

@@ -15,7 +15,7 @@ from torch import nn
 from config import Config
 from engine.checks.changed_code import Reference
 from engine.folder.saved_run import MOST_ATTEMPTS, hold_checkpoint
-from engine.loop.model import build_model, can_start_empty, fill_model
+from engine.loop.model import build_model, can_start_empty, fill_model, finish_init
 from engine.loop.task import create_task
 from tasks.base import Task
 from tasks.settings import names_for_task
@@ -115,14 +115,14 @@ def restore(
         model = _build_on_disk(task, scratch)
     else:
         model = build_model(task).to(world.device)
+    made = finish_init(task, model, cfg.seed, cfg.dropout)
     model.eval()
     load_item(model, saved["model"], f"the model in {folder}")
     load_item(task, saved["task"], f"the task in {folder}")
-    for name, item in task.extra_state().items():
+    for name, item in {**made, **task.extra_state()}.items():
         if name not in saved:
             raise UsageError(
-                f"{folder} holds no {name!r}, which the task's extra_state() names. Use the "
-                "task as it was when it trained."
+                f"{folder} holds no {name!r}, which the task has. Use it as it was when it trained."
             )
         load_item(item, saved[name], f"the {name} in {folder}")
         if isinstance(item, nn.Module):

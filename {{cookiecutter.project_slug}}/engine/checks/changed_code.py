@@ -20,14 +20,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from config import Config
-from engine.checks.probe import Probe, stand_in
+from engine.checks.probe import Probe, on_the_side
 from engine.loop.evaluation import all_in_eval_mode
-from engine.process.tf32 import without_tf32
-from tasks.base import Rows, Task
+from engine.loop.totals import is_list_of_rows
+from tasks.base import Rows, Task, find_parts
 from utils.distributed import gather_objects, get_rank
 from utils.files import short_hash
 from utils.seeding import preserve_rng, seed_device
-from utils.sharding import gathers_in_bf16, reshard
+from utils.sharding import gathers_in_bf16
 from utils.wrappers import is_sharded, unwrap_model
 
 Results = dict[str, dict[str, Any]]
@@ -124,14 +124,18 @@ class Reference:
     def _measure(self, part: str, samples: int, probe: Probe) -> dict[str, list[float]]:
         """Nothing, if the task has no example input or cannot evaluate such a batch."""
         values: dict[str, list[float]] = {}
-        with self._on_the_side():
-            probe.task = stand_in(self.task)
+        with (
+            on_the_side(self.task, self.model),
+            all_in_eval_mode(self.task, self.model),
+            contextlib.suppress(Exception),
+        ):
             if part == "model":
                 found = _without_device_draws(probe.device, lambda: _outputs(probe))
             elif part == "batch":
                 found = probe.call(_tensors_of, "train", range(samples)).value
             else:
                 found = probe.call(_evaluator(probe), part, range(samples)).value
+            found = {key: value for key, value in found.items() if not is_list_of_rows(value)}
             if gathers_in_bf16(self.model) and part != "batch":  # rounding may flip a right answer
                 found = {key: value for key, value in found.items() if not _is_count(value)}
             values = {key: _some_numbers(value) for key, value in found.items()}
@@ -145,20 +149,6 @@ class Reference:
         share = min(0.1, ROUNDINGS_ALLOWED * max(rounding, self.probe.rounding))
         allowed = share * math.hypot(*first[key]) + SMALLEST_DIFFERENCE
         return math.dist(first[key], second[key]) <= allowed
-
-    @contextlib.contextmanager
-    def _on_the_side(self) -> Iterator[None]:
-        """In full precision, so that any device gives the same."""
-        with (
-            preserve_rng(),
-            torch.no_grad(),
-            without_tf32(),
-            torch.compiler.set_stance("force_eager"),
-            all_in_eval_mode(self.task, self.model),
-            contextlib.suppress(Exception),
-        ):
-            yield
-        reshard(self.model)
 
 
 def _outputs(probe: Probe) -> dict[str, Tensor]:
@@ -196,7 +186,7 @@ def _is_count(value: Any) -> bool:
 
 
 def _some_numbers(value: Any) -> list[float]:
-    tensor = torch.as_tensor(value.tensor if isinstance(value, Rows) else value).flatten()
+    tensor = torch.as_tensor(value.values if isinstance(value, Rows) else value).flatten()
     stride = math.ceil(len(tensor) / MOST_NUMBERS) | 1  # odd, so as not to stay in one column
     return [float(f"{number:.6g}") for number in tensor[::stride].tolist()]
 
@@ -222,5 +212,7 @@ def create_reference(
     cfg: Config, task: Task, model: nn.Module, train_set: Any, val_sets: Mapping[str, Any]
 ) -> Reference:
     datasets = {"train": train_set, "val": next(iter(val_sets.values()))}
+    if any(hasattr(part, "set_step") for part in find_parts(train_set)):
+        del datasets["train"]  # its samples are meant to change
     batch_size = min(cfg.micro_batch_size, cfg.eval_batch_size or cfg.micro_batch_size)
     return Reference(task, model, {} if cfg.overfit else datasets, batch_size)

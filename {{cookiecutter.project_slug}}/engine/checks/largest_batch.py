@@ -22,8 +22,14 @@ class Fitted(Exception):
     """It ends a try ahead of the evaluation and the save."""
 
 
+class HasNoSize(Exception):
+    """The task plans its batches, so the setting would change nothing."""
+
+
 class _TwoSteps(Recorder):
     def after_update(self) -> None:
+        if self.data.is_planned:
+            raise HasNoSize
         if len(self.before_updates) == 2:
             raise Fitted
 
@@ -40,15 +46,18 @@ def check_memory(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
             as_only_rank(cfg.quiet),
             contextlib.suppress(Fitted),
         ):
-            trial = trial_settings(cfg, Path(folder), _TwoSteps())
+            trial = trial_settings(cfg, Path(folder), _TwoSteps(cfg))
             # With two passes, as the second has the gradients of the first beside it.
             trial.micro_batch_size, trial.batch_size = size, 2 * size
-            trial.eval_every = trial.save_every = trial.steps
+            trial.eval_every = trial.save_every = trial.steps = max(trial.steps or 0, 3)
             trial.compile = trial.background_save = False
             train(trial)
 
     size = min(cfg.micro_batch_size, cfg.batch_size)
-    largest = find_largest(size, try_size)
+    try:
+        largest = find_largest(size, try_size)
+    except HasNoSize:
+        return
     if largest is None:
         yield "not even one sample fits into this GPU's memory. Try --parallel fsdp on several."
     elif largest < size:

@@ -17,22 +17,22 @@ from engine.checks.changed_code import create_reference
 from engine.checks.disk import check_room
 from engine.checks.estimates import Estimate, fits_here
 from engine.checks.largest_batch import check_memory
-from engine.checks.losses import check_loss
-from engine.checks.metrics import check_evaluation
-from engine.checks.probe import build_probe
+from engine.checks.losses import check_evaluation, check_loss
+from engine.checks.probe import build_probe, create_probe, start_task
 from engine.checks.randomness import check_seeding
 from engine.checks.sizes import find_sizes
 from engine.checks.state import check_buffers
 from engine.checks.trial_run import check_trial, mute_tasks, tries_on_cpu
+from engine.checks.watch import find_problems
 from engine.folder.progress import Progress
 from engine.folder.resuming import find_newest_sound
 from engine.folder.revising import note_changes
 from engine.folder.saved_run import SavedRun, pick_checkpoint
+from engine.loop.model import build_model, finish_init
 from engine.loop.task import find_task_class
 from engine.process.batch_sizes import describe_plan
 from engine.process.hardware import Hardware, find_hardware
 from engine.process.layout import count_shards, fit_batches
-from engine.process.tf32 import without_tf32
 from utils.checkpoint import load_checkpoint
 from utils.distributed import pick_device, use_deterministic_kernels
 from utils.errors import RunError, UnreadableSample, UsageError
@@ -142,13 +142,14 @@ def check_data(cfg: Config) -> Iterator[str]:
 def check_task(cfg: Config) -> Iterator[str]:
     """Against the rules in tasks/base.py, on a few samples and without the loop."""
     log.info("Fetching the model, and testing the task on a few samples")
-    with mute_tasks(), without_tf32():
-        problems = list(check_seeding(cfg.task, _device(cfg)))
+    with mute_tasks():
+        problems = find_problems(cfg, "generators", lambda: check_seeding(cfg.task, _device(cfg)))
         yield from problems
         probe = build_probe(cfg.task, _device(cfg))
         if not problems:  # or else any two results would differ
-            yield from list(check_buffers(probe)) or check_loss(probe)
-            yield from check_evaluation(probe)
+            yield from find_problems(cfg, "ranks", lambda: check_buffers(probe))
+            yield from find_problems(cfg, "sums", lambda: check_loss(probe))
+            yield from find_problems(cfg, "sums", lambda: check_evaluation(probe))
     mode = cfg.batch_norm
     if mode == "auto":
         mode = probe.task.recipe(probe.model, "adamw").batch_norm
@@ -170,11 +171,12 @@ def check_checkpoint(cfg: Config) -> Iterator[str]:
         return
 
     with mute_tasks():
-        probe = build_probe(cfg.task, _device(cfg), cfg.seed)
-    task, val_sets = probe.task, dict(probe.datasets)
+        task, datasets = start_task(cfg.task, _device(cfg), cfg.seed)
+        probe = create_probe(task, build_model(task).to(_device(cfg)), datasets)
     progress = Progress.from_meta(SavedRun(checkpoint))
-    progress.check_data(task, probe.datasets)
-    load_checkpoint(checkpoint, {"model": probe.model, "task": task, **task.extra_state()})
+    progress.check_data(task, datasets)
+    made, val_sets = finish_init(task, probe.model, cfg.seed), dict(probe.datasets)
+    load_checkpoint(checkpoint, {"model": probe.model, "task": task, **made, **task.extra_state()})
     train_set = val_sets.pop("train")
     reference = create_reference(cfg, task, probe.model, train_set, val_sets)
     note_changes(cfg, checkpoint, progress, reference)

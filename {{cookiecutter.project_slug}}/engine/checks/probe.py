@@ -6,7 +6,7 @@ import math
 import pickle
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
@@ -18,16 +18,20 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_map_only
 
+from engine.loop.data import open_dataset
 from engine.loop.evaluation import all_in_eval_mode
-from engine.loop.model import build_model
+from engine.loop.loading import is_opened_stream
+from engine.loop.model import build_model, finish_init
 from engine.loop.passes import preserve_buffers
 from engine.loop.task import create_task
-from tasks.base import Task
+from engine.process.tf32 import without_tf32
+from tasks.base import JointTask, Mean, Task, as_sum
 from tasks.settings import TaskSettings
 from utils.errors import UnreadableSample, UsageError
 from utils.reading.transfer import to_device
-from utils.seeding import seed_cpu, seed_device, set_random_seed
-from utils.sharding import gathers_in_bf16
+from utils.seeding import preserve_rng, seed_cpu, seed_device, set_random_seed
+from utils.sharding import gathers_in_bf16, reshard
+from utils.wrappers import local_part
 
 MOST_TRIES = 1000
 MOST_ITEMS_TO_COPY = 100_000
@@ -37,10 +41,9 @@ NOISY_LAYERS = (_BatchNorm, _DropoutNd, nn.MultiheadAttention)
 @dataclass
 class Result:
     value: Any
+    """In a dict, each Mean has become a sum."""
     count: float
     is_random: bool
-    generators: object
-    """The global generators' states afterwards. To compare two calls, see draws.py."""
     rounding: float
     """The share of a value that rounding may change."""
 
@@ -65,9 +68,9 @@ class Probe:
     def name(self, method: str) -> str:
         return f"{type(self.task).__name__}.{method}()"
 
-    def sample(self, split: str, number: int) -> Any:
-        """One from anywhere in the split, and the same at every call."""
-        if (split, number) not in self._samples:
+    def sample(self, split: str, number: int, again: bool = False) -> Any:
+        """One from anywhere in the split. It is loaded only once, unless you ask `again`."""
+        if again or (split, number) not in self._samples:
             # Cloned, as a copy of a view would hold the whole tensor that it is a row of.
             loaded = self.load(split, number)
             self._samples[split, number] = tree_map_only(Tensor, Tensor.clone, loaded)
@@ -75,6 +78,7 @@ class Probe:
 
     def load(self, split: str, number: int) -> Any:
         dataset = self.datasets[split]
+        dataset = dataset.head if is_opened_stream(dataset) else dataset
         indices = _some_indices(len(dataset))
         for place in range(number, number + MOST_TRIES):
             index = indices[place % len(indices)]
@@ -95,12 +99,27 @@ class Probe:
         value = method(to_device(batch, self.device))
         after = _generator_states(self.device)
         count = len(samples) if count is None else float(count)
-        return Result(value, count, after != before, after, self.rounding)
+        if isinstance(value, Mapping) and any(isinstance(each, Mean) for each in value.values()):
+            value = {key: as_sum(each, count) for key, each in value.items()}
+        return Result(value, count, after != before, self.rounding)
 
     def loss(self, batch: Any) -> dict[str, Any]:
-        with preserve_buffers(self.model):
+        with preserve_buffers(self.model), self.keeping_state():
             loss, terms = self.task.loss(self.model, batch, 0)
         return {**terms, "loss": loss}
+
+    @contextlib.contextmanager
+    def keeping_state(self) -> Iterator[None]:
+        """joint_loss() may change what a checkpoint holds, so that is put back."""
+        held = [self.task, *self.task.extra_state().values()]
+        held = held if isinstance(self.task, JointTask) else []
+        modules = nn.ModuleList(item for item in held if isinstance(item, nn.Module))
+        others = [item for item in held if not isinstance(item, nn.Module)]
+        states = [copy.deepcopy(item.state_dict()) for item in others]
+        with preserve_buffers(modules), _keeping_attributes(modules):
+            yield
+        for item, state in zip(others, states, strict=True):
+            item.load_state_dict(state)
 
     def evaluate(self, batch: Any) -> Mapping[str, Any]:
         with all_in_eval_mode(self.task, self.model):
@@ -124,24 +143,67 @@ def start_task(
     return task, datasets
 
 
+def create_probe(task: Task, model: nn.Module, datasets: Mapping[str, Any]) -> Probe:
+    return Probe(
+        task, model, {split: open_dataset(each, split) for split, each in datasets.items()}
+    )
+
+
 def build_probe(settings: TaskSettings, device: torch.device | str = "cpu", seed: int = 0) -> Probe:
-    """The model is in training mode, but for BatchNorm and dropout."""
     task, datasets = start_task(settings, device, seed)
     model = build_model(task).to(device).train()
-    for module in _all_modules(task, model).modules():
-        if isinstance(module, NOISY_LAYERS):
-            module.training = False
-    for parameter in model.parameters():
-        if parameter.is_floating_point() and not parameter.any():
-            nn.init.normal_(parameter, std=0.02)  # a head of zeros would hide all before it
-    return Probe(task, model, datasets)
+    finish_init(task, model, seed)
+    return create_probe(task, model, datasets)
 
 
-def stand_in(task: Task) -> Task:
-    """A copy with collections and meters of its own, in case `evaluate` gathers results there."""
-    twin = copy.copy(task)
-    vars(twin).update(_copy_of_gatherer(vars(task)))
-    return twin
+@contextlib.contextmanager
+def on_the_side(task: Task, model: nn.Module) -> Iterator[None]:
+    """Calls in this block leave no trace in a run. They are in fp32, which all devices do alike."""
+    own = dict(vars(task))
+    vars(task).update(_copy_of_gatherer(own))  # `evaluate` may gather its results there
+    try:
+        with (
+            preserve_rng(),
+            torch.no_grad(),
+            without_tf32(),
+            torch.compiler.set_stance("force_eager"),
+            _keeping_attributes(_all_modules(task, model)),
+        ):
+            yield
+    finally:
+        vars(task).clear()
+        vars(task).update(own)
+        reshard(model)
+
+
+@contextlib.contextmanager
+def for_comparing(probe: Probe) -> Iterator[None]:
+    """`on_the_side`, and without BatchNorm's and dropout's noise. No weight is all zeros."""
+    weights = [local_part(p).data for p in probe.model.parameters() if p.is_floating_point()]
+    zeros = [each for each in weights if not each.any()]  # such a head would hide all before it
+    with on_the_side(probe.task, probe.model):
+        for module in _all_modules(probe.task, probe.model).modules():
+            module.training &= not isinstance(module, NOISY_LAYERS)
+        seed_device(probe.device, "probe")
+        try:
+            for each in zeros:
+                each.normal_(std=0.02)
+            yield
+        finally:
+            for each in zeros:
+                each.zero_()
+
+
+@contextlib.contextmanager
+def _keeping_attributes(root: nn.Module) -> Iterator[None]:
+    """Such as a module's mode, a counter, or a buffer that is replaced by another."""
+    before = {module: (dict(vars(module)), dict(module._buffers)) for module in root.modules()}
+    try:
+        yield
+    finally:
+        for module, (attributes, buffers) in before.items():
+            vars(module).update(attributes)
+            module._buffers.update(buffers)
 
 
 def _copy_of_gatherer(item: Any) -> Any:

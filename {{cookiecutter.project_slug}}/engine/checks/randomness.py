@@ -1,14 +1,13 @@
 """The seed must decide all that a task does: the same call under the same seed gives the same."""
 
-import copy
-import itertools
+import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
-from engine.checks.probe import Probe, build_probe
+from engine.checks.probe import Probe, build_probe, for_comparing
 from engine.checks.snapshots import (
     GENERATOR,
     Snapshot,
@@ -19,9 +18,15 @@ from engine.checks.snapshots import (
     take_snapshot,
 )
 from engine.checks.sums import differ
+from engine.loop.data import plan_epoch
+from engine.loop.loading import is_opened_stream
+from engine.loop.totals import is_list_of_rows
 from tasks.base import JointTask, Rows
 from tasks.settings import TaskSettings
-from utils.seeding import seed_cpu
+from utils.data import SampleStream
+from utils.distributed import get_rank
+
+log = logging.getLogger(__name__)
 
 GENERATOR_ADVICE = (
     "Draw from the global generators, as torch.rand(), np.random.rand() and random.random() do: "
@@ -58,64 +63,62 @@ def _describe_start(probe: Probe) -> dict[str, Snapshot]:
     return {"build_dataset": take_snapshot(samples), "build_model": take_snapshot(weights)}
 
 
-def check_samples(probe: Probe, samples: int = 16) -> Iterator[str]:
+def check_samples(probe: Probe, samples: int = 16, strict: bool = True) -> Iterator[str]:
+    """Unless `strict`, an unseeded generator passes: its run is right, but cannot be repeated."""
+
     def load(split: str) -> Snapshot:
         return take_snapshot({"samples": [probe.load(split, n) for n in range(samples)]})
 
     for split, dataset in probe.datasets.items():
         name = f"{type(dataset).__name__}.__getitem__(), from {probe.name('build_dataset')},"
-        yield from _check_twice(probe, name, partial(load, split))
+        yield from _check_twice(probe, name, partial(load, split), strict)
+
+
+def describe_order(probe: Probe) -> Snapshot:
+    """The first epoch's beginning, by the method that makes it."""
+    task, dataset = probe.task, probe.datasets["train"]
+    if is_opened_stream(dataset):
+        return {}
+    if (steps := plan_epoch(task, dataset, 0, 0)) is not None:
+        return {"epoch_batches": repr(steps[:ORDER_LENGTH])}
+    indices = SampleStream(partial(task.epoch_indices, dataset), 0)
+    return {"epoch_indices": repr(indices.take(0, min(ORDER_LENGTH, indices.epoch_length)))}
 
 
 def check_order(probe: Probe) -> Iterator[str]:
-    def order() -> Snapshot:
-        seed_cpu("probe")
-        generator = torch.Generator().manual_seed(0)
-        indices = probe.task.epoch_indices(probe.datasets["train"], generator)
-        return {"order": repr([int(i) for i in itertools.islice(indices, ORDER_LENGTH)])}
-
-    if order() != order():
+    for method in changed_paths(describe_order(probe), describe_order(probe)):
         yield (
-            f"{probe.name('epoch_indices')} gives two orders for one seed. Draw from the "
-            "`generator` that it is given, and from no other."
+            f"{probe.name(method)} gives two orders for one seed. Draw from the `generator` that "
+            "it is given, and from no other."
         )
 
 
-def check_passes(probe: Probe) -> Iterator[str]:
+def check_passes(probe: Probe, strict: bool = True) -> Iterator[str]:
     """It stops at the first method that fails, as the others are given what that one made."""
     task, model = probe.task, probe.model
 
     def run(method: Callable[[Any], Any], split: str = "train") -> Any:
-        return probe.call(method, split, range(4)).value
+        return probe.call(method, split, range(2)).value
 
     calls: dict[str, Callable[[], Any]] = {}
     calls["collate"] = partial(run, lambda batch: take_snapshot({"batch": batch}))
     if isinstance(task, JointTask):
         calls["encode"] = partial(run, partial(task.encode, model))
-        calls["joint_loss"] = partial(run, partial(_loss_on_saved_state, probe))
+        calls["joint_loss"] = partial(run, probe.loss)
     else:
         calls["loss"] = partial(run, probe.loss)
-    calls["evaluate"] = partial(run, probe.evaluate, task.validation_splits()[0])
+    if strict:  # or else it may well gather its results on the task
+        calls["evaluate"] = partial(run, probe.evaluate, task.validation_splits()[0])
 
     for method, call in calls.items():
-        with torch.no_grad():
-            problems = list(_check_twice(probe, probe.name(method), call))
+        with for_comparing(probe):
+            problems = list(_check_twice(probe, probe.name(method), call, strict))
         if problems:
             yield from problems
             return
 
 
-def _loss_on_saved_state(probe: Probe, batch: Any) -> Any:
-    """joint_loss() may change what a checkpoint holds, so that is put back."""
-    held = [probe.task, *probe.task.extra_state().values()]
-    states = [copy.deepcopy(item.state_dict()) for item in held]
-    values = probe.loss(batch)
-    for item, state in zip(held, states, strict=True):
-        item.load_state_dict(state)
-    return values
-
-
-def _check_twice(probe: Probe, name: str, call: Callable[[], Any]) -> Iterator[str]:
+def _check_twice(probe: Probe, name: str, call: Callable[[], Any], strict: bool) -> Iterator[str]:
     def snapshot() -> Snapshot:
         roots = roots_of(probe.task) | {"model": probe.model}
         roots |= {f"{split}_set": dataset for split, dataset in probe.datasets.items()}
@@ -136,16 +139,18 @@ def _check_twice(probe: Probe, name: str, call: Callable[[], Any]) -> Iterator[s
                 "process would have its own. Change state only in after_update(), or in the "
                 "joint_loss() of a JointTask, and save it through extra_state() or state_dict()."
             )
-        else:
+        elif strict:
             yield f"{name} gives two results for one seed. {GENERATOR_ADVICE}"
+        elif get_rank() == 0:
+            log.warning("%s gives two results for one seed. %s", name, GENERATOR_ADVICE)
 
 
 def _are_alike(first: Any, second: Any, rounding: float) -> bool:
     """Two dicts of digests, or of numbers, which a GPU may round differently each time."""
     if first.keys() != second.keys():
         return False
-    for key in first:
-        one, other = (v.tensor if isinstance(v, Rows) else v for v in (first[key], second[key]))
+    for key in (key for key in first if not is_list_of_rows(first[key])):
+        one, other = (v.values if isinstance(v, Rows) else v for v in (first[key], second[key]))
         if isinstance(one, str):
             if one != other:
                 return False

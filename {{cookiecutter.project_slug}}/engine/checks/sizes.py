@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 
 from config import Config
 from engine.checks.fake_step import count_activation_bytes, count_optimizer_bytes
-from engine.checks.probe import Probe, start_task
+from engine.checks.probe import create_probe, start_task
 from engine.loop.model import build_model, can_start_empty
 from engine.process.hardware import Hardware
 from engine.process.layout import count_shards, fit_batches, wants_bf16_gathers
+from tasks.base import as_sum
 from utils.frozen_base import frozen_base
 from utils.modules import freeze_parts
 from utils.optim import create_optimizer
@@ -63,15 +64,13 @@ def find_sizes(cfg: Config, hardware: Hardware) -> Sizes:
     if optimizer is None:
         optimizer = 2 * gradients  # as AdamW's
 
-    probe = Probe(task, model, datasets)
+    probe = create_probe(task, model, {"train": datasets["train"]})
     size = max(1, min(cfg.micro_batch_size, cfg.batch_size // hardware.processes))
-    batch = task.collate(
-        [probe.sample("train", number % len(datasets["train"])) for number in range(size)]
-    )
+    batch = task.collate([probe.sample("train", number) for number in range(size)])
 
     def compute_loss() -> Tensor:
         with get_autocast(precision=precision, device="cpu")():
-            return task.loss(model, batch, 0)[0]
+            return as_sum(task.loss(model, batch, 0)[0], 1)
 
     dtype = torch.bfloat16 if in_bf16 else None
     new_gradients = 0  # after a first micro-batch they are there already, and so are DDP's buckets

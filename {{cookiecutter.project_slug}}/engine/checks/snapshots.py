@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from utils.wrappers import is_shard
@@ -101,6 +102,8 @@ def _digest(value: Any) -> str | None:
         return (
             f"{value.shape} {zlib.crc32(value.tobytes())}" if is_readable and not is_file else None
         )
+    if isinstance(value, Image.Image):
+        return _digest(np.asarray(value))
     if isinstance(value, list | tuple | deque | set):
         return f"{len(value)} items"
     return None
@@ -108,7 +111,7 @@ def _digest(value: Any) -> str | None:
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
-    if is_code or isinstance(value, logging.Logger | Tensor | np.ndarray):
+    if is_code or isinstance(value, logging.Logger | Tensor | np.ndarray | Image.Image):
         return
     if isinstance(value, nn.Module):
         own = {k: v for k, v in vars(value).items() if k not in _ATTRIBUTES_OF_EVERY_MODULE}

@@ -1,17 +1,27 @@
 """A checkpoint must hold all that changes in training, and all ranks must change it alike."""
 
-from collections.abc import Iterator
+import gc
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
 
-from engine.checks.probe import Probe
+from engine.checks.probe import Probe, for_comparing
 from engine.checks.randomness import blame_generators
-from engine.checks.snapshots import Snapshot, changed_paths, name_some, take_snapshot
+from engine.checks.snapshots import Snapshot, changed_paths, is_scratch, name_some, take_snapshot
 from engine.loop.passes import preserve_buffers
-from utils.wrappers import unwrap_model
+from utils.runs.checks import find_drift
+from utils.wrappers import is_shard, unwrap_model
+
+WRAP_ADVICE = (
+    "Pass a module that trains through wrap_model() in train.py, and call the wrapped one. Or "
+    "make it a part of the model."
+)
 
 
 def describe_unsaved_state(name: str, changed: list[str], snapshot: Snapshot) -> str:
@@ -25,17 +35,17 @@ def describe_unsaved_state(name: str, changed: list[str], snapshot: Snapshot) ->
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Without BatchNorm's, which the loop makes equal on all ranks."""
+    """Without running statistics, and spectral norm's estimates, which soon agree anyway."""
     saved = unwrap_model(model).state_dict(keep_vars=True)
     return {
         key: buffer
         for name, module in unwrap_model(model).named_modules()
         for key, buffer in module.named_buffers(name, recurse=False)
-        if key in saved and not isinstance(module, _BatchNorm)
+        if key in saved and not isinstance(module, _NormBase)
+        if not (is_scratch(key) or key.endswith(("weight_u", "weight_v")))
     }
 
 
-@torch.no_grad()
 def check_buffers(probe: Probe) -> Iterator[str]:
     """One that follows the batches goes its own way in each process."""
 
@@ -46,11 +56,75 @@ def check_buffers(probe: Probe) -> Iterator[str]:
 
     if not saved_buffers(probe.model):
         return
-    one, other = (probe.call(buffers_after, "train", numbers).value for numbers in ([0, 1], [2, 3]))
+    with for_comparing(probe):
+        one, other = (probe.call(buffers_after, "train", pair).value for pair in ([0, 1], [2, 3]))
     if changed := changed_paths(one, other):
         yield (
             f"the model's forward() in {probe.name('loss')} changes the buffer "
             f"{name_some(changed)} by its batch. Each process would have its own, and a checkpoint "
             "only one's. Subclass JointTask, keep it in a module of extra_state(), and change it "
             "in joint_loss(), which sees the whole step."
+        )
+
+
+def check_optimizers(state: Mapping[str, Any], stepped: Collection[Optimizer]) -> Iterator[str]:
+    """A checkpoint must hold all that is moved by those that have `stepped` in training."""
+    others = [each for each in stepped if each is not state["optimizer"]]
+    if not others:
+        return
+    items = [item for name, item in state.items() if name not in ("losses", "train_stream")]
+    modules = nn.ModuleList(item for item in items if isinstance(item, nn.Module))
+    states = [item.state_dict() for item in items if not isinstance(item, nn.Module)]
+    saved = {id(leaf) for leaf in [*tree_leaves(states), *modules.parameters(), *items]}
+    schedulers = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
+    for optimizer in others:
+        kind = type(optimizer).__name__
+        moments = [
+            each for each in tree_leaves([*optimizer.state.values()]) if isinstance(each, Tensor)
+        ]
+        own_schedulers = [each for each in schedulers if each.optimizer is optimizer]
+        left_out = {
+            f"an optimizer ({kind})": any(id(each) not in saved for each in moments),
+            f"a module that {kind} trains": any(id(p) not in saved for p in _trained_by(optimizer)),
+            f"the scheduler of {kind}": any(each.last_epoch for each in own_schedulers)
+            and not any(id(each) in saved for each in own_schedulers),
+        }
+        for what in (what for what, is_left_out in left_out.items() if is_left_out):
+            yield (
+                f"{what} changes in training, but no checkpoint holds it, so a resumed run would "
+                "differ. Put it into `state` in train.py, or into the task's extra_state()."
+            )
+
+
+def check_wrapped(state: Mapping[str, Any], stepped: Collection[Optimizer]) -> Iterator[str]:
+    """For a group of one process, where nothing can drift apart yet."""
+    others = {name: item for name, item in state.items() if name != "model"}
+    trained = {p for optimizer in stepped for p in _trained_by(optimizer) if not is_shard(p)}
+    if trained := trained - set(state["model"].parameters()):
+        wrappers = [each for each in gc.get_objects() if type(each) is DistributedDataParallel]
+        trained -= {p for wrapper in wrappers for p in wrapper.parameters()}
+    for name, item in others.items():
+        if isinstance(item, nn.Module) and trained.intersection(item.parameters()):
+            yield f"state[{name!r}] trains, and would drift apart on two processes. {WRAP_ADVICE}"
+
+
+def _trained_by(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+
+
+def check_ranks(state: Mapping[str, Any]) -> Iterator[str]:
+    """A checkpoint holds what one rank has. Every rank must call it."""
+    values: dict[str, Any] = {}
+    for name, item in state.items():
+        if isinstance(item, nn.Module):
+            own = saved_buffers(item) | dict(item.named_parameters() if name != "ema" else ())
+            values |= {f"{name}.{key}": value for key, value in own.items() if not is_shard(value)}
+        elif name == "task" or item in state["task"].extra_state().values():
+            leaves, _ = tree_flatten_with_path(item.state_dict())
+            values |= {name + keystr(path): leaf for path, leaf in leaves if not is_shard(leaf)}
+    if drifted := find_drift(values):
+        yield (
+            f"{drifted} differs from process to process, and a checkpoint holds only one's. "
+            f"{WRAP_ADVICE} Change all else alike on all processes: in after_update(), or in the "
+            "joint_loss() of a JointTask."
         )

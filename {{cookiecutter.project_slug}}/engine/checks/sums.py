@@ -1,135 +1,175 @@
-"""Find the values that do not add up: those of a batch differ from those of its two halves."""
+"""Find the values that are no sums over a batch, from batches with copies of the same few samples.
 
+Copies leave BatchNorm, a balancing loss and any other average over the batch as they were, so those
+pass. A fault is named only if the numbers fit it, and all that fits none is left undecided.
+"""
+
+import itertools
 import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from statistics import mode
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from engine.checks.mean_losses import factors_on_means
 from engine.checks.probe import Result
 from tasks.base import Rows
 
-NEGLIGIBLE = 1e-5  # however small the values are
-TIES = 0.01  # the share of decisions, such as each pixel's argmax, that rounding may tip
-
-# Random values are compared by their averages over several seeds.
-MOST_SEEDS = 48
-SEEDS_TO_ACCEPT, SHARE_TO_ACCEPT = 4, 0.05
-SEEDS_TO_REJECT, STANDARD_ERRORS_TO_REJECT = 16, 6
-
-MOST_SAMPLES = 256
-SECONDS_FOR_MORE_SAMPLES = 5
-
+Fault = Literal["shape", "mean", "grows", "weights", "padding", "undecided"]
+Batch = tuple[int, ...]
 Measure = Callable[[Sequence[int], int], Result]
 """Takes the numbers of a batch's samples and a seed, and gives a dict of values."""
 
+NEGLIGIBLE = 1e-5  # however small the values are
+TIES = 0.01  # the share of decisions, such as each pixel's argmax, that rounding may tip
+LARGE = 0.05  # as a share of the value
+FAR_OFF = 0.2
+MOST_SAMPLES = 256
+SEEDS_TO_ACCEPT, SEEDS_TO_REJECT, MOST_SEEDS = 3, 16, 48
+STANDARD_ERRORS_TO_REJECT = 6
 
-@dataclass
-class Comparison:
-    """One value, for each seed: of the whole batch, and of its halves."""
 
-    wholes: list[Tensor] = field(default_factory=list)
-    firsts: list[Tensor] = field(default_factory=list)
-    seconds: list[Tensor] = field(default_factory=list)
+class Value:
+    """One of the values, or `count`, for any batch."""
 
-    @property
-    def changes_shape(self) -> bool:
-        return len({value.shape for value in self.wholes + self.firsts + self.seconds}) > 1
+    def __init__(self, measure: Measure, key: str) -> None:
+        self.measure, self.key = measure, key
 
-    @property
-    def looks_like_a_mean(self) -> bool:
-        whole, first, second = self._averages()
-        return bool((2 * whole - first - second).norm() < 0.2 * (first + second).norm())
+    def total(self, batch: Batch, seed: int = 0) -> Tensor:
+        result = self.measure(batch, seed)
+        value = result.count if self.key == "count" else result.value.get(self.key, 0)
+        return torch.as_tensor(value).detach().cpu().double()
 
-    def __str__(self) -> str:
-        whole, first, second = (f"{float(value.sum()):.6g}" for value in self._averages())
-        return f"a batch gives {whole}, and its halves give {first} and {second}"
+    def count(self, batch: Batch, seed: int = 0) -> float:
+        return self.measure(batch, seed).count or math.nan  # with which no comparison holds
 
-    def adds_up(self, is_random: bool, rounding: float) -> bool | None:
-        """None, if it takes more seeds to tell."""
-        if self.changes_shape:
-            return False
-        whole, first, second = self._averages()
-        size = float(first.norm() + second.norm())
-        gap = float((whole - first - second).norm())
-        if not math.isfinite(gap):
-            return True  # nothing to compare; the trial run reports a loss that is not finite
-        if all(torch.equal(value, value.round()) for value in (whole, first, second)):
-            rounding = max(rounding, TIES)
-        if not is_random:
-            return gap <= rounding * size + NEGLIGIBLE
+    def mean(self, batch: Batch) -> Tensor:
+        return self.total(batch) / self.count(batch)
 
-        seeds = len(self.wholes)
-        if seeds < SEEDS_TO_ACCEPT:
+
+def find_faults(measure: Measure, seconds: float) -> dict[str, Fault]:
+    """`measure` should keep its results. For sound values it makes six small batches.
+
+    For as many `seconds` it tries more, to meet what shows in few samples, such as a rare label.
+    """
+    fours: list[Batch] = [(0, 1, 2, 3), (4, 5, 6, 7)]
+    is_random, deadline = measure(fours[0], 0).is_random, time.monotonic() + seconds
+    for a in () if is_random else range(8, MOST_SAMPLES, 4):
+        if time.monotonic() < deadline:
+            fours += [(a, a + 1, a + 2, a + 3), (a, a + 1, a, a + 1)]
+            for four in fours[-2:]:
+                measure(four, 0)
+    results = [measure(four, 0) for four in fours[: 1 if is_random else None]]
+    keys = [key for each in results for key, v in each.value.items() if not isinstance(v, Rows)]
+    faults = {key: _judge(Value(measure, key), fours) for key in dict.fromkeys(["count", *keys])}
+    return {key: fault for key, fault in faults.items() if fault}
+
+
+def _judge(value: Value, fours: list[Batch]) -> Fault | None:
+    result = value.measure(fours[0], 0)
+    if value.total(fours[0]).shape != value.total(fours[0][:2]).shape:
+        return "shape"
+    if result.is_random:
+        return None if value.key == "count" else _judge_growth(value, MOST_SEEDS)
+    # Finer than rounding, as an untrained model gives all samples nearly the same loss.
+    rounding = result.rounding
+    odd = [four for four in fours if not _adds_up(value, four, rounding / 30)]
+    if not odd:
+        return None
+    if differ(value.total(odd[0]), value.total(odd[0], seed=1), rounding / 30):
+        return _judge_growth(value, MOST_SEEDS)  # it draws from a generator of its own
+    if value.key == "count":
+        return "grows"
+    pairs = [pair for four in odd[:2] for pair in itertools.combinations(four, 2)]
+    if {_has_a_mean(value, pair, rounding) for pair in pairs[1:5]} - {None} == {True}:
+        return "mean"
+    if fault := _judge_growth(value, seeds=1):
+        return fault
+    verdicts = [each for a, b in pairs if (each := _judge_mixtures(value, a, b, rounding))]
+    if len(verdicts) > 1 and verdicts.count(mode(verdicts)) >= 0.75 * len(verdicts):
+        return mode(verdicts)
+    return None if all(_adds_up(value, four, rounding) for four in odd) else "undecided"
+
+
+def _adds_up(value: Value, four: Batch, rounding: float) -> bool:
+    whole, first, second = (value.total(batch) for batch in (four, four[:2], four[2:]))
+    if all(torch.equal(each, each.round()) for each in (whole, first, second)):
+        rounding = max(rounding, TIES)
+    return first.shape == second.shape and not differ(whole, first + second, rounding)
+
+
+def _has_a_mean(value: Value, pair: Batch, rounding: float) -> bool | None:
+    """Then k copies of the pair give k * sums + means. None if they give k * sums."""
+    once, twice = value.total(pair), value.total(pair * 2)
+    if not (means := _size(2 * once - twice)) > rounding * _size(once) + NEGLIGIBLE:
+        return None
+    if _size(value.total(pair * 4) - 3 * twice + 2 * once) > LARGE * means:
+        return False
+    # A small one could also be the smoothing of a ratio, as in a Dice loss. That mixes samples.
+    apart = (value.total(pair[:1] * 2) + value.total(pair[1:] * 2)) / 2
+    return means > LARGE * _size(once) or _size(once - apart) < 0.01 * means
+
+
+def _judge_growth(value: Value, seeds: int) -> Fault | None:
+    """Whether 16 samples give another value for each than 4 do, on average over the seeds."""
+    verdicts: set[Fault] = set()
+    for pair in [(0, 1), (2, 3)]:
+        few, many = [], []
+        for seed in range(seeds):
+            few.append(value.total(pair * 2, seed) / value.count(pair * 2, seed))
+            many.append(value.total(pair * 8, seed) / value.count(pair * 8, seed))
+            small, large = _size(torch.stack(few).mean(0)), _size(torch.stack(many).mean(0))
+            gaps = torch.stack(few) - torch.stack(many)
+            gap, allowed = _size(gaps.mean(0)), FAR_OFF * max(small, large) + NEGLIGIBLE
+            error = _size(gaps.std(0)) / math.sqrt(seed + 1) if seed else 0
+            if not gap + error > allowed and seed + 1 >= min(seeds, SEEDS_TO_ACCEPT):
+                return None
+            is_sure = gap > max(allowed, STANDARD_ERRORS_TO_REJECT * error)
+            if is_sure and seed + 1 >= min(seeds, SEEDS_TO_REJECT):
+                verdicts.add("mean" if large < small else "grows")
+                break
+        else:
             return None
-        gaps = torch.stack(self.wholes) - torch.stack(self.firsts) - torch.stack(self.seconds)
-        standard_error = float(gaps.std(0).norm()) / math.sqrt(seeds)
-        if gap + 3 * standard_error <= SHARE_TO_ACCEPT * size + NEGLIGIBLE:
-            return True
-        is_beyond_chance = gap > STANDARD_ERRORS_TO_REJECT * standard_error
-        return False if seeds >= SEEDS_TO_REJECT and is_beyond_chance else None
-
-    def _averages(self) -> list[Tensor]:
-        return [torch.stack(values).mean(0) for values in (self.wholes, self.firsts, self.seconds)]
+    return verdicts.pop() if len(verdicts) == 1 else None
 
 
-def find_non_sums(
-    measure: Measure,
-    numbers: Sequence[int],
-    most_seeds: int = MOST_SEEDS,
-) -> dict[str, Comparison]:
-    """Among the values, and `count`."""
-    middle = len(numbers) // 2
-    batches = [numbers, numbers[:middle], numbers[middle:]]
-    comparisons: dict[str, Comparison] = defaultdict(Comparison)
-    for attempt in range(most_seeds):
-        results = [measure(batch, 3 * attempt + place) for place, batch in enumerate(batches)]
-        whole, first, second = (_sums(result.value, result.count) for result in results)
-        for key, value in whole.items():
-            comparisons[key].wholes.append(value)
-            comparisons[key].firsts.append(first.get(key, torch.zeros_like(value)))
-            comparisons[key].seconds.append(second.get(key, torch.zeros_like(value)))
-        is_random = any(result.is_random for result in results)
-        rounding = results[0].rounding
-        verdicts = {key: item.adds_up(is_random, rounding) for key, item in comparisons.items()}
-        if None not in verdicts.values():
-            break
-    return {key: comparisons[key] for key, adds_up in verdicts.items() if adds_up is False}
+def _judge_mixtures(value: Value, a: int, b: int, rounding: float) -> Fault | None:
+    """How the mean moves from one sample's to the other's, as the second takes over the batch.
 
-
-@torch.enable_grad()
-def find_means(measure: Measure) -> list[str]:
-    """Those with a mean as a term, whose factor stays the same in a batch of twice the size.
-
-    It goes by their graphs, so it also finds a small term that the noise would hide.
+    In a sum it moves with the count. Other weights bend that line in one way, and a statistic of
+    the batch in another, much as a parabola. Padding shifts all mixed batches alike.
     """
+    start, middle, end = (value.mean(batch) for batch in [(a, a), (a, b), (b, b)])
+    share = value.count((b, b)) / (value.count((a, a)) + value.count((b, b)))
+    way, noise = end - start, rounding / 30 * _size(middle)
+    bend = middle - start - share * way
+    if not _size(bend) > noise:
+        return None
 
-    def factors(numbers: list[int], seed: int) -> dict[str, float]:
-        values = measure(numbers, seed).value
-        return {k: sum(factors_on_means(v)) for k, v in values.items() if isinstance(v, Tensor)}
+    def tripled(part: float, times: float) -> float:
+        return times * part / (times * part + 1 - part)
 
-    suspects = [key for key, factor in factors([0, 1], 0).items() if factor > 0]
-    for seed in range(3) if suspects else ():  # a random count may be the same by chance
-        once, twice = factors([0, 1], seed), factors([0, 1, 0, 1], seed)
-        suspects = [key for key in suspects if once.get(key) == twice.get(key)]
-    return suspects
+    weight = float(((middle - start) * way).sum() / way.square().sum())
+    mixed = {1 / 3: value.mean((a, a, a, b)), 3: value.mean((a, b, b, b))}
+    off_weights = off_parabola = 0.0
+    for times, found in mixed.items():
+        part = tripled(share, times)
+        parabola = start + part * way + bend * part * (1 - part) / (share * (1 - share))
+        off_parabola += _size(found - parabola)
+        off_weights += _size(found - start - tripled(min(1, max(0, weight)), times) * way)
+    if off_weights < 0.1 * off_parabola:
+        return "weights"
+    totals = value.total((a, a, a, b)) + value.total((a, b, b, b)), 4 * value.total((a, b))
+    is_straight = _size(totals[0] - totals[1]) < 0.01 * _size(bend) * value.count((a, b))
+    if is_straight:
+        return "padding" if _size(bend) > LARGE * _size(middle) else None
+    return "undecided" if off_weights > noise else None
 
 
-def more_pairs() -> Iterator[list[int]]:
-    """For what shows only in some samples, such as a hit or a rare label.
-
-    Each batch is one pair twice over, so that it takes only one such sample.
-    """
-    deadline = time.monotonic() + SECONDS_FOR_MORE_SAMPLES
-    for first in range(4, MOST_SAMPLES, 2):
-        yield [first, first + 1] * 2
-        if time.monotonic() > deadline:
-            return
+def _size(values: Tensor) -> float:
+    return float(values.norm())
 
 
 def differ(first: Tensor, second: Tensor, rounding: float) -> bool:
@@ -137,11 +177,6 @@ def differ(first: Tensor, second: Tensor, rounding: float) -> bool:
         return True
     if not first.is_floating_point():
         return bool((first != second).sum() > TIES * first.numel())
-    first, second = (value.detach().cpu().double().nan_to_num(0, 0, 0) for value in (first, second))
-    return bool((first - second).norm() > rounding * first.norm() + NEGLIGIBLE)
-
-
-def _sums(values: Mapping[str, Any], count: float) -> dict[str, Tensor]:
-    sums = {key: value for key, value in values.items() if not isinstance(value, Rows)}
-    sums["count"] = count
-    return {key: torch.as_tensor(value).detach().cpu().double() for key, value in sums.items()}
+    first, second = (value.detach().cpu().double() for value in (first, second))
+    gap = _size((first - second).nan_to_num(0, 0, 0))
+    return gap > rounding * (_size(first.nan_to_num(0, 0, 0)) + 0.1)

@@ -17,8 +17,8 @@ import torch
 from config import Config
 from engine.checks.disk import check_room, find_disk, is_writable
 from engine.checks.snapshots import Snapshot, changed_paths, is_scratch, roots_of, take_snapshot
-from engine.checks.state import describe_unsaved_state
-from engine.checks.watch import Watch
+from engine.checks.state import check_wrapped, describe_unsaved_state
+from engine.checks.watch import Watch, find_problems
 from utils.distributed import end_training
 from utils.files import discard
 from utils.logs import init_logger
@@ -34,15 +34,25 @@ class TooFewSamples(Exception):
 
 
 class Recorder(Watch):
-    """Stands in for the watch of a plain run, and notes what the task and its model hold."""
+    """The watch of a trial. It also notes what the task and its model hold."""
 
-    def __init__(self, evaluates_one_batch: bool = True) -> None:
-        self.pending, self.evaluates_one_batch = set(), evaluates_one_batch
+    def __init__(self, cfg: Config, evaluates_one_batch: bool = True) -> None:
+        """`cfg` is that of the real run, whose length the trial keeps."""
+        self.batch_size, self.evaluates_one_batch = cfg.batch_size, evaluates_one_batch
         self.before_updates: list[Snapshot] = []
         self.at_the_end: Snapshot = {}
 
+    def check_new_run(self, total_steps: int) -> None:
+        """The others have been made, and on more samples."""
+        self.check_schedule(total_steps)
+
     def before_update(self) -> None:
         self.before_updates.append(self.snapshot())
+
+    def check_state(self) -> None:
+        super().check_state()
+        if self.cfg.parallel != "dp":
+            self._stop_for("ranks", lambda: check_wrapped(self.state, self.stepped))
 
     def snapshot(self) -> Snapshot:
         model = self.state["model"]
@@ -76,7 +86,7 @@ def _make_the_second_step_twice(
     """First in one go with the first step, and then after a resume from that."""
 
     def start() -> Recorder:
-        trial = trial_settings(cfg, folder, Recorder(evaluates_one_batch=not whole_splits))
+        trial = trial_settings(cfg, folder, Recorder(cfg, not whole_splits))
         with as_only_rank(cfg.quiet):
             try:
                 train(trial)
@@ -105,7 +115,9 @@ def _make_the_second_step_twice(
     update = _distance(first, folder / "unbroken")
     weights_differ = _distance(second, folder / "unbroken") > 0.01 * update
     results_differ = weights_differ or not math.isclose(*losses, rel_tol=1e-5)
-    yield from _compare_starts(unbroken, resumed, results_differ)
+    yield from find_problems(
+        cfg, "state", lambda: _compare_starts(unbroken, resumed, results_differ)
+    )
 
 
 def _compare_starts(unbroken: Recorder, resumed: Recorder, results_differ: bool) -> Iterator[str]:
@@ -142,7 +154,7 @@ def trial_settings(cfg: Config, folder: Path, recorder: Recorder) -> Config:
     trial.batch_size = trial.eval_batch_size = 2
     trial.micro_batch_size = min(2, cfg.micro_batch_size, cfg.batch_size)  # BatchNorm may mind one
     trial.accumulation_steps = None
-    trial.steps = max(cfg.steps or 1000, 2)  # a task's own schedule may need some length
+    trial.steps = max(cfg.steps or 0, 2)
     trial.stop_at = trial.keep_checkpoints = 2
     trial.eval_every = trial.save_every = 1
     trial.unfreeze_at = 1 if cfg.unfreeze_at else None

@@ -1,37 +1,39 @@
-"""What a plain run warns of: the faults of `--check` that are cheap to see."""
+"""The checks that stop a run: of the task as a new one starts, and of its state as it goes."""
 
-import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from engine.checks.mean_losses import MEAN_ADVICE, is_a_mean
-from engine.checks.metrics import check_batch
-from engine.checks.probe import Probe, stand_in
-from engine.checks.randomness import check_samples
-from engine.checks.snapshots import (
-    GENERATOR,
-    Snapshot,
-    changed_paths,
-    is_scratch,
-    name_some,
-    roots_of,
-    take_snapshot,
-)
-from engine.checks.state import describe_unsaved_state, saved_buffers
-from engine.process.tf32 import without_tf32
-from tasks.base import JointTask, Task
-from utils.distributed import gather_objects, get_rank
+from config import Check, Config
+from engine.checks.data_changes import DataChanges
+from engine.checks.losses import check_evaluation, check_loss
+from engine.checks.probe import Probe
+from engine.checks.randomness import blame_generators, check_passes, check_samples
+from engine.checks.schedules import check_schedule
+from engine.checks.snapshots import Snapshot, changed_paths, is_scratch, roots_of, take_snapshot
+from engine.checks.state import check_optimizers, check_ranks, describe_unsaved_state
+from engine.loop.data import Data
+from utils.distributed import get_rank
+from utils.errors import UsageError
 from utils.seeding import preserve_rng
-from utils.sharding import reshard
-from utils.wrappers import is_sharded, unwrap_model
+from utils.wrappers import unwrap_model
 
 log = logging.getLogger(__name__)
 
 SAMPLES = 4
+WATCHED_UPDATES = 2
+
+
+def find_problems(cfg: Config, name: Check, check: Callable[[], Iterable[str]]) -> list[str]:
+    """Each with the flag that overrides it."""
+    problems = [] if name in cfg.skip_checks else check()
+    flag = f"--skip_checks {','.join([*cfg.skip_checks, name])}"
+    return [f"{problem} If you know it to be right, add {flag}." for problem in problems]
 
 
 class Watch:
@@ -39,95 +41,101 @@ class Watch:
 
     evaluates_one_batch = False
 
-    def __init__(self) -> None:
-        self.pending = {"data", "loss", "state", "evaluation"}
-        self.first_snapshots: tuple[Snapshot, Snapshot] | None = None
+    def start(self, cfg: Config, state: Mapping[str, Any], data: Data) -> None:
+        self.cfg, self.state, self.task, self.updates = cfg, state, state["task"], 0
+        self.name, self.data = type(self.task).__name__, data
+        self.probe = Probe(self.task, state["model"], {"train": data.train_set, **data.val_sets})
+        self.data_changes = DataChanges(self.probe)
+        self.stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.after_last_update: tuple[Snapshot, Snapshot] | None = None
+        self.is_before_first_evaluation = False
 
-    def start(self, task: Task, state: Mapping[str, Any], train_set: Any) -> None:
-        self.task, self.state, self.name = task, state, type(task).__name__
-        if self._is_pending("data"):
-            with _on_the_side():
-                _warn(*check_samples(Probe(task, state["model"], {"train": train_set}), SAMPLES))
+    def watch_optimizers(self) -> Any:
+        """For a `with` block."""
+        return register_optimizer_step_post_hook(lambda optimizer, *_: self.stepped.add(optimizer))
+
+    def check_new_run(self, total_steps: int) -> None:
+        probe = self.probe
+        with preserve_rng():
+            self._try("generators", lambda: check_samples(probe, SAMPLES, strict=False))
+        self._try("generators", lambda: check_passes(probe, strict=False))
+        self._try("sums", lambda: check_loss(probe, seconds=0))
+        self._try("sums", lambda: check_evaluation(probe, seconds=0))
+        self.check_schedule(total_steps)
+        self.is_before_first_evaluation = True
+
+    def check_schedule(self, total_steps: int) -> None:
+        if hasattr(scheduler := self.state["scheduler"], "follows_metric"):
+            with preserve_rng():
+                self._try("schedule", lambda: check_schedule(scheduler, total_steps))
 
     def before_update(self) -> None:
         """Only the recorder of `--check` has something to do here."""
 
-    def check_loss(self, loss: Tensor, count: float) -> None:
-        if count > 1 and self._is_pending("loss") and is_a_mean(loss, count):
-            _warn(f"{self.name}.loss() returns a mean, or has one as a term. {MEAN_ADVICE}")
-
-    def check_loss_before_compiling(self, train_set: Any) -> None:
-        """A compiled loss no longer shows its operations, so try a few samples now."""
-        if isinstance(self.task, JointTask) or is_sharded(self.state["model"]):
-            return  # of these, only the model is compiled
-        probe = Probe(stand_in(self.task), self.state["model"], {"train": train_set})
-        with _on_the_side():
-            result = probe.call(probe.loss, "train", range(2))
-            self.check_loss(result.value["loss"], result.count)
-
-    def check_evaluation(
-        self, model: nn.Module, val_sets: Mapping[str, Any], batch_size: int
-    ) -> None:
-        if batch_size > 1 and self._is_pending("evaluation"):
-            model = unwrap_model(model)
-            size = min(batch_size, SAMPLES)
-            with _on_the_side(), without_tf32(), torch.compiler.set_stance("force_eager"):
-                probe = Probe(stand_in(self.task), model, val_sets)
-                problems: dict[str, str] = {}
-                for split in val_sets:
-                    problems |= check_batch(probe, split, range(size))
-                _warn(*problems.values())
-            reshard(model)
+    def after_backward(self) -> None:
+        self.data_changes.note_attributes()
+        if self.updates < WATCHED_UPDATES:
+            self.snapshots = self._take_snapshots()
 
     def after_update(self) -> None:
-        """It compares what the first two have left."""
-        if "state" not in self.pending:
-            return
+        self._stop_for("data_changes", self.data_changes.check_attributes)
+        self.updates += 1
+        if self.updates == WATCHED_UPDATES:
+            self.check_state()
+        if self.updates <= WATCHED_UPDATES:
+            self._stop_for("state", self._check_attributes)
+
+    def check_state(self) -> None:
+        """Call it before a result is logged or saved."""
+        self._stop_for("data_changes", self.data_changes.check_batches)
+        self._stop_for("ranks", lambda: check_ranks(self.state))
+        self._stop_for("state", lambda: check_optimizers(self.state, self.stepped))
+
+    def after_evaluation(self, model: nn.Module) -> None:
+        """Once more, as an untrained model may have had no hit to take the mean of."""
+        self.check_state()
+        if self.is_before_first_evaluation:
+            probe = Probe(self.task, unwrap_model(model), self.probe.datasets)
+            self._try("sums", lambda: check_evaluation(probe, seconds=0))
+        self.is_before_first_evaluation = False
+
+    def _take_snapshots(self) -> tuple[Snapshot, Snapshot]:
+        """Of what the task holds and no checkpoint does, and of its state_dict()."""
         held = [unwrap_model(m) if isinstance(m, nn.Module) else m for m in self.state.values()]
+        held += [part for m in held if isinstance(m, nn.Module) for part in m.modules()]
         others = [item for item in held if item is not self.task]
         unsaved = take_snapshot(roots_of(self.task), skip=others)
-        saved = take_snapshot({"state_dict()": self.task.state_dict()})
-        if self.first_snapshots is None:
-            self.first_snapshots = unsaved, saved
+        return unsaved, take_snapshot({"state_dict()": self.task.state_dict()})
+
+    def _check_attributes(self) -> Iterable[str]:
+        """What changes after the backward passes is for later steps. What they write may not be."""
+        (before, saved_before), (unsaved, saved) = self.snapshots, self._take_snapshots()
+        earlier, saved_earlier = self.after_last_update or self.snapshots
+        self.after_last_update = unsaved, saved
+        in_passes, later = (
+            [path for path in changed_paths(*pair) if not is_scratch(path)]
+            for pair in [(earlier, before), (before, unsaved)]
+        )
+        if not saved == saved_before == saved_earlier:  # then state_dict() may well hold them
             return
-        self.pending.remove("state")
-        first_unsaved, first_saved = self.first_snapshots
-        changed = [
-            path
-            for path, digest in first_unsaved.items()
-            if unsaved.get(path) != digest
-            and (digest.startswith(GENERATOR) or not is_scratch(path))
-        ]
-        if changed and saved == first_saved:  # or else state_dict() may well hold them
-            _warn(describe_unsaved_state(self.name, changed, first_unsaved))
-        self._compare_ranks(saved)
+        if later or blame_generators(self.name, in_passes, unsaved):
+            yield describe_unsaved_state(self.name, later or in_passes, unsaved)
+        elif in_passes and get_rank() == 0:
+            log.warning("%s", describe_unsaved_state(self.name, in_passes, unsaved))
 
-    def _compare_ranks(self, saved: Snapshot) -> None:
-        extra = {name: item.state_dict() for name, item in self.task.extra_state().items()}
-        buffers = {f"model.{name}": b for name, b in saved_buffers(self.state["model"]).items()}
-        first, *others = gather_objects(saved | take_snapshot(extra | buffers))
-        different = [path for other in others for path in changed_paths(first, other)]
-        if different:
-            _warn(
-                f"{self.name}'s {name_some(different)} differs from process to process, and a "
-                "checkpoint holds only one's. Change it alike on all: in after_update(), or in "
-                "the joint_loss() of a JointTask."
-            )
+    def _try(self, name: Check, check: Callable[[], Iterable[str]]) -> None:
+        """A task may refuse a batch that the run itself never gives it, and that is no fault."""
+        try:
+            problems = find_problems(self.cfg, name, check)
+        except Exception as error:
+            log.info("Note: the check of %s cannot decide, because of %r.", name, error)
+        else:
+            _stop(problems)
 
-    def _is_pending(self, check: str) -> bool:
-        """True only once."""
-        was_pending = check in self.pending
-        self.pending.discard(check)
-        return was_pending
+    def _stop_for(self, name: Check, check: Callable[[], Iterable[str]]) -> None:
+        _stop(find_problems(self.cfg, name, check))
 
 
-def _warn(*problems: str) -> None:
-    for problem in problems if get_rank() == 0 else ():  # the other ranks would say the same
-        log.warning("%s", problem)
-
-
-@contextlib.contextmanager
-def _on_the_side() -> Iterator[None]:
-    """A task may refuse a batch that the run itself never gives it, and that is no fault."""
-    with preserve_rng(), contextlib.suppress(Exception):
-        yield
+def _stop(problems: list[str]) -> None:
+    if problems:
+        raise UsageError(problems[0])

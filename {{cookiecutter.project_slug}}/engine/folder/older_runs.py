@@ -9,7 +9,11 @@ from tasks.settings import TaskSettings
 
 # A run that was saved without one of these settings goes on with this value, not with the default.
 # A task has such a table in its Settings.
-BEFORE_THEY_EXISTED = {"gather_precision": "fp32"}
+BEFORE_THEY_EXISTED = {
+    "gather_precision": "fp32",
+    "ema_warmup": True,
+    "skip_checks": ["state", "ranks", "data_changes"],  # the others are for new runs alone
+}
 
 
 def with_older_values(

@@ -4,26 +4,27 @@ import json
 import logging
 import os
 import sys
-import textwrap
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from PIL import Image
 from tqdm import tqdm
 
 from config import Config
 from engine.folder.history import with_nan
+from engine.folder.showing import is_number, refuse_shard, show
 from engine.folder.tensorboard_events import add_scalars, add_settings
+from engine.loop.async_reads import Moment, send_to_host
 from engine.loop.data import Data
 from engine.options.tracking import TrackerProcess
 from engine.process.batch_sizes import describe_plan
 from engine.settings.parsing import flatten
 from engine.settings.saved import settings_to_save
 from utils.distributed import NoOp, World
+from utils.errors import UsageError
 from utils.logs import FILE_ONLY, init_tb_logger
 from utils.precision import resolve_precision
 from utils.runs.folder import drop_rows_after, format_row
@@ -46,13 +47,14 @@ def log_banner(
     model, optimizer, scheduler = state["model"], state["optimizer"], state["scheduler"]
     peak, of_the_task = float(scheduler.base_lrs[0]), getattr(scheduler, "scheduler", None)
     schedule = cfg.scheduler.name if of_the_task is None else type(of_the_task).__name__
+    per_epoch = data.order.steps_per_epoch
     lines = {
         "torch": torch.__version__,
         "device": f"{device}, {torch.get_num_threads()} CPU thread(s) a process",
         "processes": f"{world.world_size} on {world.nodes} node(s), parallel: {parallel}",
         "precision": resolve_precision(cfg.precision, world.device),
-        "batch": describe_plan(data.plan),
-        "steps": f"{steps:,} ({data.steps_per_epoch:,.1f} an epoch)",
+        "batch": "planned by the task" if data.is_planned else describe_plan(data.plan),
+        "steps": f"{steps:,} ({per_epoch:,.1f} an epoch)" if per_epoch else f"{steps:,}",
         "learning rate": f"{peak:g}, {type(optimizer).__name__}, {schedule}",
         "lr scales": cfg.optimizer.lr_scales,
         "parameters": f"{get_net_params(model, False):,} ({get_net_params(model):,} trainable)",
@@ -71,6 +73,8 @@ class Reporter:
         self.has_hinted = False
         self.cure_for_waiting = ""
         self.unsent: list[tuple[int, dict[str, float]]] = []
+        self.notes: dict[int, tuple[float, dict[str, Any], Moment]] = {}
+        """By step: its epoch, the numbers of `run.log`, and when those will have arrived."""
         self.sent_at = time.monotonic()
         drop_rows_after(finished_step, run_dir)
         self.rows = (run_dir / "metrics.jsonl").open("a", encoding="utf-8")
@@ -110,19 +114,53 @@ class Reporter:
             print(json.dumps(row), file=self.rows, flush=True)
             metrics = {key: value for key, value in with_nan(row).items() if "/" in key}
             self.unsent.append((row["step"], metrics))
-        self.flush()
+        self.flush(0)
 
-    def write(
-        self, step: int, epoch: float, train: Metrics, validation: dict[str, Metrics]
-    ) -> None:
-        """Log one step. `validation` has each split's metrics, if the step was evaluated."""
-        row: dict[str, float] = {}
-        for split, metrics in {"train": train, **validation}.items():
-            row |= {f"{split}/{name}": value for name, value in metrics.items()}
+    def note(self, step: int, epoch: float, name: str, value: Any) -> None:
+        """A number waits for its step's row, so that the GPU need not be waited for."""
+        refuse_shard(name, value)
+        if not is_number(value):
+            show(self.tensorboard, f"train/{name}", value, step)
+            return
+        numbers = self.notes[step][1] if step in self.notes else {}
+        numbers[name] = send_to_host(value.detach().clone() if torch.is_tensor(value) else value)
+        self.notes[step] = epoch, numbers, Moment()
+
+    def with_notes(self, step: int, train: Metrics) -> dict[str, float]:
+        """A step's training metrics, and its notes."""
+        self._write_notes(step - 1)
+        _, numbers, arrival = self.notes.pop(step, (0, {}, None))
+        if arrival:
+            arrival.wait()
+        if taken := numbers.keys() & train.keys():
+            raise UsageError(f"run.log() was given the name {taken.pop()!r}, which is taken.")
+        return {**train, **{name: _as_float(value) for name, value in numbers.items()}}
+
+    def _write_notes(self, last_step: int) -> None:
+        """In rows of their own, as their steps had none."""
+        for step in [each for each in self.notes if each <= last_step]:
+            self._add_row(step, self.notes[step][0], {"train": self.with_notes(step, {})})
+
+    def _add_row(self, step: int, epoch: float, splits: Mapping[str, Metrics]) -> None:
+        row = {f"{split}/{key}": value for split in splits for key, value in splits[split].items()}
         self.unsent.append((step, row))
         if time.monotonic() > self.sent_at + SECONDS_BETWEEN_CURVE_UPDATES:
             self._send_curves()
         print(format_row(step, epoch, row), file=self.rows, flush=True)
+
+    def write(
+        self,
+        step: int,
+        epoch: float,
+        train: Metrics,
+        validation: dict[str, Metrics],
+        examples: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Log one step. If it was evaluated, with each split's metrics and the task's preview."""
+        train, examples = self.with_notes(step, train), examples or {}
+        if numbers := {key: _as_float(each) for key, each in examples.items() if is_number(each)}:
+            validation = {**validation, "preview": numbers}
+        self._add_row(step, epoch, {"train": train, **validation})
 
         where = f"step {step}/{self.total_steps}  epoch {epoch:.2f}"
         has_bar = not self.bar.disable
@@ -134,6 +172,7 @@ class Reporter:
             shown = {k: v for k, v in train.items() if k == "loss" or k.endswith("_per_s")}
             self.bar.set_postfix_str(_format(shown), refresh=False)
         self._watch_data_wait(train.get("data_wait", 0))
+        self.show(step, {name: each for name, each in examples.items() if name not in numbers})
 
     def _send_curves(self) -> None:
         """In bursts: each time TensorBoard's thread wakes, it slows training down."""
@@ -157,26 +196,27 @@ class Reporter:
                 *(100 * share, self.cure_for_waiting),
             )
 
-    def show(self, step: int, examples: Mapping[str, object], split: str = "val") -> None:
-        """Pictures go to TensorBoard, and texts to the log too."""
+    def show(self, step: int, examples: Mapping[str, Any]) -> None:
         for name, example in examples.items():
-            if split != "val":
-                name = f"{split}/{name}"
-            if isinstance(example, Image.Image):
-                pixels = np.array(example.convert("RGB"))
-                self.tensorboard.add_image(name, pixels, step, dataformats="HWC")
-            elif isinstance(example, str):
-                # A model can write anything, a terminal's control codes included.
-                text = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in example)
-                block = textwrap.indent(text, "    ")  # which Markdown leaves as it is
-                self.tensorboard.add_text(name, block, step)
-                log.info("%s at step %d:\n%s", name, step, block)
+            refuse_shard(name, example)
+            show(self.tensorboard, name, example, step)
 
-    def flush(self) -> None:
+    def show_details(self, step: int, details: Mapping[str, Any], split: str) -> None:
+        """Their plain values are for evaluate.py."""
+        for name, detail in details.items():
+            if isinstance(detail, Image.Image | str):
+                show(self.tensorboard, name if split == "val" else f"{split}/{name}", detail, step)
+
+    def flush(self, step: int) -> None:
         """Call it before a save, so that no checkpoint is ever ahead of the curves."""
+        self._write_notes(step)
         self._send_curves()
         self.tensorboard.flush()
         os.fsync(self.rows.fileno())
+
+
+def _as_float(number: Any) -> float:
+    return float(number.item() if hasattr(number, "item") else number)
 
 
 def _format(values: Metrics) -> str:

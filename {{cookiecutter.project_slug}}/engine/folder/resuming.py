@@ -120,7 +120,14 @@ def _find_damage_in_meta(folder: Path) -> str | None:
 
 def restore_state(checkpoint: Path, state: dict[str, Any]) -> None:
     """From the checkpoint of `find_start`, which has tested it."""
-    contents = load_checkpoint(checkpoint, state, check=False)["contents"]
+    contents = read_meta(checkpoint)["contents"]
+    for name, what in {"after_init": "what after_init() makes", "train_stream": "a stream"}.items():
+        if name in state and name not in contents:
+            raise UsageError(
+                f"{checkpoint} was saved without {what}. Undo the change to the task, or start a "
+                "new run from these weights with --init_from."
+            )
+    load_checkpoint(checkpoint, state, check=False)
     if "ema" in state and "ema" not in contents:
         state["ema"].load_state_dict(state["model"].state_dict())
     log.info("Resuming from %s", checkpoint)

@@ -1,6 +1,7 @@
 """When the loop saves a checkpoint, and what goes into it."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -104,15 +105,16 @@ class Saver:
         is_incomplete = step == self._saved_steps[0]
         return is_scheduled or step == self.progress.best_step or is_incomplete or self.is_requested
 
-    def save(self) -> None:
-        """Does nothing if the last checkpoint is up to date."""
+    def save(self, check: Callable[[], None] = lambda: None) -> None:
+        """Does nothing if the last checkpoint is up to date. `check` may refuse the state."""
         self.guard.settle()
         cfg, progress = self.cfg, self.progress
         if (progress.step, progress.finished_step) == self._saved_steps and not progress.is_revised:
             return
         if progress.step < progress.history.first_comparable_step:
             return  # other code has made these weights, and their checkpoint must go on saying so
-        self.reporter.flush()  # so that no checkpoint is ever ahead of the curves
+        check()
+        self.reporter.flush(progress.step)  # so that no checkpoint is ever ahead of the curves
         progress.count_skipped(self.data.loaders.skipped)
         if progress.step in self._milestones():  # it stays one, whatever a later start is told
             progress.history.keep(progress.step)

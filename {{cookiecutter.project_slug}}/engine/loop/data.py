@@ -4,11 +4,36 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
+
 from config import Config
 from engine.folder.progress import Progress
-from engine.loop.loading import Loaders, SplitLoader, Step
-from tasks.base import Task
+from engine.loop.loading import Loaders, SplitLoader, Step, is_opened_stream
+from engine.loop.orders import Order
+from tasks.base import Task, is_stream, set_step
 from utils.data import BatchPlan, SampleStream
+from utils.errors import UsageError
+from utils.seeding import derive_seed, preserve_rng, seed_cpu
+
+STEPS_BETWEEN_EVALUATIONS = 1000  # if there are no epochs
+
+
+def open_dataset(dataset: Any, split: str) -> Any:
+    """What `build_dataset` gave, ready to be read. Every rank must call it."""
+    if split == "train":
+        set_step(dataset, 0)
+    if not is_stream(dataset):
+        return dataset
+    from engine.options.streams import Stream
+
+    return Stream(dataset, split)
+
+
+def plan_epoch(task: Task, dataset: Any, seed: int, epoch: int) -> Any:
+    with preserve_rng():
+        seed_cpu(seed, "global epoch", epoch)  # in case the task forgets its generator
+        generator = torch.Generator().manual_seed(derive_seed(seed, "epoch", epoch))
+        return task.epoch_batches(dataset, generator)
 
 
 class Data:
@@ -17,27 +42,45 @@ class Data:
     ) -> None:
         """`datasets` has `train`, and then the validation splits."""
         self.cfg, self.loaders, self.plan = cfg, loaders, plan
-        self.val_sets = dict(datasets)
+        self.val_sets = {split: open_dataset(dataset, split) for split, dataset in datasets.items()}
         self.train_set = self.val_sets.pop("train")
-        self.stream = SampleStream(partial(task.epoch_indices, self.train_set), cfg.seed)
+        self.is_planned = False
+        self.order = self._choose_order(task)
+        self.eval_batch_size = cfg.eval_batch_size or plan.micro_batch_size
+        steps = self.order.steps_per_epoch or STEPS_BETWEEN_EVALUATIONS
+        self.eval_every = cfg.eval_every or max(1, round(steps))
+
+    def _choose_order(self, task: Task) -> Order:
+        cfg, dataset = self.cfg, self.train_set
         if cfg.overfit:
             from engine.options.overfitting import keep_first_samples
 
-            few, self.stream = keep_first_samples(self.train_set, self.stream, cfg.overfit)
+            few, indices = keep_first_samples(task, dataset, cfg.seed, cfg.overfit)
             self.train_set, self.val_sets = few, dict.fromkeys(self.val_sets, few)
-        self.eval_batch_size = cfg.eval_batch_size or plan.micro_batch_size
-        self.steps_per_epoch = self.stream.epoch_length / plan.batch_size
-        self.eval_every = cfg.eval_every or max(1, round(self.steps_per_epoch))
+            return Order(indices, self.plan)
+        if is_opened_stream(dataset):
+            from engine.options.streams import StreamOrder
+
+            for name in ("epoch_indices", "epoch_batches"):
+                if getattr(type(task), name) is not getattr(Task, name):
+                    raise UsageError(f"{name}() needs indices, and the train data is a stream.")
+            return StreamOrder(dataset, self.plan, cfg.seed)
+        if (first_epoch := plan_epoch(task, dataset, cfg.seed, 0)) is None:
+            return Order(SampleStream(partial(task.epoch_indices, dataset), cfg.seed), self.plan)
+        from engine.options.planned_batches import PlannedOrder
+
+        self.is_planned = True
+        return PlannedOrder(partial(plan_epoch, task, dataset, cfg.seed), first_epoch)
 
     def count_steps(self, progress: Progress) -> int:
         """Of the whole run. The batch size may have been another so far."""
-        left = self.stream.steps_until(
-            self.cfg.epochs or 0, progress.position, self.plan.batch_size
-        )
-        return max(self.cfg.steps or 0, progress.step + left)
+        cfg = self.cfg
+        batch_size = cfg.recorder.batch_size if cfg.recorder else cfg.batch_size
+        left = self.order.steps_until(cfg.epochs or 0, progress.position, batch_size)
+        return max(cfg.steps or 0, progress.step + left)
 
-    def training_steps(self, position: int) -> Iterator[Step]:
-        return self.loaders.training(self.train_set, self.stream, self.plan, position)
+    def training_steps(self, progress: Progress) -> Iterator[Step]:
+        return self.loaders.training(self.train_set, self.order, progress.position, progress.step)
 
     def validation_loaders(self, one_batch: bool) -> dict[str, SplitLoader]:
         return self.loaders.evaluation(self.val_sets, self.eval_batch_size, one_batch)

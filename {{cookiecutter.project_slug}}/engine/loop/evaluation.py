@@ -26,7 +26,7 @@ Autocast = Callable[[], AbstractContextManager[Any]]
 class Evaluation(NamedTuple):
     metrics: dict[str, float]
     """The task's metrics, and `samples`."""
-    totals: dict[str, Tensor]
+    totals: dict[str, Any]
     """What the task's `summarize` was given."""
 
 
@@ -114,7 +114,7 @@ def find_metric(results: Mapping[str, Evaluation], name: str) -> float:
 
 
 @torch.no_grad()
-def preview(task: Task, model: nn.Module, autocast: Autocast) -> Mapping[str, str]:
+def preview(task: Task, model: nn.Module, autocast: Autocast) -> Mapping[str, Any]:
     """The task's examples of what the model does, always under one seed. Call it on every rank."""
     model = unwrap_model(model)
     seed_device(next(model.parameters()).device, "preview")

@@ -10,9 +10,9 @@ from torch import nn
 
 from engine.loop.data import Data
 from engine.loop.evaluation import Autocast
-from engine.loop.loading import Step
+from engine.loop.loading import Step, is_opened_stream
 from engine.loop.passes import start_pass
-from tasks.base import Task
+from tasks.base import Task, as_sum
 from utils.clipping import dispatch_clip_grad
 from utils.data import Draw
 from utils.distributed import reduce_tensor
@@ -53,6 +53,8 @@ class BadSampleFinder:
             return self._fails(step, draw)
 
         suspected = self._draws(position, suspects)
+        if is_opened_stream(self.data.train_set):  # whose samples are gone
+            return f"The cause is among {self._describe([i for d in suspected for i in d.indices])}"
         bad: list[Draw] = []
         for draw in suspected:
             if len(bad) < MOST_SEARCHED and fails(draw):
@@ -73,24 +75,24 @@ class BadSampleFinder:
 
     def _draws(self, position: int, suspects: list[int]) -> list[Draw]:
         """The suspects or, without any, all micro-batches of the step that begins at `position`."""
-        draws = []
-        for rank in range(self.data.plan.world_size):
-            for offsets in self.data.plan.passes(rank):
-                start = position + offsets.start
-                if start in suspects or not suspects:
-                    draws.append(Draw(start, self.data.stream.take(start, len(offsets))))
-        return sorted(draws)
+        order, is_streamed = self.data.order, is_opened_stream(self.data.train_set)
+        return [
+            Draw(each.start, list(each) if is_streamed else order.take(each.start, len(each)))
+            for each in order.passes_at(position)
+            if each.start in suspects or not suspects
+        ]
 
     def _fails(self, step: int, draw: Draw) -> bool:
         is_finite = True
         self.model.zero_grad()
         # A task may refuse a batch that the run itself never gives it.
         with contextlib.suppress(Exception), torch.compiler.set_stance("force_eager"):
-            batch = self.data.loaders.load(self.data.train_set, draw)
+            batch = self.data.loaders.load(self.data.train_set, draw, step)
             alone = Step([batch], 0, 0, self.data.loaders.seed, self.data.loaders.world.device)
             with self.autocast():
                 loss, _ = self.task.loss(self.model, start_pass(alone, batch), step)
-            (loss / max(1, batch.count_with(self.task.count))).backward()
+            count = batch.count_with(self.task.count)
+            (as_sum(loss, count) / max(1, count)).backward()
             is_finite = bool(dispatch_clip_grad(self.model.parameters(), None, "none").isfinite())
         return not reduce_tensor(is_finite, "and")
 
@@ -102,7 +104,7 @@ class BadSampleFinder:
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
         indices = sorted(set(indices))
         first = indices[:MOST_DESCRIBED]
-        places = self.task.locate_samples(dataset, first)
+        places = [] if is_opened_stream(dataset) else self.task.locate_samples(dataset, first)
         lines = [f"\n  {index}: {place}" for index, place in zip(first, places, strict=False)]
         noun = "sample" if len(indices) == 1 else "samples"
         return f"training {noun} {', '.join(map(str, indices))}.{''.join(lines)}"

@@ -5,23 +5,24 @@ import functools
 import itertools
 import logging
 import math
+import pickle
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from config import Config
-from tasks.base import Task
+from engine.loop.orders import Order
+from tasks.base import Task, set_step
 from utils.data import (
-    BatchPlan,
     Draw,
-    SampleStream,
     SeededBatches,
-    StreamSampler,
     count_workers,
     create_loader,
     iterate,
@@ -69,6 +70,18 @@ class Step:
     """How long the loader took to hand these over."""
     seed: int
     device: torch.device
+    passes: int = 1
+    """The step's forward passes on all ranks together, without fillers."""
+
+
+class Job(NamedTuple):
+    """One batch for a worker to make."""
+
+    draw: Draw
+    step: int | None = None
+    """In training, the number of updates before its own."""
+    samples: Any = None
+    """Those of a stream, which has no indices."""
 
 
 @dataclass
@@ -81,7 +94,8 @@ class _Batches(SeededBatches):
     unreadable: Literal["replace", "drop", "stop"]
     device: torch.device
 
-    def __getitem__(self, draw: Draw) -> Batch | UsageError:
+    def __getitem__(self, job: Any) -> Batch | UsageError:
+        draw, step, streamed = job
         if type(self.dataset) is TensorDataset and self.collate is default_collate:
             # The same batch five times quicker, and nothing in it is random.
             data = list(self.dataset[torch.from_numpy(np.array(draw.indices))])
@@ -89,10 +103,13 @@ class _Batches(SeededBatches):
         seed_cpu(*self.keys, draw.position)
         skipped: dict[int, str] = {}
         try:
+            if step is not None:
+                set_step(self.dataset, step)
             if getattr(type(self.dataset), "stands_in_for", None) is self.collate:
                 with contextlib.suppress(UnreadableSample):
                     return self._load_in_one_go(draw)
-            samples = self._fetch(draw.indices, skipped)
+            samples = pickle.loads(streamed) if isinstance(streamed, bytes) else streamed
+            samples = samples or self._fetch(draw.indices, skipped)
             kept = samples
             if skipped and self.unreadable == "drop":
                 pairs = zip(draw.indices, samples, strict=True)
@@ -138,9 +155,19 @@ class _Batches(SeededBatches):
 class _Splits(Dataset[Any]):
     batches: dict[str, _Batches]
 
-    def __getitem__(self, order: tuple[str, Draw]) -> Batch | UsageError:
-        split, draw = order
-        return self.batches[split][draw]
+    def __getitem__(self, item: tuple[str, Job]) -> Batch | UsageError:
+        split, job = item
+        return self.batches[split][job]
+
+
+@dataclass
+class _Jobs:
+    """A sampler that can be given other work."""
+
+    jobs: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.jobs)
 
 
 @dataclass
@@ -148,14 +175,42 @@ class SplitLoader:
     """The batches of one validation split, from a loader that serves all of them."""
 
     loader: Any
-    draws: list[tuple[str, Draw]]
+    split: str
+    draws: list[Draw]
+    read_stream: Callable[[], Iterator[Any]] | None
 
     def __len__(self) -> int:
         return len(self.draws)
 
     def __iter__(self) -> Iterator[Batch]:
-        self.loader.sampler[:] = self.draws
+        self.loader.sampler.jobs = ((self.split, job) for job in self._list_jobs())
         return read_batches(self.loader)
+
+    def _list_jobs(self) -> Iterator[Job]:
+        if self.read_stream is None:
+            yield from map(Job, self.draws)
+            return
+        stream, position = self.read_stream(), 0
+        for draw in self.draws:
+            if draw.is_filler:
+                stream, position = self.read_stream(), 0
+            start, position = draw.position - position, draw.position + len(draw.indices)
+            samples = list(itertools.islice(stream, start, start + len(draw.indices)))
+            if len(samples) < len(draw.indices):
+                raise UsageError(f"the {self.split} stream is shorter than when the run started.")
+            yield Job(draw, samples=_pack(samples, self.loader.num_workers))
+
+
+def _pack(samples: list[Any], workers: int) -> Any:
+    """For the way to a worker, on which each tensor would take a file descriptor."""
+    if not workers:
+        return samples
+    return pickle.dumps(tree_map_only(torch.Tensor, torch.clone, samples))  # a view has all rows
+
+
+def is_opened_stream(dataset: Any) -> bool:
+    """Without importing engine/options/streams.py."""
+    return hasattr(type(dataset), "expect_on_all_ranks")
 
 
 @dataclass
@@ -185,37 +240,50 @@ class Loaders:
             f"which this process has {self.world.cpus}: ask for more, as by sbatch --cpus-per-task."
         )
 
-    def training(
-        self, dataset: Dataset[Any], stream: SampleStream, plan: BatchPlan, position: int
-    ) -> Iterator[Step]:
+    def training(self, dataset: Any, order: Order, position: int, step: int = 0) -> Iterator[Step]:
         """One step after another from `position` on, without end."""
-        sampler = StreamSampler(stream, plan, self.world.rank, position)
+        ahead: deque[list[range]] = deque()  # the steps that the workers have begun
+        jobs = self._training_jobs(dataset, order, position, step, ahead)
         source = self._batches(dataset, "load", "replace")
-        batches = read_batches(create_loader(source, sampler, self.workers, self.world.device))
-        passes = len(plan.passes(self.world.rank))
+        batches = read_batches(create_loader(source, _Jobs(jobs), self.workers, self.world.device))
+        rank, ranks, device = self.world.rank, self.world.world_size, self.world.device
         while True:
             started = get_timepc()
-            micro_batches = list(itertools.islice(batches, passes))
-            self.skipped.update(index for batch in micro_batches for index, _ in batch.skipped)
-            if self.fill and passes < plan.accumulation_steps:
-                filler = micro_batches[-1]._replace(samples=0)
-                micro_batches.append(filler)
-            position += plan.batch_size
-            wait_seconds = get_timepc() - started
-            yield Step(micro_batches, position, wait_seconds, self.seed, self.world.device)
+            own, passes = [next(batches)], ahead.popleft()
+            own += itertools.islice(batches, len(passes[rank + ranks :: ranks]))
+            self.skipped.update(index for batch in own for index, _ in batch.skipped)
+            if self.fill and len(own) * ranks < len(passes):
+                own.append(own[-1]._replace(samples=0))
+            yield Step(own, passes[-1].stop, get_timepc() - started, self.seed, device, len(passes))
+
+    def _training_jobs(
+        self, dataset: Any, order: Order, position: int, first_step: int, ahead: deque[list[range]]
+    ) -> Iterator[Job]:
+        for step in itertools.count(first_step):
+            ahead.append(passes := order.passes_at(position))
+            own = passes[self.world.rank :: self.world.world_size]
+            for positions in own or passes[:1]:  # a rank with nothing to do needs a filler
+                taken = order.take(positions.start, len(positions))
+                if is_opened_stream(dataset):
+                    draw = Draw(positions.start, list(positions))
+                    yield Job(draw, step, _pack(taken, self.workers))
+                else:
+                    yield Job(Draw(positions.start, taken, is_filler=not own), step)
+            position = passes[-1].stop
 
     def evaluation(
         self, datasets: Mapping[str, Any], batch_size: int, one_batch: bool = False
     ) -> dict[str, SplitLoader]:
         """This rank's share of each split. All have the same workers, so read one at a time."""
-        batches, draws = {}, {}
+        batches, shares = {}, {}
         for split, dataset in datasets.items():
             batches[split] = self._batches(dataset, "load for evaluation", "drop")
-            own = self._own_draws(len(dataset), batch_size)
-            draws[split] = [(split, draw) for draw in (own[:1] if one_batch else own)]
-        longest = max(draws.values(), key=len)  # more workers than its batches would be idle
-        loader = create_loader(_Splits(batches), longest.copy(), self.workers, self.world.device)
-        return {split: SplitLoader(loader, draws[split]) for split in datasets}
+            read = dataset.read if is_opened_stream(dataset) else None
+            own = self._own_draws(dataset.length if read else len(dataset), batch_size)
+            shares[split] = own[:1] if one_batch else own, read
+        workers = min(self.workers, max(len(draws) for draws, _ in shares.values()))
+        loader = create_loader(_Splits(batches), _Jobs(), workers, self.world.device)
+        return {split: SplitLoader(loader, split, *shares[split]) for split in datasets}
 
     def _own_draws(self, samples: int, batch_size: int) -> list[Draw]:
         draws = split_evaluation(samples, batch_size, self.world.rank, self.world.world_size)
@@ -225,17 +293,17 @@ class Loaders:
             draws.append(Draw(0, [0], is_filler=True))
         return draws
 
-    def load(self, dataset: Dataset[Any], draw: Draw) -> Batch:
+    def load(self, dataset: Dataset[Any], draw: Draw, step: int = 0) -> Batch:
         """One training batch, in this process."""
         keys = (self.seed, "load")
-        batch = _Batches(dataset, self.collate, keys, "replace", self.world.device)[draw]
+        batch = _Batches(dataset, self.collate, keys, "replace", self.world.device)[Job(draw, step)]
         if isinstance(batch, UsageError):
             raise batch
         return batch
 
-    def _batches(
-        self, dataset: Dataset[Any], key: str, policy: Literal["replace", "drop"]
-    ) -> _Batches:
+    def _batches(self, dataset: Any, key: str, policy: Literal["replace", "drop"]) -> _Batches:
+        if is_opened_stream(dataset):  # a worker only collates, perhaps by what set_step has set
+            dataset = dataset.dataset if hasattr(dataset.dataset, "set_step") else None
         unreadable: Literal["replace", "drop", "stop"] = policy if self.skip_unreadable else "stop"
         return _Batches(dataset, self.collate, (self.seed, key), unreadable, self.world.device)
 

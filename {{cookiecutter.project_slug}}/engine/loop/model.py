@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -56,6 +56,18 @@ def fill_model(task: Task, model: nn.Module, restoring: bool) -> None:
     fill_shards(model, lambda: build_model(twin, "shards", restoring))
     if frozen_base(model):
         note_digest(model)
+
+
+def finish_init(
+    task: Task, model: nn.Module, seed: int, dropout: float | None = None, sharding: Any = None
+) -> dict[str, nn.Module]:
+    """Call the task's `after_init`, and give what that adds to a checkpoint."""
+    if type(task).after_init is Task.after_init:
+        return {}
+    from engine.options.after_init import call_after_init
+
+    made = call_after_init(task, model, seed, dropout, sharding)
+    return {"after_init": made} if made.state_dict() else {}
 
 
 def take_values_of_first_rank(tensors: Iterable[Tensor]) -> None:

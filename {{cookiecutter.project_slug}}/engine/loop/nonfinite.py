@@ -30,7 +30,10 @@ from utils.metrics import widen
 MOST_SKIPS_IN_A_ROW = 20
 MOST_UNSETTLED_UPDATES = 100
 SMALLEST_LOSS_SCALE = 2.0**-14  # an overflow below it is no longer fp16's routine
-STATE_OF_THE_LOOP = {"model", "optimizer", "scheduler", "scaler", "task", "losses", "ema"}
+STATE_OF_THE_LOOP = {
+    *("model", "optimizer", "scheduler", "scaler", "task", "losses", "ema"),
+    *("after_init", "train_stream"),
+}
 
 
 class BadGradient(RunError):
@@ -128,7 +131,7 @@ class Guard:
         if len(update.losses) == len(update.micro_batches):
             raise UsageError(
                 "run.log_loss was called twice for a micro-batch, which would spoil the logged "
-                "means. Add your values to the `terms` of the one call, each times run.count."
+                "means. Add your values to the `terms` of the one call, or use run.log."
             )
         own = {key: widen(value) for key, value in sums.items()} if count else {}
         update.losses.append((own, count))

@@ -29,7 +29,9 @@ def choose_passes(
 
         passes = GradCache(state["task"], autocast, progress, always_replays=cfg.bitwise)
     if cfg.batch_norm == "reduce" and (plan.world_size > 1 or cfg.bitwise):
-        passes = keep_statistics_in_step(passes, state["model"], plan)
+        passes = keep_statistics_in_step(
+            passes, state["model"], plan, lambda _, step, *__: step.passes
+        )
     if cfg.bitwise:
         from engine.options.bitwise import OrderedGradients
 

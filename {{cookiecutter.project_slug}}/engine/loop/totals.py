@@ -2,28 +2,40 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from tasks.base import Rows
+from tasks.base import Rows, as_sum
 from utils.errors import UsageError
 from utils.metrics import widen
 
 ROWS_ADVICE = "If it has a row for each sample, return Rows(tensor), and summarize() gets them all."
 
 
-def check_rows(value: Rows, key: str, samples: int) -> Tensor:
-    """A copy on the CPU. 16-bit floats become 32-bit ones, which NumPy can take."""
-    rows = torch.as_tensor(value.tensor).detach()
-    if rows.shape[:1] != (samples,):
+def is_list_of_rows(value: Any) -> bool:
+    return isinstance(value, Rows) and isinstance(value.values, list | tuple)
+
+
+def check_rows(value: Rows, key: str, samples: int) -> Any:
+    """A copy on the CPU."""
+    rows: Any = value.values
+    rows = list(rows) if is_list_of_rows(value) else torch.as_tensor(rows)
+    shape = (len(rows),) if isinstance(rows, list) else tuple(rows.shape)
+    if shape[:1] != (samples,):
         raise UsageError(
-            f"evaluate() gave Rows of the shape {tuple(rows.shape)} for {key!r}, in a batch of "
-            f"{samples} samples. They need one row for each sample; pad, and add a mask."
+            f"evaluate() gave Rows of the shape {shape} for {key!r}, in a batch of {samples} "
+            "samples. They need one row for each sample. In a list, each may have its own shape."
         )
-    is_half = rows.dtype in (torch.float16, torch.bfloat16)
-    return rows.to("cpu", torch.float32 if is_half else rows.dtype, copy=True)
+    return tree_map_only(Tensor, _copy_to_cpu, rows)
+
+
+def _copy_to_cpu(tensor: Tensor) -> Tensor:
+    """16-bit floats become 32-bit ones, which NumPy can take."""
+    is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+    return tensor.detach().to("cpu", torch.float32 if is_half else tensor.dtype, copy=True)
 
 
 class Totals:
@@ -33,12 +45,12 @@ class Totals:
         self.in_order = in_order
         self.sums: dict[str, Tensor] = {}
         self.kept: dict[tuple[int, str], Tensor] = {}  # by position and key
-        self.rows: dict[str, dict[int, Tensor]] = defaultdict(dict)  # by key, then by position
+        self.rows: dict[str, dict[int, Any]] = defaultdict(dict)  # by key, then by position
         self.first_seen: dict[str, tuple[int, int]] = {}  # the batch, and the place in it
         self.skipped = 0
 
     def add_batch(
-        self, values: Mapping[str, Tensor | Rows], position: int, samples: int, count: float
+        self, values: Mapping[str, Any], position: int, samples: int, count: float
     ) -> None:
         counts = {
             "count": torch.tensor(count, dtype=torch.float64),
@@ -46,6 +58,7 @@ class Totals:
         }
         for place, (key, value) in enumerate({**values, **counts}.items()):
             self.first_seen.setdefault(key, (position, place))
+            value = as_sum(value, count)
             if isinstance(value, Rows):
                 self.rows[key][position] = check_rows(value, key, samples)
             elif self.in_order and torch.as_tensor(value).is_floating_point():
@@ -67,20 +80,13 @@ class Totals:
         self.kept |= other.kept
         self.skipped += other.skipped
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Any]:
         for position, key in sorted(self.kept):
             self._add(key, self.kept.pop((position, key)))
         keys = sorted(self.first_seen, key=lambda key: self.first_seen[key])
-        tensors = {key: self.sums[key] for key in keys if key in self.sums}
+        tensors: dict[str, Any] = {key: self.sums[key] for key in keys if key in self.sums}
         for key in filter(self.rows.get, keys):
-            batches = self.rows[key]
-            shapes = {tuple(rows.shape[1:]) for rows in batches.values()}
-            if len(shapes) > 1:
-                raise UsageError(
-                    f"evaluate() gave rows of several shapes for {key!r}: {sorted(shapes)[:2]}. "
-                    "Pad them to one fixed length."
-                )
-            tensors[key] = torch.cat([batches[position] for position in sorted(batches)])
+            tensors[key] = _join(key, [rows for _, rows in sorted(self.rows[key].items())])
             if len(tensors[key]) != tensors["samples"]:
                 raise UsageError(
                     f"evaluate() must give Rows for {key!r} in every batch or in none."
@@ -96,3 +102,14 @@ class Totals:
                 f"{tuple(value.shape)}, which do not add up across batches. {ROWS_ADVICE}"
             )
         self.sums[key] = total + value
+
+
+def _join(key: str, batches: list[Any]) -> Tensor | list[Any]:
+    if isinstance(batches[0], list):
+        return [row for rows in batches for row in rows]
+    if len(shapes := {tuple(rows.shape[1:]) for rows in batches}) > 1:
+        raise UsageError(
+            f"evaluate() gave rows of several shapes for {key!r}: {sorted(shapes)[:2]}. "
+            "Give Rows a list, or pad them to one fixed length."
+        )
+    return torch.cat(batches)

@@ -37,8 +37,10 @@ class TrainingLog:
             row = losses.average_stats | {"lr": float(lr), "grad_norm": grad_norm.item()}
             row |= read_speed() | progress.count_skipped(unreadable)
             losses.reset()
-            if with_evaluation:
-                progress.request_evaluation(row)
+            if with_evaluation:  # a checkpoint may have to hold the row until then
+                progress.request_evaluation(
+                    self.reporter.with_notes(step, row) if self.loaders.world.is_logger else row
+                )
             else:
                 self.reporter.write(step, epoch, row, validation={})
             if not math.isfinite(row.get("loss", 0)):

@@ -105,7 +105,7 @@ class OrderedGradients:
                 yield item
                 self._take_gradients()
         else:
-            yield from self._share_out(passes)
+            yield from self._share_out(passes, step.passes)
 
         anywhere = reduce_tensor(torch.tensor(self.has_gradient), "or").tolist()
         for parameter, view, has_one in zip(self.parameters, self.views, anywhere, strict=True):
@@ -142,16 +142,16 @@ class OrderedGradients:
         if views:
             torch._foreach_add_(views, gradients)
 
-    def _share_out(self, passes: Iterator[Any]) -> Iterator[Any]:
+    def _share_out(self, passes: Iterator[Any], total: int) -> Iterator[Any]:
         ranks = self.plan.world_size
         own_slice = self.flat.new_zeros(self.slice_size)
-        for first in range(0, self.plan.micro_batches, ranks):
-            if first + dist.get_rank() < self.plan.micro_batches:  # the last turn may be short
+        for first in range(0, total, ranks):
+            if first + dist.get_rank() < max(total, ranks):  # all have one, if only a filler
                 yield next(passes)
                 self._take_gradients()
             received = torch.empty_like(self.flat)
             dist.all_to_all_single(received, self.flat)
-            for part in received.view(ranks, -1)[: self.plan.micro_batches - first]:
+            for part in received.view(ranks, -1)[: total - first]:
                 own_slice += part
             del received, part  # before the next pass needs the memory
             self.flat.zero_()

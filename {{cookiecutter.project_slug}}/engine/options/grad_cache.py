@@ -6,7 +6,6 @@
 """
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,16 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine.checks.mean_losses import MEAN_ADVICE, is_a_mean
 from engine.folder.progress import Progress
 from engine.loop.loading import Batch, Step
 from engine.loop.passes import accumulate, preserve_buffers, start_pass
-from utils.distributed import gather_objects, get_rank, reduce_tensor
+from tasks.base import as_sum
+from utils.distributed import gather_objects, get_world_size, reduce_tensor
 from utils.errors import UsageError
 from utils.seeding import seed_device
 from utils.sharding import reshard
-
-log = logging.getLogger(__name__)
 
 Encoded = Mapping[str, Tensor]
 
@@ -63,14 +60,13 @@ class GradCache:
     always_replays: bool = False
     """A pass without gradients may round differently, so `--bitwise` makes one on any ranks."""
     is_first_step: bool = True
-    needs_one_pass: bool = False
 
     def __call__(
         self, model: nn.Module, step: Step, counts: list[float], total_count: float
     ) -> Iterator[tuple[CachedBatch, float]]:
         outputs = self._encode(model, step)
         positions, encoded = _gather(step, outputs)
-        loss, terms, gradients = self._differentiate(model, step, encoded)
+        loss, terms, gradients = self._differentiate(model, step, encoded, total_count)
 
         for batch, data in zip(step.micro_batches, accumulate(model, step), strict=True):
             start = batch.position - positions.start
@@ -90,10 +86,8 @@ class GradCache:
 
     def _encode(self, model: nn.Module, step: Step) -> dict[int, Encoded]:
         """Each micro-batch's outputs, by its position."""
-        # DDP's forward pass communicates, so all ranks must go one way.
-        if self.is_first_step and not self.always_replays:
-            self.needs_one_pass = reduce_tensor(len(step.micro_batches) == 1, "and")
-        if self.needs_one_pass:  # the only micro-batch can keep its activations
+        # A single micro-batch can keep its activations. Under DDP, all ranks must go one way.
+        if step.passes <= get_world_size() and not self.always_replays:
             (batch,) = step.micro_batches
             return {batch.position: self._encode_batch(model, step, batch)}
 
@@ -102,7 +96,9 @@ class GradCache:
         with torch.no_grad(), preserve_buffers(model):
             for batch in step.micro_batches:
                 encoded = self._encode_batch(model, step, batch)
-                if batch.samples:  # copies, as a view would keep a whole activation alive
+                if (
+                    batch.position not in outputs
+                ):  # copies, as a view would keep a whole activation alive
                     outputs[batch.position] = {key: value.clone() for key, value in encoded.items()}
         reshard(model)
         return outputs
@@ -116,15 +112,13 @@ class GradCache:
         return encoded
 
     def _differentiate(
-        self, model: nn.Module, step: Step, encoded: Encoded
+        self, model: nn.Module, step: Step, encoded: Encoded, count: float
     ) -> tuple[Tensor, dict[str, Tensor], Encoded]:
         """Alike on every rank. Without autocast, so that its gradient needs no loss scaling."""
         inputs = {k: v.requires_grad_() for k, v in encoded.items() if v.is_floating_point()}
         seed_device(step.device, step.seed, "joint loss", step.end_position)
         loss, terms = self.task.joint_loss(dict(encoded), self.progress.step)
-        samples = len(next(iter(encoded.values())))
-        if self.is_first_step and get_rank() == 0 and is_a_mean(loss, samples):
-            log.warning("joint_loss() returns a mean. %s", MEAN_ADVICE)
+        loss = as_sum(loss, count)
 
         parameters = [p for p in model.parameters() if p.requires_grad]
         found = torch.autograd.grad(loss, [*inputs.values(), *parameters], allow_unused=True)
@@ -134,7 +128,9 @@ class GradCache:
                 "with a row for each sample, as in `temperature.expand(len(images))`."
             )
         gradients = {key: g for key, g in zip(inputs, found, strict=False) if g is not None}
-        terms = {name: torch.as_tensor(term).detach() for name, term in terms.items()}
+        terms = {
+            name: torch.as_tensor(as_sum(term, count)).detach() for name, term in terms.items()
+        }
         return loss.detach(), terms, gradients
 
 
@@ -168,7 +164,7 @@ def _gather(step: Step, outputs: Mapping[int, Encoded]) -> tuple[range, Encoded]
     order = torch.tensor(positions).argsort()
     encoded = {}
     for key in first:
-        own = torch.cat([outputs[batch.position][key].detach() for batch in batches])
+        own = torch.cat([rows[key].detach() for rows in outputs.values()])[: len(own_positions)]
         if own.dtype in (torch.float16, torch.bfloat16):
             own = own.float()
         encoded[key] = reduce_tensor(own, "cat")[order]

@@ -1,11 +1,15 @@
 """`--overfit N`: train and validate on the same few samples, which a sound model memorises."""
 
+import itertools
 import logging
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch.utils.data import Dataset
 
+from engine.loop.loading import is_opened_stream
+from tasks.base import Task
 from utils.data import SampleStream
 from utils.errors import UsageError
 from utils.seeding import seed_cpu
@@ -40,9 +44,12 @@ class RepeatingStream(SampleStream):
 
 
 def keep_first_samples(
-    dataset: Any, stream: SampleStream, samples: int
+    task: Task, dataset: Any, seed: int, samples: int
 ) -> tuple[FixedSamples, SampleStream]:
     """The first different samples that the run would have trained on."""
+    if is_opened_stream(dataset):
+        dataset = list(itertools.islice(dataset.read(), samples))
+    stream = SampleStream(partial(task.epoch_indices, dataset), seed)
     indices: dict[int, None] = {}
     for position in range(stream.epoch_length):
         indices[stream.take(position, 1)[0]] = None

@@ -82,7 +82,7 @@ class OwnScheduler:
             self.scheduler.step_update(self.last_epoch)
         else:
             with warnings.catch_warnings():  # the optimizer makes no step when fp16 overflows
-                warnings.filterwarnings("ignore", "Detected call of")
+                warnings.filterwarnings("ignore", "Detected call of|Seems like")
                 self.scheduler.step()
 
     def after_evaluation(self, value: float, evaluations_since_best: int = 0) -> None:

@@ -13,7 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    FSDPModule,
+    MixedPrecisionPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._pytree import tree_map_only
 
@@ -80,6 +85,8 @@ def shard_model(model: nn.Module, device: torch.device, sharding: Sharding | Non
     for module in [*find_blocks(model), model]:
         module.register_forward_hook(_copy_views)
         fully_shard(module, mesh=sharding.mesh, mp_policy=policy)
+    if hasattr(model, "generate"):  # transformers' calls the encoder, and not the whole model
+        register_fsdp_forward_method(model, "generate")
     if device.type == "cpu":
         _spare_host_memory(model)
     if is_empty(model):

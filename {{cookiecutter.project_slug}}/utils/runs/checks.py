@@ -73,19 +73,25 @@ def check_parameters(state: Mapping[str, Any]) -> None:
 
 def check_ranks_agree(state: Mapping[str, Any]) -> None:
     """A checkpoint holds the modules of one rank alone. Every rank must call it."""
-    if get_world_size() == 1:
-        return
+    if name := find_drift(_modules(state).state_dict()):
+        raise RunError(
+            f"{name} has drifted apart between the processes. Pass each module that trains "
+            "through wrap_model and call the wrapped one, and let no buffer follow the data."
+        )
+
+
+def find_drift(values: Mapping[str, Any]) -> str | None:
+    """The name of a number or a tensor that differs between the ranks by more than rounding."""
     sums = {}
-    for name, tensor in _modules(state).state_dict().items():
-        if isinstance(tensor, Tensor):
-            sums[name] = tensor.double().sum().item(), tensor.double().norm().item()
+    for name, value in values.items() if get_world_size() > 1 else ():
+        if isinstance(value, Tensor | int | float):
+            numbers = torch.as_tensor(value).detach().double()
+            sums[name] = numbers.sum().item(), numbers.norm().item()
     first, *others = gather_objects(sums)
     for name, (total, norm) in first.items():
-        if any(abs(other[name][0] - total) > 1e-6 * norm for other in others):
-            raise RunError(
-                f"{name} has drifted apart between the processes. Pass each module that trains "
-                "through wrap_model and call the wrapped one, and let no buffer follow the data."
-            )
+        if any(name not in each or abs(each[name][0] - total) > 1e-6 * norm for each in others):
+            return name
+    return None
 
 
 def _modules(state: Mapping[str, Any]) -> nn.Module:
