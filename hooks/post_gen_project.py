@@ -21,7 +21,7 @@ UTILS_IN_MINIMAL = """
     runs/__init__ runs/checks runs/exits runs/folder runs/signals runs/snapshots runs/starting
     storage/__init__ storage/checkpoint_files storage/checkpoint_folder storage/optimizer_state
 """
-MANUAL = ("architecture", "guarantees", "settings", "files", "speed", "sharding", "clusters")
+MANUAL = "architecture guarantees settings files speed sharding clusters methods data"
 
 
 def remove_what_was_not_chosen() -> None:
@@ -106,7 +106,7 @@ def link_the_manual() -> None:
     else:
         return
     with Path("README.md").open("a", encoding="utf-8") as readme:
-        readme.write("\n" + "".join(f"[{page}]: {docs}/{page}.md\n" for page in MANUAL))
+        readme.write("\n" + "".join(f"[{page}]: {docs}/{page}.md\n" for page in MANUAL.split()))
 
 
 def set_run_bits() -> None:

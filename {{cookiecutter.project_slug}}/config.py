@@ -258,11 +258,11 @@ class Config:
     task: TaskSettings = field(default_factory=TaskSettings)
 
     # No settings, but what the engine found out: the keys that the user gave, what the run folder
-    # held, the command if it is not this process's, and what records a trial of --check.
+    # held, the command if it is not this process's, and whether it is a trial of --check.
     given: set[str] = field(default_factory=set, init=False, repr=False)
     saved: dict[str, object] = field(default_factory=dict, init=False, repr=False)
     command: str | None = field(default=None, init=False, repr=False)
-    recorder: Any = field(default=None, init=False, repr=False)
+    trial: Any = field(default=None, init=False, repr=False)
 
 
 # A task has lists like these for its own settings, in tasks/settings.py.

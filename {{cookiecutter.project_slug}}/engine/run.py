@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from PIL.Image import Image
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -15,6 +16,7 @@ from engine.folder.reporting import log_banner
 from engine.folder.resuming import find_start, restore_state
 from engine.folder.revising import note_changes, revise_progress
 from engine.folder.saving import Saver, complete_state
+from engine.folder.showing import as_number
 from engine.loop.data import Data
 from engine.loop.evaluation import Autocast, Evaluation, find_metric, preview
 from engine.loop.find_bad_samples import BadSampleFinder
@@ -56,7 +58,6 @@ class Run:
         cfg.batch_size, cfg.micro_batch_size = self.plan.batch_size, self.plan.micro_batch_size
         self.checkpoint, self.progress = find_start(cfg)
         self.is_resumed = self.checkpoint is not None
-        self.watch: Watch = cfg.recorder or Watch()  # stops the run if the task breaks a rule
         self.unfreezer: Any = NoOp()
         self.is_in_update = False
 
@@ -79,7 +80,7 @@ class Run:
         self.progress = progress
         is_over = progress.outcome or progress.finished_step >= self.last_step
         self.has_nothing_left = is_over and not progress.is_revised
-        return self.data.validation_loaders(self.watch.evaluates_one_batch)
+        return self.data.validation_loaders()
 
     def build_model(self) -> tuple[nn.Module, Recipe]:
         self.starts_empty = self.parallel == "fsdp" and can_start_empty(self.cfg, self.task)
@@ -99,7 +100,7 @@ class Run:
         if self.world.world_size > 1 and self.parallel != "fsdp" and not self.is_resumed:
             # The first weights came after DDP's own broadcast, and adapt_weights may draw some.
             take_values_of_first_rank(model.parameters())
-        self.made = finish_init(self.task, model, self.cfg.seed, self.cfg.dropout, self.sharding)
+        self.made = finish_init(self.task, model, self.cfg.seed, self.sharding)
 
     def optimizer_of_task(self, model: nn.Module) -> Any:
         """None, unless the task builds its own. So it is with the scheduler."""
@@ -135,9 +136,9 @@ class Run:
         if self.checkpoint:
             restore_state(self.checkpoint, state)
             note_changes(cfg, self.checkpoint, self.progress, self.reference)
-        self.watch.start(cfg, state, data)
+        self.watch = Watch(cfg, state, data, is_new=not self.checkpoint)
         if not self.checkpoint:
-            self.watch.check_new_run(self.total_steps)
+            self.watch.before_first_step(self.total_steps)
 
     def compile(self, loss: Callable[..., Any]) -> Callable[..., Any]:
         from engine.options.compiling import compile_loss
@@ -197,15 +198,23 @@ class Run:
                 "train.py evaluates another model than evaluate.py and export.py would take. They "
                 "take state['ema'] or else state['model'], so put an averaged one in state['ema']."
             )
-        self.watch.after_evaluation(model)
-        examples = preview(self.task, model, self.autocast)
+        self.watch.after_evaluation(self.step)
+        examples = dict(preview(self.task, model, self.autocast))
         validation = {split: result.metrics for split, result in results.items()}
-        reporter.write(self.step, self.epoch, progress.finish_evaluation(), validation, examples)
+        for name, example in list(examples.items()):
+            if (number := as_number(name, example)) is not None:
+                validation.setdefault("preview", {})[name] = number
+                del examples[name]
+        reporter.write(self.step, self.epoch, progress.finish_evaluation(), validation)
         score = find_metric(results, metric)
         progress.record(metric, score, direction)
         progress.judge(self.total_steps, self.cfg.patience)
-        for split, result in results.items():
-            reporter.show_details(self.step, self.task.details(result.totals), split)
+        reporter.show(self.step, examples)
+        for split, result in results.items():  # their plain values are for evaluate.py
+            details = self.task.details(result.totals).items()
+            reporter.show(
+                self.step, {k: v for k, v in details if isinstance(v, Image | str)}, split
+            )
         self.speed.restart()
         return score
 
@@ -230,7 +239,6 @@ class Run:
         if self.step == 0 and self.world.is_logger:
             self.reporter.show(0, self.task.show_batch(self.current.micro_batches[0].data))
         self.lr = self.state["scheduler"].get_last_lr()[0]
-        self.watch.before_update()
         self.guard.begin(self.current)
         self.is_in_update = True
         return True
@@ -248,9 +256,9 @@ class Run:
 
     def log_loss(self, loss: Any, terms: Mapping[str, Any]) -> Tensor:
         """Of the latest micro-batch, before `backward`. It returns the loss as a sum."""
-        sums = {name: as_sum(value, self.count) for name, value in {"loss": loss, **terms}.items()}
-        self.guard.add_loss(sums, self.count)
-        return as_sum(loss, self.count) if "loss" in terms else sums["loss"]
+        loss, sums = as_sum(loss, self.count), {k: as_sum(v, self.count) for k, v in terms.items()}
+        self.guard.add_loss({"loss": loss, **sums}, self.count)
+        return loss
 
     def log(self, name: str, value: Any) -> None:
         """The logging rank's number, text, picture or histogram, as it is, under `train/name`."""
@@ -266,6 +274,8 @@ class Run:
         step = self.step
         self.unfreezer.after_update(step)
         self.watch.after_update()
+        if self.cfg.trial:
+            self.cfg.trial.after_update(step)
         self.speed.add(samples, self.total_count, self.current.wait_seconds)
         self.reporter.advance(step)
         self.profiler.step()

@@ -167,6 +167,15 @@ STOPS = {
         with_state("self.scale = 1.0", "self.scale = 0.9**step"),
         "Mine changes self.scale",
     ),
+    "beside a saved one": (
+        with_state("self.scale = self.seen = 1", "self.scale *= 0.9; self.seen += 1") + SAVE_SCALE,
+        "Mine changes self.seen in",
+    ),
+    "in the model": (
+        with_state("pass", "model.seen = getattr(model, 'seen', 0) + 1", "1"),
+        "Mine changes model.seen",
+    ),
+    "a mean that warms up": (loss(f"{SUM} + step * model(x).abs().mean()"), IS_A_MEAN),
     "teacher": (TEACHER, "Mine changes self.teacher", "extra_state()"),
     "saved, but changed in loss": (
         with_state("self.scale = torch.ones(())", "pass", "self.scale.mul_(0.9).item()")
@@ -189,10 +198,10 @@ ONLY_FOR_THE_CHECK = {
         "def epoch_indices(self, data, generator): return np.random.default_rng().permutation(99)",
         "Mine.epoch_indices()",
     ),
-    "hidden counter": (COUNTER.replace("scale", "_scale"), "Mine changes self._scale"),
-    "in the model": (
-        with_state("pass", "model.seen = getattr(model, 'seen', 0) + 1", "1"),
-        "Mine changes model.seen",
+    "hidden counter": (COUNTER.replace("scale", "_scale"), "again after a resume"),
+    "counter in loss": (
+        with_state("self.calls = [0]", "pass", "(self.calls.append(0) or 1)"),
+        "Mine.loss() changes self.calls with every call",
     ),
     "in the optimizer": (
         """

@@ -115,7 +115,7 @@ def restore(
         model = _build_on_disk(task, scratch)
     else:
         model = build_model(task).to(world.device)
-    made = finish_init(task, model, cfg.seed, cfg.dropout)
+    made = finish_init(task, model, cfg.seed)
     model.eval()
     load_item(model, saved["model"], f"the model in {folder}")
     load_item(task, saved["task"], f"the task in {folder}")

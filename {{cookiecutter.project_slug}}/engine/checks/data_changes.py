@@ -2,11 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from engine.checks.probe import Probe
 from engine.checks.randomness import describe_order
-from engine.checks.snapshots import Snapshot, changed_paths, take_snapshot
+from engine.checks.snapshots import Snapshot, take_snapshot
 from tasks.base import Task, find_parts
 from utils.seeding import preserve_rng, seed_cpu
 
@@ -23,27 +22,29 @@ class DataChanges:
 
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
-        self.parts = {split: find_parts(dataset) for split, dataset in probe.datasets.items()}
+        self.parts = [part for dataset in probe.datasets.values() for part in find_parts(dataset)]
         self.splits = list(probe.datasets)
-        if any(hasattr(part, "set_step") for part in self.parts["train"]):
+        if any(hasattr(part, "set_step") for part in find_parts(probe.datasets["train"])):
             self.splits.remove("train")  # its batches are meant to change
         first, again = self._load(), self._load()
         self.repeatable = {name: batch for name, batch in first.items() if again.get(name) == batch}
 
     def note_attributes(self) -> None:
-        parts = [part for parts in self.parts.values() for part in parts]
-        self.before = [(part, dict(vars(part))) for part in parts if hasattr(part, "__dict__")]
+        self.before = [(part, dict(vars(part))) for part in self.parts if hasattr(part, "__dict__")]
 
     def check_attributes(self) -> Iterator[str]:
+        """Those that are None or begin with an underscore may be files that are opened late."""
         for part, before in self.before:
-            for name, value in vars(part).items():
-                if not _is_same(value, before.get(name, before)):
+            for name, old in before.items():
+                if (new := vars(part).get(name)) is old or old is None or name.startswith("_"):
+                    continue
+                if take_snapshot({name: old}) != take_snapshot({name: new}):
                     yield f"{type(part).__name__}.{name} was changed in training. {ADVICE}"
 
     def check_batches(self) -> Iterator[str]:
         now = self._load()
         for name, batch in self.repeatable.items():
-            if changed_paths(batch, now.get(name, batch)):
+            if now.get(name, batch) != batch:
                 yield f"{name} has changed in training. {ADVICE}"
 
     def _load(self) -> dict[str, Snapshot]:
@@ -57,7 +58,3 @@ class DataChanges:
             if type(probe.task).after_update is not Task.after_update:  # an order may be costly
                 found["the order of an epoch"] = describe_order(probe)
         return found
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    return one is other or (isinstance(one, int | float | str) and repr(one) == repr(other))

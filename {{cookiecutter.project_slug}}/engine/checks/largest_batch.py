@@ -10,7 +10,9 @@ from pathlib import Path
 import torch
 
 from config import Config
-from engine.checks.trial_run import Recorder, as_only_rank, trial_settings, tries_on_cpu
+from engine.checks.trial_run import Trial, as_only_rank, trial_settings, tries_on_cpu
+from engine.loop.task import find_task_class
+from tasks.base import Task
 
 log = logging.getLogger(__name__)
 
@@ -22,21 +24,15 @@ class Fitted(Exception):
     """It ends a try ahead of the evaluation and the save."""
 
 
-class HasNoSize(Exception):
-    """The task plans its batches, so the setting would change nothing."""
-
-
-class _TwoSteps(Recorder):
-    def after_update(self) -> None:
-        if self.data.is_planned:
-            raise HasNoSize
-        if len(self.before_updates) == 2:
-            raise Fitted
+def _end_after_two(step: int) -> None:
+    if step == 2:
+        raise Fitted
 
 
 def check_memory(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
     """Two steps of the real loop for each size. One process cannot show what FSDP2 would need."""
-    if tries_on_cpu(cfg) or cfg.parallel == "fsdp":
+    plans_batches = find_task_class(cfg.task.name).epoch_batches is not Task.epoch_batches
+    if tries_on_cpu(cfg) or cfg.parallel == "fsdp" or plans_batches:
         return
 
     def try_size(size: int) -> None:
@@ -46,7 +42,7 @@ def check_memory(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
             as_only_rank(cfg.quiet),
             contextlib.suppress(Fitted),
         ):
-            trial = trial_settings(cfg, Path(folder), _TwoSteps(cfg))
+            trial = trial_settings(cfg, Path(folder), Trial(cfg.batch_size, True, _end_after_two))
             # With two passes, as the second has the gradients of the first beside it.
             trial.micro_batch_size, trial.batch_size = size, 2 * size
             trial.eval_every = trial.save_every = trial.steps = max(trial.steps or 0, 3)
@@ -54,10 +50,7 @@ def check_memory(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
             train(trial)
 
     size = min(cfg.micro_batch_size, cfg.batch_size)
-    try:
-        largest = find_largest(size, try_size)
-    except HasNoSize:
-        return
+    largest = find_largest(size, try_size)
     if largest is None:
         yield "not even one sample fits into this GPU's memory. Try --parallel fsdp on several."
     elif largest < size:

@@ -125,7 +125,7 @@ def _check_joint_loss(probe: Probe, task: JointTask) -> Iterator[str]:
         for copies in (8, 64):
             with probe.keeping_state():
                 repeated = {key: torch.cat([rows] * copies) for key, rows in encoded.items()}
-                loss, terms = task.joint_loss(repeated, 0)
+                loss, terms = task.joint_loss(repeated, probe.step)
             named = {**terms, "joint_loss": loss}.items()
             values.append({k: float(value) for k, value in named if not isinstance(value, Mean)})
         few, many = values

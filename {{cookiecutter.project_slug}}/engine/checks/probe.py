@@ -53,6 +53,7 @@ class Probe:
     task: Task
     model: nn.Module
     datasets: Mapping[str, Any]
+    step: int = 0
     _samples: dict[tuple[str, int], Any] = field(default_factory=dict)
 
     @property
@@ -105,7 +106,7 @@ class Probe:
 
     def loss(self, batch: Any) -> dict[str, Any]:
         with preserve_buffers(self.model), self.keeping_state():
-            loss, terms = self.task.loss(self.model, batch, 0)
+            loss, terms = self.task.loss(self.model, batch, self.step)
         return {**terms, "loss": loss}
 
     @contextlib.contextmanager

@@ -33,14 +33,12 @@ GENERATOR_ADVICE = (
     "the loop seeds those for every batch. One of your own, or an unseeded generator such as "
     "np.random.default_rng(), gives another run after a stop or on more processes."
 )
+STATE_ADVICE = (
+    "Each process would have its own. Change state only in after_update(), or in the joint_loss() "
+    "of a JointTask, and save it through extra_state() or state_dict(). If no later step depends "
+    "on it, begin its name with an underscore."
+)
 ORDER_LENGTH = 1000
-
-
-def blame_generators(name: str, changed: list[str], snapshot: Snapshot) -> str | None:
-    """The problem, if there are random generators among these paths."""
-    if own := [path for path in changed if snapshot.get(path, "").startswith(GENERATOR)]:
-        return f"{name} draws from a generator of its own, {name_some(own)}. {GENERATOR_ADVICE}"
-    return None
 
 
 def check_seeding(settings: TaskSettings, device: torch.device | str = "cpu") -> Iterator[str]:
@@ -64,7 +62,7 @@ def _describe_start(probe: Probe) -> dict[str, Snapshot]:
 
 
 def check_samples(probe: Probe, samples: int = 16, strict: bool = True) -> Iterator[str]:
-    """Unless `strict`, an unseeded generator passes: its run is right, but cannot be repeated."""
+    """Unless `strict`, what may leave the figures right is a warning, as an unseeded generator."""
 
     def load(split: str) -> Snapshot:
         return take_snapshot({"samples": [probe.load(split, n) for n in range(samples)]})
@@ -129,20 +127,20 @@ def _check_twice(probe: Probe, name: str, call: Callable[[], Any], strict: bool)
     second = call()
     after = snapshot()
     changed = changed_paths(before, after)
-    if problem := blame_generators(name, changed, after):
+    lasting = [path for path in changed if not is_scratch(path)]
+    differs, problem = not _are_alike(first, second, probe.rounding), None
+    if own := [path for path in changed if after.get(path, "").startswith(GENERATOR)]:
+        yield f"{name} draws from a generator of its own, {name_some(own)}. {GENERATOR_ADVICE}"
+    elif differs and changed:
+        yield f"{name} changes {name_some(lasting or changed)}, and then its result. {STATE_ADVICE}"
+    elif differs:
+        problem = f"{name} gives two results for one seed. {GENERATOR_ADVICE}"
+    elif lasting and name.endswith("loss()"):  # a counter, or only a list of losses to plot
+        problem = f"{name} changes {name_some(lasting)} with every call. {STATE_ADVICE}"
+    if problem and strict:
         yield problem
-    elif not _are_alike(first, second, probe.rounding):
-        suspects = [path for path in changed if not is_scratch(path)] or changed
-        if suspects:
-            yield (
-                f"{name} changes {name_some(suspects)}, and then gives another result. Each "
-                "process would have its own. Change state only in after_update(), or in the "
-                "joint_loss() of a JointTask, and save it through extra_state() or state_dict()."
-            )
-        elif strict:
-            yield f"{name} gives two results for one seed. {GENERATOR_ADVICE}"
-        elif get_rank() == 0:
-            log.warning("%s gives two results for one seed. %s", name, GENERATOR_ADVICE)
+    elif problem and get_rank() == 0:
+        log.warning("%s", problem)
 
 
 def _are_alike(first: Any, second: Any, rounding: float) -> bool:

@@ -1,5 +1,6 @@
 """A checkpoint must hold all that changes in training, and all ranks must change it alike."""
 
+import copy
 import gc
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -12,8 +13,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
 
 from engine.checks.probe import Probe, for_comparing
-from engine.checks.randomness import blame_generators
-from engine.checks.snapshots import Snapshot, changed_paths, is_scratch, name_some, take_snapshot
+from engine.checks.snapshots import (
+    Snapshot,
+    changed_paths,
+    is_scratch,
+    name_some,
+    roots_of,
+    take_snapshot,
+)
 from engine.loop.passes import preserve_buffers
 from utils.runs.checks import find_drift
 from utils.wrappers import is_shard, unwrap_model
@@ -24,14 +31,35 @@ WRAP_ADVICE = (
 )
 
 
-def describe_unsaved_state(name: str, changed: list[str], snapshot: Snapshot) -> str:
-    return blame_generators(name, changed, snapshot) or (
-        f"{name} changes {name_some(changed)} in training, but no checkpoint holds that, so a "
-        "resumed run would differ. Return a module from the task's extra_state(), or a plain value "
-        "from its state_dict(), with a load_state_dict() that takes it back. In the model, make it "
-        "a buffer, which only after_update() changes. If no later step depends on it, begin its "
-        "name with an underscore."
-    )
+class UnsavedState:
+    """Make it after the backward passes. What changes from then on is meant for later steps."""
+
+    def __init__(self, state: Mapping[str, Any], datasets: list[Any]) -> None:
+        self.task, self.model = state["task"], state["model"]
+        others = [item for name, item in state.items() if name not in ("task", "model")]
+        parts = nn.ModuleList(item for item in others if isinstance(item, nn.Module)).modules()
+        self.saved = [*others, *parts, *datasets]
+        self.before, self.task_before = self._snapshot(), copy.deepcopy(self.task.state_dict())
+
+    def _snapshot(self) -> Snapshot:
+        saved = [*self.saved, *self.model.state_dict(keep_vars=True).values()]
+        return take_snapshot(roots_of(self.task) | {"model": self.model}, skip=saved)
+
+    def check(self) -> Iterator[str]:
+        """It names what has changed, and does not change back with the task's earlier state."""
+        if lost := [p for p in changed_paths(self.before, self._snapshot()) if not is_scratch(p)]:
+            now = copy.deepcopy(self.task.state_dict())
+            self.task.load_state_dict(self.task_before)
+            lost = [path for path in changed_paths(self.before, self._snapshot()) if path in lost]
+            self.task.load_state_dict(now)
+        if lost:
+            yield (
+                f"{type(self.task).__name__} changes {name_some(lost)} in training, but no "
+                "checkpoint holds that, so a resumed run would differ. Return a module from the "
+                "task's extra_state(), or a plain value from its state_dict(), with a "
+                "load_state_dict() that takes it back. In the model, make it a buffer. If no later "
+                "step depends on it, begin its name with an underscore."
+            )
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:

@@ -10,15 +10,14 @@ import traceback
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 
 from config import Config
 from engine.checks.disk import check_room, find_disk, is_writable
-from engine.checks.snapshots import Snapshot, changed_paths, is_scratch, roots_of, take_snapshot
-from engine.checks.state import check_wrapped, describe_unsaved_state
-from engine.checks.watch import Watch, find_problems
+from engine.checks.watch import find_problems
 from utils.distributed import end_training
 from utils.files import discard
 from utils.logs import init_logger
@@ -28,36 +27,24 @@ from utils.storage.saved_states import read_model
 
 log = logging.getLogger(__name__)
 
+RESUME_DIFFERS = (
+    "a step gave another result when it was made again after a resume. Look for an unseeded "
+    "generator, and for state that is in no state_dict(): that of the task, of what its "
+    "build_optimizer() or build_scheduler() gives, or of train.py."
+)
+
 
 class TooFewSamples(Exception):
     """A metric such as AUROC has failed on the trial's two validation samples."""
 
 
-class Recorder(Watch):
-    """The watch of a trial. It also notes what the task and its model hold."""
+class Trial(NamedTuple):
+    """What makes a start of train.py one of `--check`."""
 
-    def __init__(self, cfg: Config, evaluates_one_batch: bool = True) -> None:
-        """`cfg` is that of the real run, whose length the trial keeps."""
-        self.batch_size, self.evaluates_one_batch = cfg.batch_size, evaluates_one_batch
-        self.before_updates: list[Snapshot] = []
-        self.at_the_end: Snapshot = {}
-
-    def check_new_run(self, total_steps: int) -> None:
-        """The others have been made, and on more samples."""
-        self.check_schedule(total_steps)
-
-    def before_update(self) -> None:
-        self.before_updates.append(self.snapshot())
-
-    def check_state(self) -> None:
-        super().check_state()
-        if self.cfg.parallel != "dp":
-            self._stop_for("ranks", lambda: check_wrapped(self.state, self.stepped))
-
-    def snapshot(self) -> Snapshot:
-        model = self.state["model"]
-        roots = roots_of(self.task) | {"model": model}
-        return take_snapshot(roots, skip=model.state_dict(keep_vars=True).values())
+    batch_size: int
+    """The real run's, whose length the trial keeps."""
+    evaluates_one_batch: bool = True
+    after_update: Callable[[int], None] = lambda step: None
 
 
 def check_trial(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
@@ -85,8 +72,8 @@ def _make_the_second_step_twice(
 ) -> Iterator[str]:
     """First in one go with the first step, and then after a resume from that."""
 
-    def start() -> Recorder:
-        trial = trial_settings(cfg, folder, Recorder(cfg, not whole_splits))
+    def start() -> None:
+        trial = trial_settings(cfg, folder, Trial(cfg.batch_size, not whole_splits))
         with as_only_rank(cfg.quiet):
             try:
                 train(trial)
@@ -95,10 +82,8 @@ def _make_the_second_step_twice(
                 if callers & {"summarize", "details"} and not whole_splits:
                     raise TooFewSamples(error) from error
                 raise
-        trial.recorder.at_the_end = trial.recorder.snapshot()
-        return trial.recorder
 
-    unbroken = start()
+    start()
     row = read_rows(folder / "run")[-1]
     not_finite = [key for key, value in row.items() if key.endswith("/loss") and value is None]
     if not_finite and "train/loss" not in not_finite and not whole_splits:
@@ -108,45 +93,17 @@ def _make_the_second_step_twice(
 
     *_, first, second = list_checkpoints(folder / "run/checkpoints")
     second.rename(folder / "unbroken")
-    resumed = start()
+    start()
 
     # A GPU may round differently each time.
     losses = [each.get("train/loss") or 0 for each in (row, read_rows(folder / "run")[-1])]
     update = _distance(first, folder / "unbroken")
     weights_differ = _distance(second, folder / "unbroken") > 0.01 * update
-    results_differ = weights_differ or not math.isclose(*losses, rel_tol=1e-5)
-    yield from find_problems(
-        cfg, "state", lambda: _compare_starts(unbroken, resumed, results_differ)
-    )
+    if weights_differ or not math.isclose(*losses, rel_tol=1e-5):
+        yield from find_problems(cfg, "state", lambda: [RESUME_DIFFERS])
 
 
-def _compare_starts(unbroken: Recorder, resumed: Recorder, results_differ: bool) -> Iterator[str]:
-    """`unbroken` made two updates, and `resumed` made the second one again."""
-    lost = []
-    if len(unbroken.before_updates) == 2 and resumed.before_updates:
-        at_start, after_one = unbroken.before_updates
-        lost = changed_paths(after_one, resumed.before_updates[0])
-        changes = changed_paths(at_start, after_one)
-        lost = [path for path in lost if path in changes] or (lost if results_differ else [])
-
-    # What the next step writes anew is not missed, unless that step's results say so.
-    ends = unbroken.at_the_end, resumed.at_the_end
-    in_both = [path for path in lost if all(path in end for end in ends)]
-    missed = [path for path in in_both if ends[0][path] != ends[1][path] and not is_scratch(path)]
-    if results_differ:
-        missed = missed or lost
-
-    if missed:
-        yield describe_unsaved_state(unbroken.name, missed, ends[0])
-    elif results_differ:
-        yield (
-            "a step gave another result when it was made again after a resume. Look for an "
-            "unseeded generator, and for state that is in no state_dict(): that of the task, of "
-            "what its build_optimizer() or build_scheduler() gives, or of train.py."
-        )
-
-
-def trial_settings(cfg: Config, folder: Path, recorder: Recorder) -> Config:
+def trial_settings(cfg: Config, folder: Path, kind: Trial) -> Config:
     """Two steps of two samples, which a login node can afford."""
     trial = copy.deepcopy(cfg)
     trial.output_dir = str(folder / "run")
@@ -163,8 +120,8 @@ def trial_settings(cfg: Config, folder: Path, recorder: Recorder) -> Config:
     trial.quiet = trial.stdout_only = True
     trial.tracker.name = "none"
     trial.patience = trial.branch_from = trial.keep_every = trial.shard_size = None
-    trial.saved, trial.recorder = {}, recorder
-    if not recorder.evaluates_one_batch:
+    trial.saved, trial.trial = {}, kind
+    if not kind.evaluates_one_batch:
         trial.eval_batch_size = cfg.eval_batch_size or cfg.micro_batch_size
     if cfg.saved and not Path(cfg.init_from or "").exists():  # a resume no longer needs it
         trial.init_from = None

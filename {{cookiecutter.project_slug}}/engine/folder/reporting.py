@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from PIL import Image
 from tqdm import tqdm
 
 from config import Config
 from engine.folder.history import with_nan
-from engine.folder.showing import is_number, refuse_shard, show
+from engine.folder.showing import as_number, show
 from engine.folder.tensorboard_events import add_scalars, add_settings
-from engine.loop.async_reads import Moment, send_to_host
 from engine.loop.data import Data
 from engine.options.tracking import TrackerProcess
 from engine.process.batch_sizes import describe_plan
@@ -73,8 +71,7 @@ class Reporter:
         self.has_hinted = False
         self.cure_for_waiting = ""
         self.unsent: list[tuple[int, dict[str, float]]] = []
-        self.notes: dict[int, tuple[float, dict[str, Any], Moment]] = {}
-        """By step: its epoch, the numbers of `run.log`, and when those will have arrived."""
+        self.notes: dict[tuple[int, float], dict[str, float]] = {}  # by step and epoch
         self.sent_at = time.monotonic()
         drop_rows_after(finished_step, run_dir)
         self.rows = (run_dir / "metrics.jsonl").open("a", encoding="utf-8")
@@ -117,29 +114,22 @@ class Reporter:
         self.flush(0)
 
     def note(self, step: int, epoch: float, name: str, value: Any) -> None:
-        """A number waits for its step's row, so that the GPU need not be waited for."""
-        refuse_shard(name, value)
-        if not is_number(value):
+        """A number waits for its step's row."""
+        if (number := as_number(name, value)) is None:
             show(self.tensorboard, f"train/{name}", value, step)
-            return
-        numbers = self.notes[step][1] if step in self.notes else {}
-        numbers[name] = send_to_host(value.detach().clone() if torch.is_tensor(value) else value)
-        self.notes[step] = epoch, numbers, Moment()
+        else:
+            self.notes.setdefault((step, epoch), {})[name] = number
 
-    def with_notes(self, step: int, train: Metrics) -> dict[str, float]:
-        """A step's training metrics, and its notes."""
-        self._write_notes(step - 1)
-        _, numbers, arrival = self.notes.pop(step, (0, {}, None))
-        if arrival:
-            arrival.wait()
+    def with_notes(self, step: int, epoch: float, train: Metrics) -> dict[str, float]:
+        numbers = self.notes.pop((step, epoch), {})
         if taken := numbers.keys() & train.keys():
             raise UsageError(f"run.log() was given the name {taken.pop()!r}, which is taken.")
-        return {**train, **{name: _as_float(value) for name, value in numbers.items()}}
+        return {**train, **numbers}
 
     def _write_notes(self, last_step: int) -> None:
         """In rows of their own, as their steps had none."""
-        for step in [each for each in self.notes if each <= last_step]:
-            self._add_row(step, self.notes[step][0], {"train": self.with_notes(step, {})})
+        for step, epoch in [each for each in self.notes if each[0] <= last_step]:
+            self._add_row(step, epoch, {"train": self.notes.pop((step, epoch))})
 
     def _add_row(self, step: int, epoch: float, splits: Mapping[str, Metrics]) -> None:
         row = {f"{split}/{key}": value for split in splits for key, value in splits[split].items()}
@@ -149,17 +139,11 @@ class Reporter:
         print(format_row(step, epoch, row), file=self.rows, flush=True)
 
     def write(
-        self,
-        step: int,
-        epoch: float,
-        train: Metrics,
-        validation: dict[str, Metrics],
-        examples: Mapping[str, Any] | None = None,
+        self, step: int, epoch: float, train: Metrics, validation: dict[str, Metrics]
     ) -> None:
-        """Log one step. If it was evaluated, with each split's metrics and the task's preview."""
-        train, examples = self.with_notes(step, train), examples or {}
-        if numbers := {key: _as_float(each) for key, each in examples.items() if is_number(each)}:
-            validation = {**validation, "preview": numbers}
+        """Log one step. `validation` has each split's metrics, if the step was evaluated."""
+        self._write_notes(step - 1)
+        train = self.with_notes(step, epoch, train)
         self._add_row(step, epoch, {"train": train, **validation})
 
         where = f"step {step}/{self.total_steps}  epoch {epoch:.2f}"
@@ -172,7 +156,6 @@ class Reporter:
             shown = {k: v for k, v in train.items() if k == "loss" or k.endswith("_per_s")}
             self.bar.set_postfix_str(_format(shown), refresh=False)
         self._watch_data_wait(train.get("data_wait", 0))
-        self.show(step, {name: each for name, each in examples.items() if name not in numbers})
 
     def _send_curves(self) -> None:
         """In bursts: each time TensorBoard's thread wakes, it slows training down."""
@@ -196,16 +179,9 @@ class Reporter:
                 *(100 * share, self.cure_for_waiting),
             )
 
-    def show(self, step: int, examples: Mapping[str, Any]) -> None:
+    def show(self, step: int, examples: Mapping[str, Any], split: str = "val") -> None:
         for name, example in examples.items():
-            refuse_shard(name, example)
-            show(self.tensorboard, name, example, step)
-
-    def show_details(self, step: int, details: Mapping[str, Any], split: str) -> None:
-        """Their plain values are for evaluate.py."""
-        for name, detail in details.items():
-            if isinstance(detail, Image.Image | str):
-                show(self.tensorboard, name if split == "val" else f"{split}/{name}", detail, step)
+            show(self.tensorboard, name if split == "val" else f"{split}/{name}", example, step)
 
     def flush(self, step: int) -> None:
         """Call it before a save, so that no checkpoint is ever ahead of the curves."""
@@ -213,10 +189,6 @@ class Reporter:
         self._send_curves()
         self.tensorboard.flush()
         os.fsync(self.rows.fileno())
-
-
-def _as_float(number: Any) -> float:
-    return float(number.item() if hasattr(number, "item") else number)
 
 
 def _format(values: Metrics) -> str:

@@ -118,7 +118,7 @@ class Saver:
         progress.count_skipped(self.data.loaders.skipped)
         if progress.step in self._milestones():  # it stays one, whatever a later start is told
             progress.history.keep(progress.step)
-        reference = {} if cfg.recorder else self.reference.measure()
+        reference = {} if cfg.trial else self.reference.measure()
         save_checkpoint(
             Path(cfg.output_dir or "", "checkpoints"),
             progress.step,

@@ -1,4 +1,4 @@
-"""Show a value that is no single number: as text, as a picture or as a histogram."""
+"""Show any value in the logs: as a number, a text, a picture or a histogram."""
 
 import logging
 import math
@@ -15,17 +15,20 @@ from utils.wrappers import is_shard
 log = logging.getLogger(__name__)
 
 
-def is_number(value: Any) -> bool:
+def as_number(name: str, value: Any) -> float | None:
+    """None if it is no single number."""
+    if is_shard(value):
+        raise UsageError(f"{name!r} is a shard. Give whole_tensor(value), from utils.sharding.")
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        return math.prod(value.shape) == 1
-    return isinstance(value, int | float)
+        return float(value.item()) if math.prod(value.shape) == 1 else None
+    return float(value) if isinstance(value, int | float) else None
 
 
 def show(writer: Any, name: str, value: Any, step: int) -> None:
     """All go to TensorBoard's `writer`, and texts to the log too."""
     if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
         value = "\n".join(value)
-    if isinstance(value, str) or is_number(value):
+    if isinstance(value, str) or as_number(name, value) is not None:
         # A model can write anything, a terminal's control codes included.
         text = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in str(value))
         block = textwrap.indent(text, "    ")  # which Markdown leaves as it is
@@ -54,8 +57,3 @@ def _show_tensor(writer: Any, name: str, values: torch.Tensor, step: int) -> Non
         writer.add_images(name, values.reshape(-1, *values.shape[-3:]), step)
     else:
         writer.add_histogram(name, finite, step)
-
-
-def refuse_shard(name: str, value: Any) -> None:
-    if is_shard(value):
-        raise UsageError(f"{name!r} is a shard. Give whole_tensor(value), from utils.sharding.")

@@ -75,12 +75,13 @@ class Data:
     def count_steps(self, progress: Progress) -> int:
         """Of the whole run. The batch size may have been another so far."""
         cfg = self.cfg
-        batch_size = cfg.recorder.batch_size if cfg.recorder else cfg.batch_size
+        batch_size = (cfg.trial or cfg).batch_size
         left = self.order.steps_until(cfg.epochs or 0, progress.position, batch_size)
         return max(cfg.steps or 0, progress.step + left)
 
     def training_steps(self, progress: Progress) -> Iterator[Step]:
         return self.loaders.training(self.train_set, self.order, progress.position, progress.step)
 
-    def validation_loaders(self, one_batch: bool) -> dict[str, SplitLoader]:
+    def validation_loaders(self) -> dict[str, SplitLoader]:
+        one_batch = bool(self.cfg.trial and self.cfg.trial.evaluates_one_batch)
         return self.loaders.evaluation(self.val_sets, self.eval_batch_size, one_batch)

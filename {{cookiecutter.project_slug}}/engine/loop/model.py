@@ -59,14 +59,14 @@ def fill_model(task: Task, model: nn.Module, restoring: bool) -> None:
 
 
 def finish_init(
-    task: Task, model: nn.Module, seed: int, dropout: float | None = None, sharding: Any = None
+    task: Task, model: nn.Module, seed: int, sharding: Any = None
 ) -> dict[str, nn.Module]:
     """Call the task's `after_init`, and give what that adds to a checkpoint."""
     if type(task).after_init is Task.after_init:
         return {}
     from engine.options.after_init import call_after_init
 
-    made = call_after_init(task, model, seed, dropout, sharding)
+    made = call_after_init(task, model, seed, sharding)
     return {"after_init": made} if made.state_dict() else {}
 
 

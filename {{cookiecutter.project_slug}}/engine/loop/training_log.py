@@ -38,9 +38,9 @@ class TrainingLog:
             row |= read_speed() | progress.count_skipped(unreadable)
             losses.reset()
             if with_evaluation:  # a checkpoint may have to hold the row until then
-                progress.request_evaluation(
-                    self.reporter.with_notes(step, row) if self.loaders.world.is_logger else row
-                )
+                if self.loaders.world.is_logger:
+                    row = self.reporter.with_notes(step, epoch, row)
+                progress.request_evaluation(row)
             else:
                 self.reporter.write(step, epoch, row, validation={})
             if not math.isfinite(row.get("loss", 0)):

@@ -13,7 +13,6 @@ from engine.loop.model import build_model
 from tasks.base import Task
 from utils.checkpoint import load_module
 from utils.errors import UsageError
-from utils.modules import set_dropout
 from utils.seeding import preserve_rng, seed_device
 from utils.sharding import reshard, whole_tensor
 from utils.wrappers import is_sharded
@@ -46,13 +45,11 @@ class MadeAtInit(nn.Module):
             setattr(task, name, type(value)(self.get_buffer(f"{name}_0").item()))
 
 
-def call_after_init(
-    task: Task, model: nn.Module, seed: int, dropout: float | None, sharding: Any = None
-) -> nn.Module:
+def call_after_init(task: Task, model: nn.Module, seed: int, sharding: Any) -> nn.Module:
     """Every rank must call it. On a resume, the checkpoint then replaces what it has made."""
     device, before = next(model.parameters()).device, dict(vars(task))
     with preserve_rng():
-        given = _copy_whole(task, model, dropout) if is_sharded(model) else model
+        given = _copy_whole(task, model) if is_sharded(model) else model
         seed_device(device, seed, "after_init")
         task.after_init(given)
     new = {name: value for name, value in vars(task).items() if before.get(name, task) is not value}
@@ -63,11 +60,12 @@ def call_after_init(
     return MadeAtInit(task, new, elsewhere)
 
 
-def _copy_whole(task: Task, model: nn.Module, dropout: float | None) -> nn.Module:
+def _copy_whole(task: Task, model: nn.Module) -> nn.Module:
     """A sharded model cannot be copied, and its tensors fit no plain one."""
-    whole = build_model(copy.copy(task), restoring=True).train(model.training)
-    if dropout is not None:
-        set_dropout(whole, dropout)
+    whole = build_model(copy.copy(task), restoring=True)
+    for part, original in zip(whole.modules(), model.modules(), strict=True):
+        # What train.py may have changed since: the mode, and a dropout's rate.
+        vars(part).update({k: v for k, v in vars(original).items() if k in ("training", "p")})
     own = dict(whole.named_parameters()) | dict(whole.named_buffers())
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         own[name].data = whole_tensor(tensor.detach()).to("cpu", copy=True)

@@ -85,7 +85,8 @@ def find_drift(values: Mapping[str, Any]) -> str | None:
     sums = {}
     for name, value in values.items() if get_world_size() > 1 else ():
         if isinstance(value, Tensor | int | float):
-            numbers = torch.as_tensor(value).detach().double()
+            numbers = torch.as_tensor(value).detach().flatten()
+            numbers = numbers[:: len(numbers) // 2**20 + 1].double()  # enough, in little memory
             sums[name] = numbers.sum().item(), numbers.norm().item()
     first, *others = gather_objects(sums)
     for name, (total, norm) in first.items():
