@@ -116,12 +116,6 @@ def origin(answers: Mapping[str, Any]) -> dict[str, str | None]:
     return {"template": str(TEMPLATE) if is_folder else place, "commit": commit}
 
 
-def example_folder(task: str) -> str | None:
-    """For the hook, which runs in the new project."""
-    folder = TEMPLATE / "examples" / task
-    return str(folder) if (folder / "task.py").exists() else None
-
-
 def own_strings() -> set[str]:
     """Read anew each time, because cruft renders two commits in one process."""
     return {
@@ -132,13 +126,14 @@ def own_strings() -> set[str]:
 
 
 class Filters(Extension):
+    """Add no filter: `cruft update` renders the new commit with the old one's filters."""
+
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
         for function in (
             check_answers,
             refuse_to_overwrite,
             origin,
-            example_folder,
             slug,
             quoted,
             markdown,

@@ -9,7 +9,8 @@ from urllib.parse import quote
 # tojson escapes apostrophes, so no answer can end this string.
 ANSWERS = dict(json.loads(r'''{{ cookiecutter.items() | list | tojson }}'''))  # fmt: skip
 ORIGIN = json.loads(r'''{{ cookiecutter | origin | tojson }}''')  # fmt: skip
-EXAMPLE = json.loads(r'''{{ cookiecutter.task | example_folder | tojson }}''')  # fmt: skip
+TEMPLATE = json.loads(r'''{{ (dict() | origin).template | tojson }}''')  # fmt: skip
+IS_EXAMPLE = not Path("tasks", ANSWERS["task"]).exists() and ANSWERS["task"] != "minimal"
 SLURM_FILES = ("scripts/slurm.sbatch", "scripts/snapshot.py", "utils/runs/snapshots.py")
 FILES_IN_MINIMAL = """
     .gitattributes .gitignore LICENSE requirements.txt
@@ -64,14 +65,18 @@ def keep_one_task() -> None:
         shutil.rmtree("utils/trackers")
     if ANSWERS["task"] != "classification":
         Path("configs/fashion_mnist.yaml").unlink()
-    if ANSWERS["task"] == "custom" or EXAMPLE:  # these serve the readers of images and of text
+    if ANSWERS["task"] == "custom" or IS_EXAMPLE:  # these serve the readers of images and of text
         for name in ("caching", "listing", "tables"):
             Path(f"utils/reading/{name}.py").unlink()
 
 
 def add_the_example() -> None:
     folder = Path("tasks", ANSWERS["task"])
-    shutil.copytree(EXAMPLE, folder, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        Path(TEMPLATE, "examples", folder.name),
+        folder,
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
     if (patch := folder / "train.patch").exists():  # without git, which may be missing
         code = Path("train.py").read_text("utf-8")
         for hunk in patch.read_text("utf-8").split("\n@@")[1:]:
@@ -138,7 +143,7 @@ def print_summary() -> None:
 
 if __name__ == "__main__":
     remove_what_was_not_chosen()
-    if EXAMPLE:
+    if IS_EXAMPLE:
         add_the_example()
     remove_unneeded_requirements()
     if ANSWERS["task"] != "minimal":  # whose README is all of its manual

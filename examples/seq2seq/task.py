@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from tasks.base import Epoch, Loss, Mean, Recipe, Request, Rows, Task, pick_split
-from utils.buckets import token_buckets
 from utils.files import short_hash
+from utils.reading.buckets import token_buckets
 from utils.reading.records import Record, hold_out, read_records
 
 IGNORED = -100  # the label that transformers leaves out of its loss

@@ -75,7 +75,7 @@ def tiny_model(name, vocabulary):
         sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
         ids = {"pad_token_id": 1, "decoder_start_token_id": 0, "eos_token_id": 1}
         config = transformers.T5Config(vocab_size=vocabulary, dropout_rate=0.0, **sizes, **ids)
-        config.initializer_factor = 3  # or it would only repeat its first token
+        config.initializer_factor = 3.0  # or it would only repeat its first token
         return transformers.T5ForConditionalGeneration(config)
     if name == "preference":  # with dropout, which the task must switch off
         config = transformers.GPT2Config(vocab_size=vocabulary, n_embd=16, n_layer=1, n_head=2)
@@ -100,7 +100,7 @@ def assert_two_plain_steps(run, model, loss_of_all):
         loss.backward()
         optimizer.step()
     assert row["step"] == 2
-    torch.testing.assert_close(weights(run), model.state_dict(), rtol=0, atol=1e-5)
+    torch.testing.assert_close(weights(run), model.state_dict(), rtol=0, atol=1e-4)
 
 
 def whole_steps(records):

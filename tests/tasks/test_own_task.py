@@ -11,7 +11,7 @@ IMPORTS = """
 import torch
 import torch.nn.functional as F
 from torch import nn
-from tasks.base import Task
+from tasks.base import Mean, Task
 
 def MyDataset(split):
     inputs = torch.randn(100, 8, generator=torch.Generator().manual_seed(len(split)))
@@ -58,7 +58,7 @@ def test_the_walkthrough_gives_a_task_with_settings(own, run):
     [
         (
             "def summarise(self, totals): ...\n"
-            "    def evaluate(self, *_): return {'iou': torch.ones(3)}",
+            "    def evaluate(self, _, batch): return {'iou': batch[0][:, :3].sum(0)}",
             "",
             ["Did you mean summarize?", "'iou' has 3 values"],
         ),

@@ -87,7 +87,7 @@ def test_at_a_real_terminal(tmp_path):
                 b"Tides {{ 1 }}"
                 if b"\n" not in shown
                 else b"3"
-                if b"custom: one" in shown[-300:] and b"The model" not in shown
+                if b"custom: one" in shown and b"The model" not in shown
                 else b""
             )
             os.write(ours, typed + b"\n")

@@ -317,7 +317,7 @@ class Rows:
     or as one list, whose rows may be texts or of any shape.
     """
 
-    values: Tensor | list[Any]
+    tensor: Tensor | list[Any]
 
 
 Loss = tuple[Tensor | Mean, Mapping[str, Tensor | Mean]]

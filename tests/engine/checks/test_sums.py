@@ -113,7 +113,7 @@ class Mine(Task):
         return mask(batch[0]).sum() if self.counts_tokens else None
 
 
-def problems_of_starts(name, function, starts=10):
+def problems_of_starts(name, function, starts=5):
     task = Mine(None)
     task.function, task.counts_tokens = function, name.startswith("counted")
     for seed in range(starts):

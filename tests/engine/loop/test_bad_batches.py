@@ -141,7 +141,7 @@ def _count_reads_of_tensors():
     """Each would be a wait on a GPU."""
     from torch.overrides import TorchFunctionMode
 
-    import tasks.base
+    import engine.run
 
     class Reads(TorchFunctionMode):
         def __torch_function__(self, function, types, arguments=(), options=None):
@@ -152,8 +152,8 @@ def _count_reads_of_tensors():
                 print("read", name, caller, flush=True)
             return function(*arguments, **(options or {}))
 
-    original = tasks.base.Task.count
-    tasks.base.Task.count = lambda *arguments: print("step", flush=True) or original(*arguments)
+    original = engine.run.Run.begin_step
+    engine.run.Run.begin_step = lambda run: print("step", flush=True) or original(run)
     Reads().__enter__()
 
 
@@ -164,8 +164,8 @@ def test_no_step_reads_from_the_device(own_task, run, flags):
     flags = [*flags, "--log_every", 12, "--eval_every", 12, "--micro_batch_size", 12, "--quiet"]
     task = own_task(POISONED.replace("torch.nan", "0"))
     result = task.train(run, *flags, "--ema_decay", 0.9, before=[_count_reads_of_tensors])
-    steps = result.expect().output.split("step\n")
-    assert steps[4:12] == [""] * 8 and "read" in steps[12]
+    steps = result.expect().output.split("step\n")[1:]
+    assert steps[3:11] == [""] * 8 and "read" in steps[11]
 
 
 def _spoil_image(index):

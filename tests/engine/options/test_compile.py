@@ -61,16 +61,16 @@ def test_text_needs_one_graph_and_one_for_a_chunks_loss(train_text, hf_model, ru
     assert_same_numbers(run, tmp_path / "plain")
 
 
-def test_a_loss_may_follow_the_step_and_a_mean_still_gets_its_warning(own_task, run, tmp_path):
+def test_a_loss_may_follow_the_step_and_be_a_mean(own_task, run, tmp_path):
     task = own_task(
         """
         def loss(self, model, batch, step):
-            return (model(batch[0]) * (1 + step / 10)).square().mean(), {}
+            return Mean((model(batch[0]) * (1 + step / 10)).square().mean()), {}
         """
     )
     task.train(tmp_path / "plain", *SHORT).expect()
     output = task.train(run, *SHORT, "--compile", before=IN_ONE_GRAPH).expect().output
-    assert output.count("compiled a graph") == output.count("returns a mean") == 1
+    assert output.count("compiled a graph") == 1
     assert_same_numbers(run, tmp_path / "plain")
 
 

@@ -23,7 +23,7 @@ JOINT = """
         z, x = encoded["z"], encoded["x"]
         assert step or len(z) != 14 or torch.equal(x, points("train")[0][:14].to(x.device))
         losses = -(z @ z.roll(1, 1).T).log_softmax(1).diagonal()
-        return losses.sum(), {{"first": losses[0]}}
+        return losses.sum(), {{"first": Mean(losses[0])}}
 """
 # One step of this leaves the gradient itself in the momentum buffer.
 ONE_STEP = [

@@ -12,8 +12,8 @@ from torch import nn
 
 from support.projects import TEMPLATE, assert_same_run, logged, parameter_distance, rows, weights
 from support.twin import points
-from utils.buckets import token_buckets
 from utils.errors import UsageError
+from utils.reading.buckets import token_buckets
 from utils.seeding import derive_seed, set_random_seed
 
 

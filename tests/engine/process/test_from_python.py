@@ -99,8 +99,13 @@ def test_parts_that_are_off_are_not_imported(task, corpus, tmp_path):
     command = [sys.executable, "-X", "importtime", "train.py", *map(str, flags), "--steps", "2"]
     result = subprocess.run(command, cwd=project, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    optional = ["utils/ema.py", "utils/fsdp/*.py", "utils/optimizers/[lmt]*.py"]
-    optional += ["engine/options/[bcgou]*.py", "engine/*/in_process.py", "engine/*/preflight.py"]
+    optional = ["utils/fsdp/*.py", "utils/optimizers/[lmt]*.py"]
+    optional += [
+        "engine/options/[abcgosu]*.py",
+        "engine/options/pl*.py",
+        "engine/*/in_process.py",
+        "engine/*/preflight.py",
+    ]
     for pattern in optional:
         files = [file.relative_to(project).with_suffix("") for file in project.glob(pattern)]
         assert files and not imported & {".".join(file.parts) for file in files}

@@ -186,7 +186,7 @@ def _is_count(value: Any) -> bool:
 
 
 def _some_numbers(value: Any) -> list[float]:
-    tensor = torch.as_tensor(value.values if isinstance(value, Rows) else value).flatten()
+    tensor = torch.as_tensor(value.tensor if isinstance(value, Rows) else value).flatten()
     stride = math.ceil(len(tensor) / MOST_NUMBERS) | 1  # odd, so as not to stay in one column
     return [float(f"{number:.6g}") for number in tensor[::stride].tolist()]
 

@@ -94,9 +94,10 @@ def _find_coupled_rows(measure: Measure) -> list[str]:
     """Those that are far from the same in a batch and in its halves, in both of two batches."""
 
     def is_coupled(key: str, four: tuple[int, ...]) -> bool:
-        results = [measure(batch, 0) for batch in (four, four[:2], four[2:])]
-        whole, first, second = (torch.as_tensor(each.value[key].values) for each in results)
-        return differ(whole[:2], first, LARGE) or differ(whole[2:], second, LARGE)
+        calls = [(four, 0), (four, 1), (four[:2], 0), (four[2:], 0)]
+        whole, again, *halves = (torch.as_tensor(measure(*c).value[key].tensor) for c in calls)
+        is_off = differ(whole[:2], halves[0], LARGE) or differ(whole[2:], halves[1], LARGE)
+        return is_off and not differ(whole, again, NEGLIGIBLE)  # as an unseeded generator would
 
     result = measure((0, 1, 2, 3), 0)
     rows = {key: value for key, value in result.value.items() if isinstance(value, Rows)}

@@ -148,7 +148,7 @@ def _are_alike(first: Any, second: Any, rounding: float) -> bool:
     if first.keys() != second.keys():
         return False
     for key in (key for key in first if not is_list_of_rows(first[key])):
-        one, other = (v.values if isinstance(v, Rows) else v for v in (first[key], second[key]))
+        one, other = (v.tensor if isinstance(v, Rows) else v for v in (first[key], second[key]))
         if isinstance(one, str):
             if one != other:
                 return False

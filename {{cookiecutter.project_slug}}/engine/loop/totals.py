@@ -16,12 +16,12 @@ ROWS_ADVICE = "If it has a row for each sample, return Rows(tensor), and summari
 
 
 def is_list_of_rows(value: Any) -> bool:
-    return isinstance(value, Rows) and isinstance(value.values, list | tuple)
+    return isinstance(value, Rows) and isinstance(value.tensor, list | tuple)
 
 
 def check_rows(value: Rows, key: str, samples: int) -> Any:
     """A copy on the CPU."""
-    rows: Any = value.values
+    rows: Any = value.tensor
     rows = list(rows) if is_list_of_rows(value) else torch.as_tensor(rows)
     shape = (len(rows),) if isinstance(rows, list) else tuple(rows.shape)
     if shape[:1] != (samples,):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .errors import UsageError
+from ..errors import UsageError
 
 
 def token_buckets(
