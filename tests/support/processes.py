@@ -30,7 +30,12 @@ SERVER.set_forkserver_preload(
         *("transformers.models.auto.tokenization_auto", "jsonargparse", "docstring_parser"),
         *("peft", "loky", "clevercsv", "bs4", "ijson", "torch.distributed.checkpoint"),
         *("attrs", "xopen", "simplejpeg", "torchvision.transforms.v2", "PIL.PngImagePlugin"),
-        *("tensorboard.plugins.hparams.metadata",),
+        *(
+            "tensorboard.plugins.hparams.metadata",
+            "sacrebleu",
+            "transformers.models.auto.modeling_auto",
+        ),
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "t5", "gpt2")),
     ]
 )
 

@@ -26,9 +26,9 @@ MEAN_IN_EVALUATION = ("tasks/classification/task.py", '"none").sum()', '"none").
     ("edit", "tests", "hint"),
     [
         (UNSEEDED, "seed_decides or resumed", "unseeded generator"),
-        (MEAN_IN_THE_TASK, "is_a_sum", "mean of means"),
+        (MEAN_IN_THE_TASK, "is_a_sum", "Return Mean(value)"),
         (MEAN_IN_THE_LOOP, "same_updates", "mean of means"),
-        (MEAN_IN_EVALUATION, "adds_up", "must return sums"),
+        (MEAN_IN_EVALUATION, "adds_up", "evaluate() is a mean"),
     ],
     ids=["unseeded", "mean in the task", "mean in the loop", "mean in evaluation"],
 )

@@ -8,7 +8,11 @@
 seed: {{ cookiecutter.seed }}
 batch_size: {{ micro * gpus * cookiecutter.nodes | int }}  # samples an update, over all processes
 micro_batch_size: {{ micro }}  # samples a forward pass on one device
+{%- if cookiecutter.parallel == "auto" and cookiecutter.task in ("text_classification", "seq2seq") %}
+parallel: ddp  # under DataParallel, the model's own loss would be one for each GPU
+{%- else %}
 parallel: {{ cookiecutter.parallel }}
+{%- endif %}
 precision: {{ cookiecutter.precision }}
 deterministic: {{ cookiecutter.deterministic | lower }}
 weight_init: {{ cookiecutter.weight_init }}

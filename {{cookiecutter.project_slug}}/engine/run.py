@@ -198,7 +198,7 @@ class Run:
                 "train.py evaluates another model than evaluate.py and export.py would take. They "
                 "take state['ema'] or else state['model'], so put an averaged one in state['ema']."
             )
-        self.watch.after_evaluation(self.step)
+        self.watch.after_evaluation(self.step, progress.position)
         examples = dict(preview(self.task, model, self.autocast))
         validation = {split: result.metrics for split, result in results.items()}
         for name, example in list(examples.items()):
@@ -246,9 +246,11 @@ class Run:
     def micro_batches(self, wrapped: nn.Module) -> Iterator[tuple[Any, float]]:
         """Each on the device, with the factor that makes its summed loss a part of a mean."""
         ranks = 1 if self.cfg.bitwise else self.world.world_size  # DDP and FSDP2 divide by it
-        for batch, count in self.passes(wrapped, self.current, self.counts, self.total_count):
-            self.count = count
-            yield batch, ranks / self.total_count if count else 0
+        passes = self.passes(wrapped, self.current, self.counts, self.total_count)
+        for (batch, count), loaded in zip(passes, self.current.micro_batches, strict=True):
+            # One that counts 0 may still have a loss, as an image without objects does.
+            self.count, self.is_filler = count, not loaded.samples
+            yield batch, 0 if self.is_filler else ranks / (self.total_count or 1)
         if self.cfg.batch_norm == "broadcast":
             distribute_bn(self.state["model"], "broadcast")
         self.unfreezer.after_backward(self.step)
@@ -257,7 +259,12 @@ class Run:
     def log_loss(self, loss: Any, terms: Mapping[str, Any]) -> Tensor:
         """Of the latest micro-batch, before `backward`. It returns the loss as a sum."""
         loss, sums = as_sum(loss, self.count), {k: as_sum(v, self.count) for k, v in terms.items()}
-        self.guard.add_loss({"loss": loss, **sums}, self.count)
+        if self.parallel == "dp" and loss.numel() > 1:
+            raise UsageError(
+                "under DataParallel, the model gave a loss for each GPU. Compute the loss from its "
+                "outputs, or use scripts/torchrun.sh, or --parallel ddp for one GPU."
+            )
+        self.guard.add_loss({} if self.is_filler else {"loss": loss, **sums}, self.count)
         return loss
 
     def log(self, name: str, value: Any) -> None:

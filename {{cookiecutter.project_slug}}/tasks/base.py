@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from tasks.settings import TaskSettings
@@ -390,16 +391,26 @@ def is_stream(dataset: Any) -> bool:
 
 
 def find_parts(dataset: Any) -> list[Any]:
-    """A data set and those that it wraps, as a Subset or a ConcatDataset does."""
-    own = getattr(dataset, "__dict__", {})
-    inner = own["datasets"] if isinstance(own.get("datasets"), list) else [own.get("dataset")]
-    return [dataset, *(part for each in inner if each is not None for part in find_parts(each))]
+    """A data set, and then those that it wraps, as a Subset or a ConcatDataset does."""
+    parts, known = [dataset], {id(dataset)}
+    for part in parts:
+        own = getattr(part, "__dict__", {})
+        for each in [*own.values(), *tree_leaves(own.get("datasets"))]:
+            is_part = isinstance(each, Dataset) or hasattr(type(each), "set_step")
+            if is_part and id(each) not in known:
+                parts.append(each)
+                known.add(id(each))
+    return parts
+
+
+def find_curricula(dataset: Any) -> list[Any]:
+    """The parts that have a `set_step`. A wrapper comes last, and so has the last word."""
+    return [part for part in reversed(find_parts(dataset)) if hasattr(part, "set_step")]
 
 
 def set_step(dataset: Any, step: int) -> None:
-    for part in find_parts(dataset):
-        if hasattr(part, "set_step"):
-            part.set_step(step)
+    for part in find_curricula(dataset):
+        part.set_step(step)
 
 
 def _try(dataset: Any, index: int) -> None:

@@ -1,6 +1,7 @@
 """Exact resume, any number of processes and exact evaluation, on the real train.py."""
 
 import json
+import operator
 
 import pytest
 import torch
@@ -56,7 +57,7 @@ def test_every_validation_sample_counts_once(task, train, on_two_processes, tmp_
     splits = task.validation_splits()
     for split in splits:
         dataset = task.build_dataset(split)
-        samples = len(dataset) if hasattr(dataset, "__len__") else sum(1 for _ in dataset)
+        samples = operator.length_hint(dataset) or sum(1 for _ in dataset)
         assert column(on_two_processes, f"{split}/samples") == [samples]
     # One process that starts from those weights, and leaves them as they are.
     still = ["--steps", 1, "--optimizer.lr", 1e-30, "--batch_norm", "frozen"]

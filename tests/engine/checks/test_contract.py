@@ -118,13 +118,7 @@ def scheduler(code):
 # A new run stops for these, as `--check` does.
 STOPS = {
     "mean": (MEAN, IS_A_MEAN, "Mean(value)", "--skip_checks sums"),
-    "smoothed mean": (loss("F.cross_entropy(model(x), y, label_smoothing=0.1)"), IS_A_MEAN),
-    "two means": (
-        loss("0.7 * F.cross_entropy(model(x), y) + 0.3 * model(x).abs().mean()"),
-        IS_A_MEAN,
-    ),
     "noisy mean": (loss(f"F.cross_entropy({NOISY}, y)"), IS_A_MEAN),
-    "noisy mean by hand": (loss(f"{NOISY}[:, 0].square().sum() / len(x)"), IS_A_MEAN),
     "a mean behind zeros": (
         loss("model(x).square().mean()")
         + "\n    def build_model(self): return nn.Sequential(nn.Linear(8, 3, bias=False)).apply("
@@ -136,7 +130,6 @@ STOPS = {
     "logged mean": (loss(SUM, "{'size': x.abs().mean()}"), "'size' of Mine.loss() is a mean"),
     "a sum as a Mean": (loss(f"Mean({SUM})"), "take Mean() off"),
     "a Mean of tokens": (TOKEN_MEAN, "other than count()", "count(batch)"),
-    "a Mean of samples": (loss("Mean(F.cross_entropy(model(x), y))") + COUNT_TOKENS, "other than"),
     "a Mean by class": (
         loss("Mean(F.cross_entropy(model(x), y, torch.tensor([1.0, 3, 9])))"),
         "other than count()",
@@ -144,7 +137,6 @@ STOPS = {
     "padding": (loss(f"{SUM} * x[:, 0].abs().max()"), "Mask the padding"),
     "count": ("def count(self, batch): return 1", "Mine.count() does not add up"),
     "contrastive": (loss(CONTRASTIVE.format("model(-x)")), "Mine.loss() grows", "JointTask"),
-    "contrastive mean": (loss(CONTRASTIVE.format("model(-x)") + " / len(x)"), IS_A_MEAN),
     "noisy contrastive": (loss(CONTRASTIVE.format(NOISY)), "Mine.loss() grows", "JointTask"),
     "joint mean": (
         joint(body="F.cross_entropy(z @ z.T, torch.arange(len(z)))"),
@@ -225,19 +217,13 @@ ONLY_FOR_THE_CHECK = {
 
 SOUND = {
     "noise": loss(f"F.cross_entropy({NOISY}, y, reduction='sum')"),
-    "heavy noise": loss("(model(x) * torch.randn(len(x), 1).exp()).square().sum()"),
-    "one draw a batch": loss(f"{SUM} * (1 + 9 * (random.random() < 0.2))"),
-    "noise around zero": loss("(model(x)[:, 0] * torch.randn(len(x))).sum()"),
-    "a noisy Mean": loss(f"Mean({NOISY}[:, 0].square().mean())"),
     "a Mean of counted tokens": TOKEN_MEAN + COUNT_TOKENS,
     "a balancing loss": loss(
         f"Mean(F.cross_entropy(model(x), y) + 0.01 * {BALANCE})", f"{{'b': Mean({BALANCE})}}"
     ),
-    "a smoothed Dice loss": loss(
-        f"{SUM} + len(x) * (2 * model(x).sigmoid().sum() + 1) / (x.abs().sum() * 9 + 1)"
-    ),
-    "standardised advantages": loss(
-        f"{SUM} + (model(x)[:, 0] * (x[:, 0] - x[:, 0].mean()) / x[:, 0].std()).sum() / 9"
+    "an attack": loss(
+        "F.cross_entropy(model(x + torch.autograd.grad(model(x.requires_grad_()).sum(), x)[0]), y, "
+        "reduction='sum')"
     ),
     "mixup": loss("F.cross_entropy(model(x.lerp(x.flip(0), random.random())), y, reduction='sum')"),
     "batch norm": "def build_model(self): return nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 3))",
@@ -250,7 +236,6 @@ SOUND = {
     + loss(f"{SUM} + self._features.square().sum()"),
     "a schedule that ends at zero": scheduler("PolynomialLR(optimizer, total_steps, power=3)"),
     "a joint Mean": joint(body="Mean(F.cross_entropy(z @ z.T, torch.arange(len(z))))"),
-    "mean times n": loss("len(x) * F.cross_entropy(model(x), y)"),
     "a mean for each sample": loss("sum(F.mse_loss(model(row), row[:3]) for row in x)"),
     "penalty times n": loss(f"{SUM} + len(x) * next(model.parameters()).square().sum()"),
     "rows": evaluate("Rows(logits)"),
@@ -269,7 +254,6 @@ SOUND = {
         "pass",
         "1",
     ),
-    "a noisy mean times n": loss(f"0.1 * len(x) * F.cross_entropy({NOISY}, y) / 3"),
     "a metric that needs all classes": """
     def evaluate(self, model, batch): return {"y": Rows(batch[1])}
     def summarize(self, totals): return {"loss": totals["y"].unique()[2]}

@@ -58,7 +58,13 @@ def contrast(z):
     return ce(z @ z.T, torch.arange(len(z)))
 
 
+def slope(z, x):
+    (gradient,) = torch.autograd.grad(z.sum(), x, create_graph=True)
+    return gradient.square().sum(1)
+
+
 SOUND = {
+    "a gradient penalty": lambda z, x, y: Mean(slope(z, x).mean()),
     "sum": lambda z, x, y: ce_sum(z, y),
     "Mean": lambda z, x, y: Mean(ce(z, y, label_smoothing=0.1)),
     "Mean times n": lambda z, x, y: len(z) * ce(z, y),
@@ -82,6 +88,7 @@ SOUND = {
 }
 # Each with the words of its message, and the share of the starts that must find it.
 FAULTS = {
+    "mean of gradients": (lambda z, x, y: slope(z, x).mean(), "is a mean", 1),
     "mean": (lambda z, x, y: ce(z, y, label_smoothing=0.1), "is a mean", 1),
     "two means": (lambda z, x, y: 0.7 * ce(z, y) + 0.3 * z.abs().mean(), "is a mean", 1),
     "mean of tokens": (lambda z, x, y: tokens(z, x).mean(), "is a mean", 1),
@@ -94,6 +101,9 @@ FAULTS = {
     "mixup mean": (lambda z, x, y: mixup(z, y), "is a mean", 1),
     "contrastive mean": (lambda z, x, y: contrast(z), "is a mean", 1),
     "contrastive Mean": (lambda z, x, y: Mean(contrast(z)), "JointTask", 1),
+    "RMSE": (lambda z, x, y: Mean(z.square().mean().sqrt()), "function of one", 0.9),
+    "perplexity": (lambda z, x, y: Mean(ce(z, y).exp()), "function of one", 0.8),
+    "PSNR": (lambda z, x, y: Mean(-10 * z.square().mean().log10()), "function of one", 0.9),
     "Mean of a sum": (lambda z, x, y: Mean(ce_sum(z, y)), "take Mean() off", 1),
     "noisy Mean of a sum": (lambda z, x, y: Mean(ce_sum(noisy(z), y)), "take Mean() off", 1),
     "Mean of tokens": (lambda z, x, y: Mean(tokens(z, x).mean()), "other than count", 0.95),
@@ -107,7 +117,7 @@ class Mine(Task):
     build_model = build_dataset = evaluate = None
 
     def loss(self, model, batch, step):
-        return self.function(model(batch[0]), *batch), {}
+        return self.function(model(batch[0].requires_grad_()), *batch), {}
 
     def count(self, batch):
         return mask(batch[0]).sum() if self.counts_tokens else None
@@ -120,7 +130,7 @@ def problems_of_starts(name, function, starts=5):
         torch.manual_seed(seed)
         model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, CLASSES))
         data = TensorDataset(torch.randn(50, 8), torch.randint(CLASSES, [50]))
-        yield "".join(check_loss(Probe(task, model, {"train": data}), seconds=0))
+        yield "".join(check_loss(Probe(task, model, {"train": data}), samples=8))
 
 
 @pytest.mark.parametrize("name", SOUND)

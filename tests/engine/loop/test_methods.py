@@ -46,6 +46,16 @@ def test_a_mean_trains_and_logs_as_its_sum_does(own_task, tmp_path):
     ]
 
 
+def test_a_micro_batch_that_counts_nothing_still_adds_its_loss(own_task, tmp_path):
+    task = own_task("def count(self, batch): return (batch[1] == 0).sum()")
+    task.train(tmp_path / "whole", "--optimizer.name", "sgd", "--micro_batch_size", 12).expect()
+    task.train(tmp_path / "ones", "--optimizer.name", "sgd", "--micro_batch_size", 1).expect()
+    assert parameter_distance(tmp_path / "ones", tmp_path / "whole") < 1e-6
+    assert logged(tmp_path / "ones") == [
+        pytest.approx(r, rel=1e-5) for r in logged(tmp_path / "whole")
+    ]
+
+
 LEVELS = """
 class Levels(Dataset):
     level = 0
@@ -76,7 +86,9 @@ def loss(self, model, batch, step):
 
 
 @pytest.mark.cross_product
-@pytest.mark.parametrize("data", ["torch.utils.data.Subset(Following(), range(40))", "Streamed()"])
+@pytest.mark.parametrize(
+    "data", ["torch.utils.data.Subset(Following() + Following(), range(90))", "Streamed()"]
+)
 def test_a_batch_is_loaded_for_the_step_that_its_loss_gets(own_task, tmp_path, run, data):
     task = own_task(CURRICULUM.format(data), LEVELS)
     task.train(run, "--check").expect_clean()
@@ -125,7 +137,7 @@ def after_init(self, model):
     self.reference = copy.deepcopy(model).eval().requires_grad_(False)
     self.filled.load_state_dict(model.state_dict())
     self.anchors = {name: p.detach().clone() for name, p in model.named_parameters()}
-    self.size = model[0].weight.norm().item()
+    self.sizes = [model[0].weight.norm().item()]
 
 def loss(self, model, batch, step):
     x, y = batch
@@ -139,7 +151,7 @@ def evaluate(self, model, batch):
         reference=F.cross_entropy(self.reference(x), y, reduction="sum"),
         filled=F.cross_entropy(self.filled(x), y, reduction="sum"),
         anchor=Mean(self.anchors["0.weight"].norm()),
-        size=Mean(self.size),
+        size=Mean(self.sizes[0]),
     )
 """
 

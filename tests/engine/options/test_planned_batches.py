@@ -50,7 +50,8 @@ SGD = [
 def test_it_makes_the_updates_of_a_plain_loop(own_task, run):
     task = own_task(PLANNED, PLAN)
     task.train(run, "--check").expect_clean()
-    task.stop_and_resume(run, *SGD, at=(2, 7))
+    task.train(run, *SGD, "--micro_batch_size", 12, "--stop_at", 2).expect_clean()
+    task.train(run, *SGD, "--micro_batch_size", 12, ranks=2).expect_clean()
     set_random_seed(0)
     model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 16), nn.Linear(16, 3))
     optimizer, epochs = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9), []

@@ -177,7 +177,9 @@ def test_what_cannot_be_right_is_refused(streaming, run, train, val, words):
 
 
 def test_a_length_gives_epochs_and_limits_a_validation(streaming, tmp_path):
-    streaming("Endless()").train(tmp_path / "none", "--epochs", 2).expect_mistake("--steps")
+    streaming("Finite(5) + Endless()").train(tmp_path / "none", "--epochs", 2).expect_mistake(
+        "--steps"
+    )
     sized = "type('Sized', (Endless,), dict(__len__=lambda self: 30))()"
     streaming(sized, sized).train(tmp_path / "run", "--epochs", 2).expect_clean()
     last = rows(tmp_path / "run")[-1]

@@ -23,7 +23,7 @@ from config import Config
 from engine.checks.probe import Probe, on_the_side
 from engine.loop.evaluation import all_in_eval_mode
 from engine.loop.totals import is_list_of_rows
-from tasks.base import Rows, Task, find_parts
+from tasks.base import Rows, Task, find_curricula
 from utils.distributed import gather_objects, get_rank
 from utils.files import short_hash
 from utils.seeding import preserve_rng, seed_device
@@ -212,7 +212,7 @@ def create_reference(
     cfg: Config, task: Task, model: nn.Module, train_set: Any, val_sets: Mapping[str, Any]
 ) -> Reference:
     datasets = {"train": train_set, "val": next(iter(val_sets.values()))}
-    if any(hasattr(part, "set_step") for part in find_parts(train_set)):
+    if find_curricula(train_set):
         del datasets["train"]  # its samples are meant to change
     batch_size = min(cfg.micro_batch_size, cfg.eval_batch_size or cfg.micro_batch_size)
     return Reference(task, model, {} if cfg.overfit else datasets, batch_size)

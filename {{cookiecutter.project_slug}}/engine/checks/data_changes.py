@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from engine.checks.probe import Probe
 from engine.checks.randomness import describe_order
 from engine.checks.snapshots import Snapshot, take_snapshot
-from tasks.base import Task, find_parts
+from tasks.base import Task, find_curricula, find_parts
 from utils.seeding import preserve_rng, seed_cpu
 
 SAMPLES = 8
@@ -24,7 +24,7 @@ class DataChanges:
         self.probe = probe
         self.parts = [part for dataset in probe.datasets.values() for part in find_parts(dataset)]
         self.splits = list(probe.datasets)
-        if any(hasattr(part, "set_step") for part in find_parts(probe.datasets["train"])):
+        if find_curricula(probe.datasets["train"]):
             self.splits.remove("train")  # its batches are meant to change
         first, again = self._load(), self._load()
         self.repeatable = {name: batch for name, batch in first.items() if again.get(name) == batch}
@@ -33,10 +33,11 @@ class DataChanges:
         self.before = [(part, dict(vars(part))) for part in self.parts if hasattr(part, "__dict__")]
 
     def check_attributes(self) -> Iterator[str]:
-        """Those that are None or begin with an underscore may be files that are opened late."""
+        """Not private ones, or those that are filled on first use, as an open file may be."""
         for part, before in self.before:
-            for name, old in before.items():
-                if (new := vars(part).get(name)) is old or old is None or name.startswith("_"):
+            for name, new in vars(part).items():
+                old = before.get(name, getattr(type(part), name, None))
+                if new is old or name.startswith("_") or old is None or hasattr(old, "__get__"):
                     continue
                 if take_snapshot({name: old}) != take_snapshot({name: new}):
                     yield f"{type(part).__name__}.{name} was changed in training. {ADVICE}"

@@ -11,8 +11,7 @@ import torch
 
 from config import Config
 from engine.checks.trial_run import Trial, as_only_rank, trial_settings, tries_on_cpu
-from engine.loop.task import find_task_class
-from tasks.base import Task
+from engine.loop.task import plans_batches
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +30,7 @@ def _end_after_two(step: int) -> None:
 
 def check_memory(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
     """Two steps of the real loop for each size. One process cannot show what FSDP2 would need."""
-    plans_batches = find_task_class(cfg.task.name).epoch_batches is not Task.epoch_batches
-    if tries_on_cpu(cfg) or cfg.parallel == "fsdp" or plans_batches:
+    if tries_on_cpu(cfg) or cfg.parallel == "fsdp" or plans_batches(cfg.task.name):
         return
 
     def try_size(size: int) -> None:

@@ -12,12 +12,10 @@ from engine.checks.probe import Probe, for_comparing
 from engine.checks.sums import LARGE, NEGLIGIBLE, Measure, differ, find_faults
 from engine.loop.evaluation import all_in_eval_mode
 from engine.loop.totals import ROWS_ADVICE, is_list_of_rows
-from engine.options.grad_cache import check_encoded
 from tasks.base import JointTask, Mean, Rows
 
 log = logging.getLogger(__name__)
 
-SECONDS_FOR_MORE_SAMPLES = 2
 MEAN_ADVICE = (
     "Return Mean(value), from tasks.base, or a sum, as with reduction='sum'. In a sum, multiply "
     "a term that comes once for each batch, such as a penalty on weights, by the batch's count."
@@ -27,29 +25,31 @@ FAULTS = {
     "grows": "grows faster than its batch. If it is a sum, take Mean() off it.",
     "weights": (
         "is a mean over something other than count(), such as tokens, pixels or class weights. Let "
-        "count(batch) return what the mean divides by, or use reduction='sum'."
+        "count(batch) return what the mean divides by, or use reduction='sum'. All values are "
+        "divided by that one count, so divide any other metric in summarize()."
     ),
+    "function": "is no mean, but a function of one, such as an RMSE or a perplexity.",
     "padding": "depends on the longest sample of its batch. Mask the padding.",
     "shape": f"does not add up across batches, as its shape changes with the batch. {ROWS_ADVICE}",
 }
 FOR_LOSSES = "If its samples depend on each other, as in a contrastive loss, subclass JointTask."
-FOR_METRICS = "For a metric that is no sum, return Rows(tensor), and compute it in summarize()."
+FOR_METRICS = "Compute a metric that is no sum in summarize(), from sums or from Rows(tensor)."
 
 
-def check_loss(probe: Probe, seconds: float = SECONDS_FOR_MORE_SAMPLES) -> list[str]:
+def check_loss(probe: Probe, samples: int | None = None) -> list[str]:
     with for_comparing(probe):
         if not isinstance(probe.task, JointTask):
             measure = _measure_without_noise(probe, probe.loss, "train")
-            return list(_describe(probe, "loss", find_faults(measure, seconds), FOR_LOSSES))
+            return list(_describe(probe, "loss", find_faults(measure, samples), FOR_LOSSES))
         return [*_check_encode(probe, probe.task), *_check_joint_loss(probe, probe.task)]
 
 
-def check_evaluation(probe: Probe, seconds: float = SECONDS_FOR_MORE_SAMPLES) -> list[str]:
+def check_evaluation(probe: Probe, samples: int | None = None) -> list[str]:
     problems: list[str] = []
     with for_comparing(probe):
         for split in probe.task.validation_splits():
             measure = cache(partial(probe.call, probe.evaluate, split))
-            problems += _describe(probe, "evaluate", find_faults(measure, seconds), FOR_METRICS)
+            problems += _describe(probe, "evaluate", find_faults(measure, samples), FOR_METRICS)
             problems += [
                 f"the Rows {key!r} of {probe.name('evaluate')} depend on the other samples in "
                 "their batch. Return what belongs to each sample alone, such as its embedding, in "
@@ -85,9 +85,10 @@ def _describe(probe: Probe, method: str, faults: Mapping[str, str], advice: str)
     for key, fault in faults.items():
         name = probe.name(method) if key == method else f"{key!r} of {probe.name(method)}"
         if fault == "undecided":
-            log.info("Note: %s depends a little on which samples share a micro-batch.", name)
+            log.info("Note: %s depends on which samples share a micro-batch. %s", name, advice)
         else:
-            yield f"{name} {FAULTS[fault]} {advice if fault in ('mean', 'grows') else ''}".rstrip()
+            more = f" {advice}" if advice and fault in ("mean", "grows", "function") else ""
+            yield f"{name} {FAULTS[fault]}{more}"
 
 
 def _find_coupled_rows(measure: Measure) -> list[str]:
@@ -110,7 +111,6 @@ def _check_encode(probe: Probe, task: JointTask) -> Iterator[str]:
         with all_in_eval_mode(task, probe.model):
             return {key: Rows(rows) for key, rows in task.encode(probe.model, batch).items()}
 
-    check_encoded(probe.call(partial(task.encode, probe.model), "train", range(4)).value, 4)
     for key in _find_coupled_rows(cache(partial(probe.call, encode, "train"))):
         yield (
             f"{probe.name('encode')} couples its samples: a row of {key!r} depends on the rest of "

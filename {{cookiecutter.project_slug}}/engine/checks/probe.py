@@ -105,8 +105,16 @@ class Probe:
         return Result(value, count, after != before, self.rounding)
 
     def loss(self, batch: Any) -> dict[str, Any]:
-        with preserve_buffers(self.model), self.keeping_state():
-            loss, terms = self.task.loss(self.model, batch, self.step)
+        try:
+            with preserve_buffers(self.model), self.keeping_state():
+                loss, terms = self.task.loss(self.model, batch, self.step)
+        except RuntimeError:
+            if torch.is_grad_enabled():
+                raise
+            with torch.enable_grad():  # as a gradient penalty or an attack needs
+                values = self.loss(batch)
+            self.model.zero_grad()
+            return {key: _detach(value) for key, value in values.items()}
         return {**terms, "loss": loss}
 
     @contextlib.contextmanager
@@ -125,6 +133,12 @@ class Probe:
     def evaluate(self, batch: Any) -> Mapping[str, Any]:
         with all_in_eval_mode(self.task, self.model):
             return self.task.evaluate(self.model, batch)
+
+
+def _detach(value: Any) -> Any:
+    return (
+        Mean(_detach(value.value)) if isinstance(value, Mean) else torch.as_tensor(value).detach()
+    )
 
 
 @cache

@@ -5,6 +5,7 @@ import gc
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
@@ -78,7 +79,7 @@ def check_buffers(probe: Probe) -> Iterator[str]:
     """One that follows the batches goes its own way in each process."""
 
     def buffers_after(batch: Any) -> Snapshot:
-        with preserve_buffers(probe.model):
+        with preserve_buffers(probe.model), torch.enable_grad():
             probe.task.loss(probe.model, batch, 0)
             return take_snapshot(saved_buffers(probe.model))
 

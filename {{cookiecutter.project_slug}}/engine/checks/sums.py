@@ -17,7 +17,7 @@ from torch import Tensor
 from engine.checks.probe import Result
 from tasks.base import Rows
 
-Fault = Literal["shape", "mean", "grows", "weights", "padding", "undecided"]
+Fault = Literal["shape", "mean", "grows", "function", "weights", "padding", "undecided"]
 Batch = tuple[int, ...]
 Measure = Callable[[Sequence[int], int], Result]
 """Takes the numbers of a batch's samples and a seed, and gives a dict of values."""
@@ -26,9 +26,10 @@ NEGLIGIBLE = 1e-5  # however small the values are
 TIES = 0.01  # the share of decisions, such as each pixel's argmax, that rounding may tip
 LARGE = 0.05  # as a share of the value
 FAR_OFF = 0.2
-MOST_SAMPLES = 256
+MOST_SAMPLES, MOST_SECONDS = 256, 2
 SEEDS_TO_ACCEPT, SEEDS_TO_REJECT, MOST_SEEDS = 3, 16, 48
 STANDARD_ERRORS_TO_REJECT = 6
+INVERSES = [torch.square, torch.log, lambda psnr: 10 ** (-psnr / 10)]  # of what means are put into
 
 
 class Value:
@@ -49,15 +50,15 @@ class Value:
         return self.total(batch) / self.count(batch)
 
 
-def find_faults(measure: Measure, seconds: float) -> dict[str, Fault]:
-    """`measure` should keep its results. For sound values it makes six small batches.
+def find_faults(measure: Measure, samples: int | None) -> dict[str, Fault]:
+    """`measure` should keep its results. For sound values and 8 samples it makes six small batches.
 
-    For as many `seconds` it tries more, to meet what shows in few samples, such as a rare label.
+    More samples meet what shows in few, such as a rare label. None: as many as there is time for.
     """
     fours: list[Batch] = [(0, 1, 2, 3), (4, 5, 6, 7)]
-    is_random, deadline = measure(fours[0], 0).is_random, time.monotonic() + seconds
-    for a in () if is_random else range(8, MOST_SAMPLES, 4):
-        if time.monotonic() < deadline:
+    is_random, deadline = measure(fours[0], 0).is_random, time.monotonic() + MOST_SECONDS
+    for a in () if is_random else range(8, MOST_SAMPLES if samples is None else samples, 4):
+        if samples or time.monotonic() < deadline:
             fours += [(a, a + 1, a + 2, a + 3), (a, a + 1, a, a + 1)]
             for four in fours[-2:]:
                 measure(four, 0)
@@ -87,6 +88,10 @@ def _judge(value: Value, fours: list[Batch]) -> Fault | None:
         return "mean"
     if fault := _judge_growth(value, seeds=1):
         return fault
+    if len(odd) > 1 and any(
+        all(_undoes(value, four, undo) for four in odd[:2]) for undo in INVERSES
+    ):
+        return "function"
     verdicts = [each for a, b in pairs if (each := _judge_mixtures(value, a, b, rounding))]
     if len(verdicts) > 1 and verdicts.count(mode(verdicts)) >= 0.75 * len(verdicts):
         return mode(verdicts)
@@ -98,6 +103,18 @@ def _adds_up(value: Value, four: Batch, rounding: float) -> bool:
     if all(torch.equal(each, each.round()) for each in (whole, first, second)):
         rounding = max(rounding, TIES)
     return first.shape == second.shape and not differ(whole, first + second, rounding)
+
+
+def _undoes(value: Value, four: Batch, undo: Callable[[Tensor], Tensor]) -> bool:
+    """Whether the value adds up once `undo` is applied to its mean."""
+
+    def gap(function: Callable[[Tensor], Tensor]) -> float:
+        means = [function(value.mean(batch)) for batch in (four, four[:2], four[2:])]
+        share = value.count(four[2:]) / value.count(four)
+        off = _size(means[0] - means[1].lerp(means[2], share))
+        return off / (_size(means[2] - means[1]) or math.nan)
+
+    return gap(undo) < 0.01 * gap(torch.clone)
 
 
 def _has_a_mean(value: Value, pair: Batch, rounding: float) -> bool | None:

@@ -54,11 +54,11 @@ class Watch:
         if self.tests_the_task:
             self._try("generators", lambda: check_samples(self.probe, samples=4, strict=False))
             self._try("generators", lambda: check_passes(self.probe, strict=False))
-            self._check_sums(self.probe)
+            self._check_sums(self.probe, samples=8)
 
-    def _check_sums(self, probe: Probe) -> None:
-        self._try("sums", lambda: check_loss(probe, seconds=0))
-        self._try("sums", lambda: check_evaluation(probe, seconds=0))
+    def _check_sums(self, probe: Probe, samples: int) -> None:
+        self._try("sums", lambda: check_loss(probe, samples))
+        self._try("sums", lambda: check_evaluation(probe, samples))
 
     def after_backward(self) -> None:
         self.data_changes.note_attributes()
@@ -83,10 +83,10 @@ class Watch:
                 self._stop_for("ranks", lambda: check_wrapped(self.state, self.stepped))
         self.checked_updates = self.updates
 
-    def after_evaluation(self, step: int) -> None:
+    def after_evaluation(self, step: int, samples_trained: int) -> None:
         self.check_state()
         if self.tests_the_task and step:  # a term that warms up, or the hits, were 0 at first
-            self._check_sums(replace(self.probe, step=step))
+            self._check_sums(replace(self.probe, step=step), min(64, samples_trained // 32))
             self.tests_the_task = False
 
     def _try(self, name: Check, check: Callable[[], Iterable[str]]) -> None:

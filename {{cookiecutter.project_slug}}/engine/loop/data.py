@@ -69,6 +69,8 @@ class Data:
             return Order(SampleStream(partial(task.epoch_indices, dataset), cfg.seed), self.plan)
         from engine.options.planned_batches import PlannedOrder
 
+        if cfg.batch_norm == "sync":  # whose layers would wait for a rank that has fewer batches
+            raise UsageError("--batch_norm sync does not work with epoch_batches(). Use reduce.")
         self.is_planned = True
         return PlannedOrder(partial(plan_epoch, task, dataset, cfg.seed), first_epoch)
 

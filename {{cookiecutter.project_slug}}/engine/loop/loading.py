@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from config import Config
 from engine.loop.orders import Order
-from tasks.base import Task, set_step
+from tasks.base import Task, find_curricula
 from utils.data import (
     Draw,
     SeededBatches,
@@ -94,6 +94,9 @@ class _Batches(SeededBatches):
     unreadable: Literal["replace", "drop", "stop"]
     device: torch.device
 
+    def __post_init__(self) -> None:
+        self.curricula = find_curricula(self.dataset)
+
     def __getitem__(self, job: Any) -> Batch | UsageError:
         draw, step, streamed = job
         if type(self.dataset) is TensorDataset and self.collate is default_collate:
@@ -103,8 +106,8 @@ class _Batches(SeededBatches):
         seed_cpu(*self.keys, draw.position)
         skipped: dict[int, str] = {}
         try:
-            if step is not None:
-                set_step(self.dataset, step)
+            for part in () if step is None else self.curricula:
+                part.set_step(step)
             if getattr(type(self.dataset), "stands_in_for", None) is self.collate:
                 with contextlib.suppress(UnreadableSample):
                     return self._load_in_one_go(draw)
@@ -303,7 +306,7 @@ class Loaders:
 
     def _batches(self, dataset: Any, key: str, policy: Literal["replace", "drop"]) -> _Batches:
         if is_opened_stream(dataset):  # a worker only collates, perhaps by what set_step has set
-            dataset = dataset.dataset if hasattr(dataset.dataset, "set_step") else None
+            dataset = dataset.dataset if find_curricula(dataset.dataset) else None
         unreadable: Literal["replace", "drop", "stop"] = policy if self.skip_unreadable else "stop"
         return _Batches(dataset, self.collate, (self.seed, key), unreadable, self.world.device)
 

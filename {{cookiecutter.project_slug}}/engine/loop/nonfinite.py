@@ -133,7 +133,9 @@ class Guard:
                 "run.log_loss was called twice for a micro-batch, which would spoil the logged "
                 "means. Add your values to the `terms` of the one call, or use run.log."
             )
-        own = {key: widen(value) for key, value in sums.items()} if count else {}
+        own = {key: widen(value) for key, value in sums.items()}
+        if not count:  # a mean over nothing is NaN
+            own = {key: torch.as_tensor(value).nan_to_num(0) for key, value in own.items()}
         update.losses.append((own, count))
 
     def step(self, optimizer: Optimizer, grad_norm: Tensor) -> None:

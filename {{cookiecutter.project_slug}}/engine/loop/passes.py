@@ -74,7 +74,9 @@ def start_pass(step: Step, batch: Batch) -> Any:
 def preserve_buffers(model: nn.Module) -> Iterator[None]:
     """For passes that must leave no trace in BatchNorm's statistics, such as a filler's."""
     before = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    yield
-    for name, buffer in model.named_buffers():
-        if name in before and before[name].shape == buffer.shape:
-            buffer.data.copy_(before[name])  # through .data, as a graph may still hold it
+    try:
+        yield
+    finally:
+        for name, buffer in model.named_buffers():
+            if name in before and before[name].shape == buffer.shape:
+                buffer.data.copy_(before[name])  # through .data, as a graph may still hold it

@@ -38,6 +38,10 @@ def find_task_class(name: str) -> type[Task]:
     return tasks[0]
 
 
+def plans_batches(name: str) -> bool:
+    return find_task_class(name).epoch_batches is not Task.epoch_batches
+
+
 def choose_best_metric(task: Task, name: str | None) -> tuple[str, str]:
     """The metric that `best` follows, and its direction. Only those of `val` lack their split."""
     splits = task.validation_splits()

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from utils.seeding import preserve_rng, seed_device
 from utils.sharding import reshard, whole_tensor
 from utils.wrappers import is_sharded
 
+NUMBERS: Any = (int, float, np.number)
+
 
 class MadeAtInit(nn.Module):
     """The task's modules, and the tensors and numbers that `after_init` has set on it.
@@ -26,23 +29,22 @@ class MadeAtInit(nn.Module):
 
     def __init__(self, task: Task, new: Mapping[str, Any], elsewhere: set[int]) -> None:
         super().__init__()
-        self.numbers = {
-            name: value for name, value in new.items() if isinstance(value, int | float)
-        }
         for name, value in vars(task).items():
             is_few = name in new or (isinstance(value, list | dict) and len(value) < 100)
-            for place, leaf in enumerate(tree_leaves(value) if is_few else [value]):
+            leaves = tree_leaves(value) if is_few else [value]
+            for place, leaf in enumerate(leaves):
                 if isinstance(leaf, nn.Module) and id(leaf) not in elsewhere:
                     self.add_module(f"{name}_{place}", leaf)
-                elif name in self.numbers:
-                    self.register_buffer(f"{name}_0", torch.tensor(leaf, dtype=torch.float64))
                 elif name in new and isinstance(leaf, Tensor | np.ndarray):
                     self.register_buffer(f"{name}_{place}", torch.as_tensor(leaf).detach())
-        self.register_load_state_dict_post_hook(lambda *_: self._set_numbers(task))
+            if name in new and (numbers := [each for each in leaves if isinstance(each, NUMBERS)]):
+                self.register_buffer(f"{name}_numbers", torch.tensor(numbers, dtype=torch.float64))
+                self.register_load_state_dict_post_hook(partial(_set_numbers, task, name))
 
-    def _set_numbers(self, task: Task) -> None:
-        for name, value in self.numbers.items():
-            setattr(task, name, type(value)(self.get_buffer(f"{name}_0").item()))
+
+def _set_numbers(task: Task, name: str, made: nn.Module, _: Any) -> None:
+    saved = iter(made.get_buffer(f"{name}_numbers").tolist())
+    setattr(task, name, tree_map_only(NUMBERS, lambda n: type(n)(next(saved)), getattr(task, name)))
 
 
 def call_after_init(task: Task, model: nn.Module, seed: int, sharding: Any) -> nn.Module:
@@ -53,6 +55,9 @@ def call_after_init(task: Task, model: nn.Module, seed: int, sharding: Any) -> n
         seed_device(device, seed, "after_init")
         task.after_init(given)
     new = {name: value for name, value in vars(task).items() if before.get(name, task) is not value}
+    new = {
+        k: v for k, v in new.items() if type(getattr(type(task), k, None)) is not cached_property
+    }
     elsewhere = {id(item) for item in [*model.modules(), *task.extra_state().values()]}
     if given is not model:
         load_module(model, given.state_dict(), "the model that after_init() left")

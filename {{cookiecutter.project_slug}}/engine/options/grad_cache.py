@@ -108,7 +108,7 @@ class GradCache:
         with self.autocast():
             encoded = self.task.encode(model, data)
         if batch.samples:
-            check_encoded(encoded, batch.samples)
+            _check_encoded(encoded, batch.samples)
         return encoded
 
     def _differentiate(
@@ -134,7 +134,7 @@ class GradCache:
         return loss.detach(), terms, gradients
 
 
-def check_encoded(encoded: Any, samples: int) -> None:
+def _check_encoded(encoded: Any, samples: int) -> None:
     if not isinstance(encoded, Mapping):
         raise UsageError(f"encode() must return a dict of tensors, not a {type(encoded).__name__}.")
     for key, value in encoded.items():

@@ -9,9 +9,10 @@ import contextlib
 import io
 import itertools
 import logging
+import operator
 import time
 from collections import deque
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -43,7 +44,9 @@ class Stream:
 
     def __init__(self, dataset: Any, split: str) -> None:
         self.dataset, self.split = dataset, split
-        self.length = len(dataset) if isinstance(dataset, Sized) else 0
+        self.length = operator.length_hint(
+            dataset
+        )  # 0 also where __len__ refuses, as a chain's may
         self.first_state = self.save()
         with preserve_rng():
             self.head = list(itertools.islice(self.read(), HEAD))
@@ -227,4 +230,5 @@ def _unpack(state: bytes) -> Any:
 
 
 def _digest(sample: Any) -> str:
-    return short_hash(take_snapshot({"sample": sample}))
+    """Without private attributes, where a decoder keeps its address."""
+    return short_hash([each for each in take_snapshot({"": sample}).items() if "._" not in each[0]])

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from config import Config
+from engine.loop.task import plans_batches
 from engine.process.batch_sizes import plan_batches
 from utils.data import BatchPlan
 from utils.distributed import World
@@ -14,16 +15,26 @@ from utils.storage.checkpoint_files import list_checkpoints, read_meta
 LARGEST_WHOLE_BYTES = 2e9  # gathering and writing that stops training for a few seconds
 
 
+class _AnySizes(BatchPlan):
+    def __post_init__(self) -> None:
+        """A task that plans its batches has no use for sizes that fit."""
+
+
 def fit_batches(cfg: Config, processes: int, devices_per_process: int) -> BatchPlan:
-    return plan_batches(
-        cfg.batch_size,
-        cfg.micro_batch_size,
-        processes,
-        accumulation_steps=cfg.accumulation_steps,
-        devices_per_process=devices_per_process,
-        given=cfg.given,
-        even=cfg.batch_norm == "sync",
-    )
+    try:
+        return plan_batches(
+            cfg.batch_size,
+            cfg.micro_batch_size,
+            processes,
+            accumulation_steps=cfg.accumulation_steps,
+            devices_per_process=devices_per_process,
+            given=cfg.given,
+            even=cfg.batch_norm == "sync",
+        )
+    except UsageError:
+        if not plans_batches(cfg.task.name):
+            raise
+    return _AnySizes(cfg.batch_size, cfg.micro_batch_size, processes, devices_per_process)
 
 
 def count_shards(shard_size: int | None, processes: int) -> int:

@@ -84,8 +84,9 @@ def find_drift(values: Mapping[str, Any]) -> str | None:
     """The name of a number or a tensor that differs between the ranks by more than rounding."""
     sums = {}
     for name, value in values.items() if get_world_size() > 1 else ():
-        if isinstance(value, Tensor | int | float):
-            numbers = torch.as_tensor(value).detach().flatten()
+        value = torch.tensor(float(value)) if isinstance(value, int | float) else value
+        if isinstance(value, Tensor) and value.layout == torch.strided:
+            numbers = value.detach().flatten().real
             numbers = numbers[:: len(numbers) // 2**20 + 1].double()  # enough, in little memory
             sums[name] = numbers.sum().item(), numbers.norm().item()
     first, *others = gather_objects(sums)
