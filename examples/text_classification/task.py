@@ -1,6 +1,7 @@
 """Fine-tune a Hugging Face encoder to label texts, with the loss that transformers computes."""
 
 import itertools
+import unicodedata
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -41,6 +42,11 @@ class TextClassification(Task):
         labels = {str(record["label"]) for record in self.records}
         if len(labels) < 2:
             raise UsageError(f"{self.settings.data} needs at least two different labels.")
+        spellings: dict[str, str] = {}
+        for label in sorted(labels):
+            plain = unicodedata.normalize("NFKC", label).strip().rstrip(".").casefold()
+            if (other := spellings.setdefault(plain, label)) != label:
+                raise UsageError(f"the labels {other!r} and {label!r} look alike. Use one of them.")
         # Numbers by their value, so that label 10 is output 10 in an export.
         return sorted(labels, key=int if all(map(str.isdecimal, labels)) else str)
 

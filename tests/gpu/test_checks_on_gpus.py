@@ -53,9 +53,10 @@ def test_dropout_on_unequal_batches_is_no_coupling(own_task, run, fixed, dropout
 
 
 def test_coupling_is_still_found_beside_dropout(own_task, run):
-    task = own_task(PADDED.format(fixed=1, dropout=ON_ALL, logits="logits - logits.mean(0)"))
+    contrastive = "torch.cat([logits, logits[:, :1] * logits[:, 0]], 1) / 99"
+    task = own_task(PADDED.format(fixed=1, dropout=ON_ALL, logits=contrastive))
     result = task.train(run, "--device", "cuda", "--check", before=QUICK_CHECK)
-    result.expect_mistake("couples its samples")
+    result.expect_mistake("grows faster than its batch", "JointTask")
 
 
 def test_a_joint_loss_with_dropout_passes(own_task, run):

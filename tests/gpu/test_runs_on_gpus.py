@@ -226,3 +226,53 @@ def test_a_joint_loss_with_muon_resumes_exactly(own_task, run, tmp_path):
     task.train(tmp_path / "unbroken", *flags, ranks=ranks).expect_clean()
     task.stop_and_resume(run, *flags, at=(3,), ranks=ranks)
     assert_same_run(run, tmp_path / "unbroken")
+
+
+STREAM_AND_REFERENCE = """
+    def build_dataset(self, split):
+        class Streamed(IterableDataset):
+            def __iter__(self): return zip(*points(split))
+        return Streamed()
+
+    def after_init(self, model):
+        self.reference = copy.deepcopy(model).requires_grad_(False)
+        self.bias = model[3].bias.detach().clone()
+
+    def loss(self, model, batch, step):
+        gap = (model(batch[0]) - self.reference(batch[0])).float().square().mean()
+        loss = F.cross_entropy(model(batch[0]) + self.bias, batch[1])
+        return Mean(loss + gap), dict(gap=Mean(gap))
+
+    def evaluate(self, model, batch):
+        return dict(loss=self.loss(model, batch, 0)[0], rows=Rows([*model(batch[0])]))
+
+    def summarize(self, totals):
+        return dict(loss=totals["loss"] / totals["count"], size=torch.cat(totals["rows"]).norm())
+
+    def preview(self, model):
+        return dict(bias=self.bias, size=self.bias.norm())
+"""
+
+
+def test_a_stream_and_a_reference_resume_exactly(own_task, run, tmp_path):
+    task, ranks = own_task(STREAM_AND_REFERENCE), min(2, torch.cuda.device_count())
+    flags = [*ON_GPU, "--precision", "bf16", "--parallel", "fsdp", "--num_workers", 1]
+    task.train(tmp_path / "unbroken", *flags, ranks=ranks).expect_clean()
+    task.stop_and_resume(run, *flags, at=(3,), ranks=ranks)
+    assert_same_run(run, tmp_path / "unbroken")
+    assert rows(run)[0]["train/gap"] == 0
+
+
+@two_gpus
+def test_a_loss_for_each_gpu_is_refused(own_task, run):
+    inside = """
+    def build_model(self):
+        class WithLoss(nn.Linear):
+            def forward(self, x, y): return F.cross_entropy(super().forward(x), y)[None]
+        return WithLoss(8, 3)
+
+    def loss(self, model, batch, step): return Mean(model(*batch).squeeze()), {}
+    def evaluate(self, model, batch): return dict(loss=self.loss(model, batch, 0)[0])
+    """
+    result = own_task(inside).train(run, *ON_GPU, "--parallel", "dp", before=[see_gpus(2)])
+    result.expect_mistake("a loss for each GPU", "torchrun.sh")

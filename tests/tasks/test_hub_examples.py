@@ -237,3 +237,10 @@ def test_a_record_that_lacks_a_field_is_named(example, run, tmp_path):
     )
     result = script(project, "train.py", "--output_dir", run, *flags, "--task.data", data)
     result.expect_mistake("line 61", "`rejected`")
+
+
+def test_two_spellings_of_a_label_are_no_two_classes(example, run, tmp_path):
+    project, _, flags = example("text_classification")
+    records = records_of(60, text=str, label=lambda n: ["good", "bad", " Good."][n % 3])
+    flags = [*flags, "--task.data", write_lines(tmp_path / "data.jsonl", records)]
+    script(project, "train.py", "--output_dir", run, *flags).expect_mistake("' Good.' and 'good'")
