@@ -273,7 +273,9 @@ def test_a_fresh_project_passes_its_own_checks(tmp_path, task):
     check(project, "ruff", "format", "--check", ".")
     if not is_old:
         check_types(project)
-    check(project, "pytest", "--basetemp", tmp_path / "scratch")
+    # The whole runs are the same tests in each project, and take a minute.
+    tests = "tests/test_task.py" if task == "custom" else "tests"
+    check(project, "pytest", tests, "--basetemp", tmp_path / "scratch")
     assert not (project / "runs").exists()
 
 
