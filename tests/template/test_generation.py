@@ -242,6 +242,8 @@ def test_from_a_zip_scripts_can_run_and_caches_stay_behind(tmp_path):
     )
     (source / SOURCES.name / "utils/__pycache__").mkdir(exist_ok=True)
     (source / SOURCES.name / "utils/__pycache__/old.pyc").write_text("{{")
+    (source / SOURCES.name / "minimal/.ruff_cache").mkdir()
+    (source / SOURCES.name / "minimal/.ruff_cache/old").write_text("{{")
     archive = shutil.make_archive(tmp_path / "template", "zip", source.parent, "template")
     assert cookiecutter(tmp_path, template=archive, project_slug="project").returncode == 0
     assert not list((tmp_path / "project").rglob("__pycache__"))
