@@ -26,7 +26,9 @@ Passes = Callable[..., Iterator[Any]]
 class OrderedBatchNorm:
     """Stands in for `passes`, and sets the statistics after the step's last micro-batch."""
 
-    def __init__(self, passes: Passes, model: nn.Module, plan: BatchPlan, count: Any) -> None:
+    def __init__(
+        self, passes: Passes, model: nn.Module, plan: BatchPlan, count: Any = None
+    ) -> None:
         self.passes, self.plan, self.count = passes, plan, count
         self.layers = find_batch_norms(model)
         self.sizes = tuple(layer.running_mean.numel() * len(STATISTICS) for layer in self.layers)
