@@ -141,6 +141,8 @@ def _enter(folder, rank, ranks, target, arguments):
     output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
+    # Under PYTHONUNBUFFERED, print writes a line's end apart, and another rank can come between.
+    sys.stdout.reconfigure(write_through=False, line_buffering=True)
     if ranks:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
     target(f"file://{folder}/meeting", *arguments)
