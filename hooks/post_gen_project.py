@@ -66,7 +66,7 @@ def keep_one_task() -> None:
     if ANSWERS["task"] != "classification":
         Path("configs/fashion_mnist.yaml").unlink()
     if ANSWERS["task"] == "custom" or IS_EXAMPLE:  # these serve the readers of images and of text
-        for name in ("caching", "listing", "tables"):
+        for name in ("caching", "leaks", "listing"):
             Path(f"utils/reading/{name}.py").unlink()
 
 

@@ -15,7 +15,7 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
-from support.data_sets import Reading  # noqa: E402
+from support.data_sets import Reader  # noqa: E402
 from support.processes import start_training  # noqa: E402
 from support.projects import generate, write_dataset  # noqa: E402
 from support.slurm import run_cluster  # noqa: E402
@@ -75,8 +75,7 @@ def run(tmp_path):
 
 @pytest.fixture
 def read_data(caplog, tmp_path_factory):
-    """Makes a `Reading` of some data under some flags."""
-    return partial(Reading, caplog, tmp_path_factory.mktemp("cache"))
+    return Reader(caplog, tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")
@@ -134,8 +133,9 @@ def chat_model(tmp_path_factory):
 
 
 @pytest.fixture
-def read_text(tmp_path):
+def read_text(tmp_path, caplog):
     """Makes a language-model task, in this process, of some data under some settings."""
+    caplog.set_level("INFO")
     return partial(make_text_task, tmp_path / ".cache")
 
 

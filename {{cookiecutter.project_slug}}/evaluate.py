@@ -58,14 +58,18 @@ def choose_dataset(run: Trained, cfg: Config, split: str | None) -> tuple[str, A
     return split, task.build_dataset(split)
 
 
-def warn_of_changes(run: Trained, split: str, dataset: Any) -> None:
+def check_for_changes(run: Trained, cfg: Config, split: str, dataset: Any) -> None:
     """The score of a validation split will pass for the run's own."""
     splits = run.task.validation_splits()
     if split not in splits:
         return
     trained_on = run.meta["progress"]["data"].get(split)
     if run.task.fingerprint(dataset) != trained_on:
-        log.warning("The validation data is no longer what the run had (%s).", trained_on)
+        what = f"The {split} data is no longer what the run had ({trained_on})."
+        is_meant = set(names_for_task(cfg.given)) - {*cfg.task.FIXED, *cfg.task.WITHOUT_EFFECT}
+        if not (is_meant or cfg.accept_changes):
+            raise UsageError(f"{what} Go back to that, or score it with --accept_changes.")
+        log.warning(what)
         return
     first_set = dataset if split == splits[0] else run.task.build_dataset(splits[0])
     if change := find_changed_result(run, open_dataset(first_set, splits[0])):
@@ -85,7 +89,7 @@ def main(arguments: Namespace, cfg: Config) -> int:
     sharded = cfg.parallel == "fsdp" and "parallel" in cfg.given
     run = open_run(arguments, cfg, needs_data=True, sharded=sharded)
     name, dataset = choose_dataset(run, cfg, arguments.split)
-    warn_of_changes(run, name, dataset)
+    check_for_changes(run, cfg, name, dataset)
     loaders = create_loaders(cfg, run.task, run.world, sharded)
     batch_size = cfg.eval_batch_size or cfg.micro_batch_size
     loader = loaders.evaluation({name: open_dataset(dataset, name)}, batch_size)[name]

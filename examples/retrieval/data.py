@@ -10,21 +10,15 @@ from pydoc_data.topics import topics
 import torch
 from torch import Tensor
 
-from utils.errors import UsageError
-from utils.textfiles import parse_json_lines, read_blocks
+from utils.reading.records import read_records
 
 Pair = tuple[str, str]
 PADDING = 256
 
 
 def read_pairs(path: Path) -> list[Pair]:
-    pairs = []
-    for number, record in parse_json_lines(path, read_blocks(path)):
-        query, document = record.get("query"), record.get("document")
-        if not (query and document and isinstance(query, str) and isinstance(document, str)):
-            raise UsageError(f"{path}, line {number}: it needs the texts `query` and `document`.")
-        pairs.append((query, document))
-    return pairs
+    records = read_records(path, query=str, document=str)
+    return [(record["query"], record["document"]) for record in records]
 
 
 def misspell_words() -> list[Pair]:

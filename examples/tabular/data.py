@@ -1,6 +1,5 @@
 """A table of numbers, as inputs and targets."""
 
-import csv
 import math
 from pathlib import Path
 
@@ -8,37 +7,32 @@ import torch
 from torch import Tensor
 
 from utils.errors import UsageError, check_choice
-from utils.textfiles import read_blocks, split_lines
+from utils.reading.records import stream_records
 
 
 def read_table(path: Path, target: str) -> tuple[Tensor, Tensor]:
     """The inputs keep the order of their columns."""
-    lines = list(split_lines(path, read_blocks(path)))
-    reader = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count))
-    rows = (row for row in reader if "".join(row).strip())
-    header = [name.strip() for name in next(rows, [])]
-    check_choice(f"column of {path}:", target, header)
-    if header.count(target) > 1 or len(header) < 2:
-        raise UsageError(f"{path} needs one column {target!r}, and others beside it.")
-    numbers = [_parse(row, header, f"{path}, line {reader.line_num}") for row in rows]
-    table = torch.tensor(numbers).view(-1, len(header))
-    is_input = torch.tensor([name != target for name in header])
-    return table[:, is_input], table[:, header.index(target)]
+    records = list(stream_records(path, [target]))
+    if not records:
+        raise UsageError(f"{path} has no rows.")
+    check_choice(f"column of {path}:", target, records[0][1])
+    names = [name for name in records[0][1] if name and name != target]
+    if not names:
+        raise UsageError(f"{path} needs other columns beside {target!r}.")
+    table = torch.tensor(
+        [[_parse(row, name, where) for name in [target, *names]] for where, row in records]
+    )
+    return table[:, 1:], table[:, 0]
 
 
-def _parse(row: list[str], header: list[str], where: str) -> list[float]:
-    if len(row) != len(header):
-        raise UsageError(f"{where} has {len(row)} cells, and the header {len(header)}.")
-    numbers = []
-    for name, cell in zip(header, row, strict=True):
-        try:
-            number = float(cell)
-        except ValueError:
-            number = math.nan
-        if not math.isfinite(number):
-            raise UsageError(f"{where}: {name} is {cell!r}, which is no finite number.")
-        numbers.append(number)
-    return numbers
+def _parse(row: dict[str, str], name: str, where: str) -> float:
+    try:
+        number = float(row.get(name, ""))
+    except (ValueError, TypeError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise UsageError(f"{where}: {name} is {row.get(name)!r}, which is no finite number.")
+    return number
 
 
 def make_up_table() -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from torch.utils.data import TensorDataset
 from tasks.base import Rows, Task, pick_split
 from tasks.tabular.data import make_up_table, read_table
 from utils.errors import UsageError
+from utils.files import short_hash
 
 
 class Scaler(nn.Module):
@@ -52,10 +53,11 @@ class Tabular(Task):
     def splits(self) -> dict[str, TensorDataset]:
         path = self.settings.table
         inputs, targets = read_table(Path(path), self.settings.target) if path else make_up_table()
-        if len(inputs) < 20:
+        # By each row's inputs, so that copies stay together, and new rows move no old ones.
+        val = torch.tensor([int(short_hash(row), 16) % 5 == 0 for row in inputs.tolist()])
+        train = ~val
+        if val.sum() < 2 or train.sum() < 2:
             raise UsageError(f"{path} has {len(inputs)} rows, too few to train and validate on.")
-        order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))
-        val, train = order.tensor_split([len(order) // 5])
         return {
             "train": TensorDataset(inputs[train], targets[train]),
             "val": TensorDataset(inputs[val], targets[val]),

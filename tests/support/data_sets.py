@@ -4,11 +4,14 @@ import io
 import json
 import shlex
 import tarfile
+import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from PIL import Image
 
 from config import Config
@@ -17,6 +20,7 @@ from engine.settings.parsing import split_flags
 from engine.settings.schema import Schema
 from tasks.classification.settings import Settings
 from tasks.classification.splits import load_splits
+from utils.errors import UsageError
 
 
 def noise(seed, size=8, kind="PNG"):
@@ -28,11 +32,11 @@ def noise(seed, size=8, kind="PNG"):
 def put(root, files):
     """A name alone is an image of noise, and a list is a text's lines."""
     files = files if isinstance(files, dict) else dict.fromkeys(files)
-    for number, (name, content) in enumerate(files.items()):
+    for name, content in files.items():
         if isinstance(content, list):
             content = "".join(f"{line}\n" for line in content).encode()
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(noise(number) if content is None else content)
+        (root / name).write_bytes(noise(zlib.crc32(name.encode())) if content is None else content)
     return root
 
 
@@ -60,14 +64,42 @@ def write_parquet(file, columns, names=None, **options):
     return file
 
 
-class Reading:
-    """What train.py reads with these flags."""
+class Reader:
+    """Reads data as train.py would under some flags."""
 
-    def __init__(self, caplog, cache, data, *flags):
+    def __init__(self, caplog, cache):
+        self.caplog, self.cache = caplog, cache
+
+    def __call__(self, data, *flags):
+        return Reading(self, data, flags)
+
+    def stops(self, data, *flags, says):
+        with pytest.raises(UsageError, match=says) as caught:
+            self(data, *flags)
+        return Stop(str(caught.value), partial(self, data, *flags))
+
+
+class Stop:
+    def __init__(self, message, again):
+        self.message, self.again = message, again
+
+    def follow(self, words=""):
+        """Read again, with the flags of the first advice that has these words."""
+        lines = [line for line in self.message.splitlines()[1:] if words in line]
+        advice = next(line for line in lines if line.startswith("  "))
+        return self.again(*shlex.split(advice[advice.index(": --task.") + 2 :]))
+
+    def as_it_is(self):
+        return self.follow("as it is")
+
+
+class Reading:
+    def __init__(self, reader, data, flags):
+        caplog = reader.caplog
         caplog.clear()
         caplog.set_level("INFO")
-        flags = ["--task.data", data, "--task.data_dir", cache, *flags]
-        self.again = lambda *more: Reading(caplog, cache, data, *flags[4:], *more)
+        self.again = partial(reader, data, *flags)
+        flags = ["--task.data", data, "--task.data_dir", reader.cache, *flags]
         schema = Schema(Config, GROUPS | {"task": Settings})
         self.settings = schema.build(schema.read(split_flags(list(map(str, flags))))).task
         self.settings.check()
@@ -84,15 +116,3 @@ class Reading:
                 tags = {self.classes[tag] for tag in np.flatnonzero(label)}
                 found[Path(path).stem] = tags if label.ndim else self.classes[label]
         return found
-
-    def follow_the_advice(self, *words):
-        """Read again, with the flags of the one warning's first remedy."""
-        (warning,) = self.warnings
-        assert all(word in warning for word in words), warning
-        advice = shlex.split(warning[warning.index(" --task.") :].split(". If ")[0])
-        flags = []
-        while advice and advice[0].startswith("--task."):
-            flags += [advice.pop(0)] if "=" in advice[0] else [advice.pop(0), advice.pop(0)]
-        cured = self.again(*flags)
-        assert not cured.warnings
-        return cured

@@ -61,7 +61,8 @@ def make_text_task(cache, data, **settings):
     from tasks.language_model.settings import Settings
     from tasks.language_model.task import LanguageModel
 
-    settings = {"context_length": 8, "data_dir": str(cache), **settings}
+    # Most tests repeat one record.
+    settings = {"context_length": 8, "data_dir": str(cache), "overlap": "keep", **settings}
     return LanguageModel(Settings(data=data and str(data), **settings))
 
 

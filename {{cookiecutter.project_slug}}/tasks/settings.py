@@ -48,6 +48,12 @@ class TaskSettings:
     BEFORE_THEY_EXISTED: ClassVar[tuple[tuple[str, Any], ...]] = ()
     """A setting and its value in runs that were saved without it, if that is not its default."""
 
+    is_new_run = True
+    """False for a resume and the other scripts. They ask nothing about the data again."""
+
+    is_overfitting = False
+    """With --overfit, validation is on training samples anyway."""
+
     name: str = ""
     """The folder under tasks/ that holds the task's task.py, and perhaps its settings.py."""
 

@@ -36,8 +36,8 @@ def first_batch(task, split="train", size=5):
 
 def test_classes_come_from_the_training_split(tmp_path):
     write_images(tmp_path / "train", {"a": 2, "b": 2, "c": 2, ".ipynb_checkpoints": 1})
-    write_images(tmp_path / "Valid", {"a": 1, "c": 2})
-    write_images(tmp_path / "test", {"b": 1})
+    write_images(tmp_path / "Valid", {"a": 1, "c": 2}, seed=1)
+    write_images(tmp_path / "test", {"b": 1}, seed=2)
     (tmp_path / "train/a/.DS_Store").touch()
     Image.new("RGB", (16, 16)).save(tmp_path / "train/a/still.GIF")
     task = make_task(tmp_path)
@@ -53,27 +53,11 @@ def test_class_folders_alone_get_a_stratified_split(tmp_path):
         return set(make_task(tmp_path, **options).splits[split].images)
 
     write_images(tmp_path, {"a": 40, "b": 20, "c": 2, "d": 1})
-    assert np.bincount(make_task(tmp_path).splits["val"].labels).tolist() == [4, 2, 1]
+    a, b, c = np.bincount(make_task(tmp_path).splits["val"].labels)
+    assert 1 <= a <= 9 and 1 <= b <= 6 and c == 1
     assert len(paths("train") | paths("val")) == 63 and not paths("train") & paths("val")
     assert paths("val") != paths("val", split_seed=1)
-    assert len(paths("val", val_fraction=0.5)) == 31
-
-
-def test_the_test_split_stands_in_with_a_warning(tmp_path, caplog):
-    write_images(tmp_path / "train", {"a": 10, "b": 10})
-    write_images(tmp_path / "test", {"a": 3})
-    assert len(make_task(tmp_path, val_fraction=0.2).splits["val"]) == 4 and not caplog.text
-    assert len(make_task(tmp_path).splits["val"]) == 3 and "chosen on test data" in caplog.text
-
-
-def test_a_folder_one_level_too_high_gets_a_warning(tmp_path, caplog):
-    write_images(tmp_path / "first/Training", {"a": 2, "b": 2})
-    write_images(tmp_path / "first/Testing", {"a": 2})
-    write_images(tmp_path / "second", {"a": 2})
-    assert make_task(tmp_path / "first").state_dict() == {"classes": ["a", "b"]}
-    assert "counts as one class" not in caplog.text
-    make_task(tmp_path)
-    assert "first counts as one class" in caplog.text
+    assert 24 <= len(paths("val", val_fraction=0.5)) <= 38
 
 
 def write_idx_archives(folder):
@@ -100,7 +84,7 @@ def no_downloads(monkeypatch):
 def test_mnist_by_name_from_a_local_copy(tmp_path, no_downloads, name, copy):
     write_idx_archives(tmp_path / copy)
     named.SYSTEM_COPIES["fashion_mnist"] = tmp_path / "system"
-    task = make_task(name, data_dir=str(tmp_path))
+    task = make_task(name, data_dir=str(tmp_path), overlap="keep")
     images, labels = first_batch(task, "test", 3)
     assert (images.shape, labels.tolist(), len(task.classes)) == ((3, 1, 28, 28), [0, 7, 4], 10)
     assert ("Flip" in repr(task.build_dataset("train").transform)) == (name != "MNIST")
@@ -113,9 +97,9 @@ def test_cifar_by_name_from_a_local_copy(tmp_path, no_downloads, monkeypatch, na
         make_task(name, data_dir=str(tmp_path))
     folder = tmp_path / dataset.base_folder
     folder.mkdir()
-    for file, _ in dataset.train_list + dataset.test_list:
-        pixels = np.random.RandomState(0).randint(0, 256, (4, 3072), np.uint8)
-        (folder / file).write_bytes(pickle.dumps({"data": pixels, "labels": [0, 1, 2, 9]}))
+    for seed, (file, _) in enumerate(dataset.train_list + dataset.test_list):
+        pixels = np.random.RandomState(seed).randint(0, 256, (8, 3072), np.uint8)
+        (folder / file).write_bytes(pickle.dumps({"data": pixels, "labels": [0, 1, 2, 9] * 2}))
     names = {dataset.meta["key"]: [f"class {n}" for n in range(classes)]}
     (folder / dataset.meta["filename"]).write_bytes(pickle.dumps(names))
     monkeypatch.setattr(cifar, "check_integrity", lambda *args: True)

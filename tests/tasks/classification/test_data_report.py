@@ -1,13 +1,14 @@
-"""What is doubtful gets a warning, whose remedy gives the right result. What is clean gets none."""
+"""A safe reading is taken. A guess stops the run, with flags that work. Clean data starts."""
 
 import io
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from support.data_sets import noise, put
+from support.data_sets import put
 from support.projects import TINY
 from utils.errors import UsageError
 
@@ -23,13 +24,14 @@ def pictures(tmp_path_factory):
 def read_columns(read_data, pictures, tmp_path):
     """Each column is a function of the row's number."""
 
-    def read_columns(*flags, label=lambda n: "ab"[n // 3 % 2], shuffle=False, **columns):
+    def read_columns(*flags, label=lambda n: "ab"[n // 3 % 2], shuffle=False, says=None, **columns):
         random.seed(0)
         cells = [[f'"{cell(n)}"' for cell in (label, *columns.values())] for n in range(COUNT)]
         ids = random.sample(range(COUNT), COUNT) if shuffle else range(COUNT)
         rows = [f"{ids[n]}.png,{','.join(cells[n])}" for n in ids]
         put(tmp_path, {"t.csv": [",".join(["file", "label", *columns]), *rows]})
-        data = read_data(tmp_path / "t.csv", "--task.image_dir", pictures, *flags)
+        read = partial(read_data.stops, says=says) if says else read_data
+        data = read(tmp_path / "t.csv", "--task.image_dir", pictures, *flags)
         data.row_of = {str(image): row for row, image in enumerate(ids)}
         return data
 
@@ -43,14 +45,18 @@ def read_columns(read_data, pictures, tmp_path):
         ("x", lambda n: "Training" if n % 5 else "PublicVal"),
         ("is_valid", lambda n: n % 5 == 0),
         ("isTrainingImage", lambda n: int(n % 5 > 0)),
-        ("x", lambda n: int(n % 5 == 0)),
     ],
 )
-def test_a_column_that_looks_like_a_split(read_columns, name, cell):
-    data = read_columns(**{name: cell})
-    cured = data.follow_the_advice(f"column {name!r} looks like a split")
-    assert set(cured.labels("val")) == {str(n) for n in range(0, COUNT, 5)}
-    assert not data.again("--task.split_column", "none").warnings
+def test_a_column_that_says_the_split_is_taken(read_columns, name, cell):
+    data, fifths = read_columns(**{name: cell}), {str(n) for n in range(0, COUNT, 5)}
+    assert set(data.labels("val")) == fifths and f"--task.split_column {name}" in data.report
+    assert set(data.again("--task.split_column", "none").labels("val")) != fifths
+
+
+def test_a_split_column_whose_values_say_nothing(read_columns):
+    stop = read_columns(holdout=lambda n: int(n % 5 == 0), says="'holdout' looks like a split")
+    assert set(stop.follow().labels("val")) == {str(n) for n in range(0, COUNT, 5)}
+    assert stop.as_it_is().sizes["val"] < COUNT / 5
 
 
 @pytest.mark.parametrize(
@@ -64,27 +70,104 @@ def test_a_column_that_looks_like_a_split(read_columns, name, cell):
     ],
     ids=["ids", "some blank", "numbers of one class", "neighbours", "few and large"],
 )
-def test_a_column_that_looks_like_a_group(read_columns, cell, options):
+def test_a_column_that_looks_like_a_group_is_taken(read_columns, cell, options):
+    def shared(reading):
+        train, val = ({cell(data.row_of[k]) for k in reading.labels(s)} for s in ("train", "val"))
+        return train & val - {""}
+
     data = read_columns(x=cell, **options)
-    cured = data.follow_the_advice("column 'x' looks like a group")
-    train, val = ({cell(data.row_of[key]) for key in cured.labels(s)} for s in ("train", "val"))
-    assert val and train & val <= {""}
-    assert not data.again("--task.group_column", "none").warnings
+    assert not shared(data) and shared(data.again("--task.group_column", "none"))
 
 
-def test_ordinary_columns_get_no_warning(read_columns):
+def test_of_several_groups_the_largest_is_taken_if_it_holds_the_others(read_columns):
+    data = read_columns(lesion=lambda n: f"L{n // 3}", person=lambda n: f"P{n // 12}")
+    assert "Taking --task.group_column person" in data.report
+    stop = read_columns(lesion=lambda n: f"L{n // 3}", lab=lambda n: f"B{n % 9}", says="a group")
+    assert "in whole groups" in stop.follow("lesion").report
+
+
+def test_a_group_that_the_datas_own_split_cuts(read_columns):
+    columns = {"lesion": lambda n: f"L{n // 3}", "split": lambda n: "train" if n % 5 else "val"}
+    stop = read_columns(**columns, says="48 of the 48 val images share theirs")
+    train, val = ({int(k) // 3 for k in stop.follow().labels(s)} for s in ("train", "val"))
+    assert not train & val and stop.as_it_is().sizes["val"] == 48
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["{label}/patient{group:05}/study{n}/front", "{label}/P{group}_{n}", "{label}/x-{group}-{n}"],
+)
+def test_a_group_that_only_the_paths_tell(read_data, tmp_path, path):
+    names = [path.format(label="ab"[n // 4 % 2], group=n // 4, n=n % 4) for n in range(120)]
+    data = read_data(put(tmp_path, [f"{name}.png" for name in names]))
+    train, val = (
+        {names.index(name[:-4]) // 4 for name in data.splits[s].names()} for s in ("train", "val")
+    )
+    assert val and not train & val
+
+
+def test_a_split_that_only_the_paths_tell(read_data, tmp_path):
+    files = paths("{label}/Training/{id}.png", TRAIN) | paths("{label}/val/{id}.png", VAL)
+    data = read_data(put(tmp_path, files))
+    assert (data.labels("train"), data.labels("val")) == (TRAIN, VAL)
+    with pytest.raises(UsageError, match="unknown part of the paths"):
+        data.again("--task.group_column", "folder_3")
+
+
+def test_a_folder_one_level_too_high(read_data, tmp_path):
+    files = paths("seg_train/{label}/{id}.png", TRAIN) | paths("seg_test/{label}/{id}.png", TEST)
+    stop = read_data.stops(put(tmp_path, files), says="such as seg_test count as the classes")
+    assert (stop.follow().labels("train", "val"), stop.follow().labels("test")) == (TRAIN, TEST)
+    assert stop.as_it_is().classes == ["seg_test", "seg_train"]
+
+
+CLEAN = {
+    "numbers that begin anew": "{label}/{n}",
+    "a camera's names": "{label}/IMG_{all:04}",
+    "the class in the name": "{label}/{label}.{n}",
+    "dates": "{label}/2024-05-{n:02} 10.15.{all}",
+    "batches": "{label}/batch{batch}/{n}",
+    "years": "{label}/202{batch}/{n}",
+    "one folder below": "{label}/images/{all}",
+    "finer kinds": "{label}/{label}{label}_{batch}x/{n}",
+    "own splits": "{split}/{label}/img_{n}_0",
+    "a class called train": "{vehicle}/{n}",
+}
+
+
+@pytest.mark.parametrize("shape", CLEAN)
+def test_clean_folders_start_with_all_their_images(read_data, tmp_path, shape):
+    names = [
+        CLEAN[shape].format(
+            label="abc"[n % 3],
+            vehicle=["train", "test tube", "bus"][n % 3],
+            split="val" if n > 71 else "train",
+            n=n // 3,
+            all=n,
+            batch=n // 30,
+        )
+        for n in range(90)
+    ]
+    notes = {"README.md": ["Hello"], "LICENSE.txt": ["Free"], "classes.txt": ["a", "b", "c"]}
+    data = read_data(put(tmp_path, dict.fromkeys(f"{name}.png" for name in names) | notes))
+    assert sum(data.sizes.values()) == 90 and 3 <= data.sizes["val"] <= 30
+    assert len(data.classes) == 3 and not data.warnings
+
+
+def test_ordinary_columns_are_left_alone(read_columns):
     data = read_columns(
         label=lambda n: f"kind {n % 12}",
         age=lambda n: random.randint(20, 80),
         sex=lambda n: random.choice("MF"),
         is_male=lambda n: random.random() < 0.5,
+        has_hair=lambda n: int(random.random() < 0.2),
         site=lambda n: random.choice("abcdefghijklm") * 3,
         size=lambda n: f"{random.randint(1, 12) * 64}x480",
         weight=lambda n: round(random.random(), 2),
         kind_id=lambda n: f"n{n % 12:04}",
         url=lambda n: f"photo{n}",
     )
-    assert not data.warnings and "unused: age, sex, is_male" in data.report
+    assert "Taking" not in data.report and "unused: age, sex, is_male" in data.report
 
 
 def tags_of(n):
@@ -95,9 +178,9 @@ def tags_of(n):
 
 @pytest.mark.parametrize("separator", [" ", "|", "; ", ","])
 def test_labels_that_look_like_tags(read_columns, separator):
-    cured = read_columns(label=lambda n: separator.join(tags_of(n))).follow_the_advice(
-        "several tags"
-    )
+    stop = read_columns(label=lambda n: separator.join(tags_of(n)), says="several tags")
+    cured = stop.follow()
+    assert len(stop.as_it_is().classes) == 15
     assert cured.labels() == {str(n): set(tags_of(n)) for n in range(COUNT)}
 
 
@@ -105,21 +188,19 @@ def test_labels_that_look_like_tags(read_columns, separator):
     "value", [lambda n: 6 + n % 40 * 5, lambda n: 18 + n % 60, lambda n: n % 50 / 8]
 )
 def test_labels_that_look_like_a_measurement(read_columns, value):
-    data = read_columns(label=value)
-    cured = data.follow_the_advice("'label' look like a measured number")
+    data = read_columns(label=value, says="'label' look like a measured number")
+    cured = data.follow()
     by_value = sorted(cured.labels().items(), key=lambda pair: value(int(pair[0])))
     places = [cured.classes.index(name) for _, name in by_value]
     assert places == sorted(places) and len(cured.classes) == 3
-    assert not data.again("--task.label_pattern", ".+").warnings
+    assert data.again("--task.label_pattern", ".+").classes == data.as_it_is().classes
 
 
 @pytest.mark.parametrize("form", ["{} {} 4 90 90", "{}: seen on day {}", "{}_{}"])
 def test_labels_with_more_text(read_columns, form):
     names = ["n01", "n02", "n03"]
-    data = read_columns(label=lambda n: form.format(names[n % 3], n % 201))
-    assert data.follow_the_advice("more text").labels() == {
-        str(n): names[n % 3] for n in range(COUNT)
-    }
+    data = read_columns(label=lambda n: form.format(names[n % 3], n % 201), says="more text")
+    assert data.follow().labels() == {str(n): names[n % 3] for n in range(COUNT)}
 
 
 @pytest.mark.parametrize(
@@ -133,24 +214,24 @@ def test_labels_with_more_text(read_columns, form):
         lambda n: ["dog", "hot dog", "tench, Tinca tinca", "golden retriever"][n % 4],
     ],
 )
-def test_ordinary_labels_get_no_warning(read_columns, label):
-    assert not read_columns(label=label).warnings
-
-
-def test_one_of_several_class_columns_as_the_label(read_columns):
-    columns = {"elm": lambda n: int(n % 3 == 1), "ash": lambda n: int(n % 3 == 2)}
-    (warning,) = read_columns(label=lambda n: int(n % 3 == 0), **columns).warnings
-    assert warning.endswith("--task.label_columns label,elm,ash.")
-    cured = read_columns(
-        "--task.label_columns", "label,elm,ash", label=lambda n: int(n % 3 == 0), **columns
-    )
-    assert cured.labels()["4"] == {"elm"} and not cured.warnings
+def test_ordinary_labels_start(read_columns, label):
+    assert len(read_columns(label=label).classes) == len({label(n) for n in range(COUNT)})
 
 
 def test_two_spellings_of_a_label(read_columns):
-    data = read_columns(label=lambda n: ["cat", "Cat", "dog"][n % 3])
-    assert data.again("--task.label_map", "{cat: Cat}").classes == ["Cat", "dog"]
-    assert "--task.label_map '{cat: Cat}'" in data.warnings[0]
+    stop = read_columns(label=lambda n: ["cat", "Cat", "Cat", "dog"][n % 4], says="spellings")
+    assert stop.follow().classes == ["Cat", "dog"]
+    assert len(read_columns(label=lambda n: "aAb"[n % 3]).classes) == 3
+
+
+def test_columns_of_votes(read_data, pictures, tmp_path):
+    lines = [f"{n}.png,{n % 3 * 2},1.5,{n % 2 * 3}" for n in range(60)]
+    put(tmp_path, {"t.csv": ["file,calm,glad,cross", *lines]})
+    flags = ["--task.image_dir", pictures, "--task.label_columns", "all"]
+    stop = read_data.stops(tmp_path / "t.csv", *flags, says=r"add --task\.most_votes true")
+    winners = ["glad", "cross", "calm", "cross", "calm", "calm"]
+    labels = stop.again("--task.most_votes", "true").labels()
+    assert labels == {str(n): winners[n % 6] for n in range(60)}
 
 
 TRAIN = {f"t{n}": "ab"[n % 2] for n in range(12)}
@@ -176,14 +257,14 @@ def rows(labels, prefix=""):
         ),
         (
             "seg_train",
-            "seg_test",
-            paths("seg_train/{label}/{id}.png", TRAIN) | paths("seg_test/{label}/{id}.png", VAL),
+            "seg_val",
+            paths("seg_train/{label}/{id}.png", TRAIN) | paths("seg_val/{label}/{id}.png", VAL),
         ),
         (
             "images",
-            "test.txt",
+            "val.txt",
             paths("images/{label}/{id}.png", TRAIN | VAL)
-            | {"meta/test.txt": [f"{v}/{k}" for k, v in VAL.items()]},
+            | {"meta/val.txt": [f"{v}/{k}" for k, v in VAL.items()]},
         ),
         (
             "all.csv",
@@ -194,18 +275,18 @@ def rows(labels, prefix=""):
         ),
         (
             "seg_train/seg_train",
-            "seg_test",
+            "seg_val",
             paths("seg_train/seg_train/{label}/{id}.png", TRAIN)
-            | paths("seg_test/seg_test/{label}/{id}.png", VAL),
+            | paths("seg_val/seg_val/{label}/{id}.png", VAL),
         ),
     ],
     ids=["table", "folder", "list", "folder within the table", "unpacked twice"],
 )
-def test_an_official_split_beside_the_data(read_data, tmp_path, data, unused, files):
-    cured = read_data(put(tmp_path, files) / data).follow_the_advice(
-        f"{unused} looks like an official"
-    )
-    assert (cured.labels("train"), cured.labels("val")) == (TRAIN, VAL)
+def test_an_official_split_beside_the_data_is_taken(read_data, tmp_path, data, unused, files):
+    data = read_data(put(tmp_path, files) / data)
+    assert (data.labels("train"), data.labels("val")) == (TRAIN, VAL)
+    assert f"{unused} looks like the official val split" in data.report
+    assert data.again("--task.as_is", "unused_files").labels("val") != VAL
 
 
 TEST = {f"x{n}": "ab"[n % 2] for n in range(4)}
@@ -220,53 +301,80 @@ def test_a_test_list_beside_the_validation_list(read_data, tmp_path):
     files = paths("images/{label}/{id}.png", TRAIN | VAL | TEST)
     for name, labels in {"val1": VAL, "test1": TEST, "test2": VAL}.items():
         files[f"labels/{name}.txt"] = [f"{label}/{key}.png" for key, label in labels.items()]
-    data = read_data(put(tmp_path, files) / "images")
-    assert len(data.warnings) == 2 and "val1.txt looks like" in data.warnings[0]
-    with_val = data.again(*data.warnings[0].split()[-2:])
-    assert_official_splits(with_val.follow_the_advice("test1.txt looks like an official"))
+    assert_official_splits(read_data(put(tmp_path, files) / "images"))
+
+
+def test_the_test_split_picks_nothing_unless_it_is_asked_to(read_data, tmp_path):
+    put(tmp_path, paths("train/{label}/{id}.png", TRAIN) | paths("test/{label}/{id}.png", TEST))
+    data = read_data(tmp_path)
+    assert (data.labels("train", "val"), data.labels("test")) == (TRAIN, TEST)
+    assert data.again("--task.validate_on_test", "true").labels("val") == TEST
 
 
 def test_a_bare_list_beside_a_table_whose_label_is_named(read_data, tmp_path):
     table = ["id,finding,age", *(f"{key},{label},50" for key, label in (TRAIN | VAL).items())]
     files = paths("images/{id}.png", TRAIN | VAL) | {"t.csv": table, "test_list.txt": list(VAL)}
     data = read_data(put(tmp_path, files) / "t.csv", "--task.label_column", "finding")
-    assert data.follow_the_advice("test_list.txt looks like").labels("val") == VAL
+    assert (data.labels("train", "val"), data.labels("test")) == (TRAIN, VAL)
 
 
 def test_a_split_in_a_table_of_its_own(read_data, tmp_path):
     parts = [f"{key}.png,{n}" for n, split in enumerate([TRAIN, VAL, TEST]) for key in split]
     files = {"t.csv": rows(TRAIN | VAL | TEST), "partition.csv": ["image_id,partition", *parts]}
-    data = read_data(put(tmp_path, files | paths("i/{id}.png", TRAIN | VAL | TEST)) / "t.csv")
-    (warning,) = data.warnings
-    assert "partition.csv looks, by its name, like an official split" in warning
-    flags = ["--task.split_map", "{0: train, 1: val, 2: test}"]
-    flags += [f"--task.{split}_data={tmp_path}/partition.csv" for split in ("val", "test")]
-    assert_official_splits(data.again(*flags))
+    put(tmp_path, files | paths("i/{id}.png", TRAIN | VAL | TEST))
+    stop = read_data.stops(tmp_path / "t.csv", says=r"partition\.csv looks, by its name")
+    assert_official_splits(stop.follow())
+
+
+@pytest.mark.parametrize("data", ["images", "", "image_class_labels.txt"])
+def test_lists_that_share_an_id(read_data, tmp_path, data):
+    both = list(enumerate((TRAIN | TEST).items(), 1))
+    lists = {
+        "images.txt": [f"{n} {label}/{key}.png" for n, (key, label) in both],
+        "image_class_labels.txt": [f"{n} {label}" for n, (_, label) in both],
+        "train_test_split.txt": [f"{n} {int(key in TRAIN)}" for n, (key, _) in both],
+    }
+    put(tmp_path, paths("images/{label}/{id}.png", TRAIN | TEST) | lists)
+    cured = read_data.stops(tmp_path / data, says=r"train_test_split\.txt looks").follow()
+    assert (cured.labels("train", "val"), cured.labels("test")) == (TRAIN, TEST)
+
+
+def test_a_padded_list_of_attributes(read_data, tmp_path):
+    lines = [f"{key}.png {1 if label == 'a' else -1:2}  1 -1" for key, label in TRAIN.items()]
+    lists = {"list_attr.txt": ["12", "Round Striped Shiny ", *lines]}
+    lists["list_bbox.txt"] = ["12", "image_id x y", *(f"{key}.png 3 4" for key in TRAIN)]
+    put(tmp_path, paths("pics/{id}.png", TRAIN) | lists)
+    read_data.stops(tmp_path / "list_attr.txt", says=r"'Round'.*--task\.label_column")
+    labels = read_data(tmp_path, "--task.label_column", "Round").labels()
+    assert labels == {key: "1" if label == "a" else "-1" for key, label in TRAIN.items()}
 
 
 @pytest.mark.parametrize("name", ["train_test_split.txt", "test_list.mat"])
 def test_a_split_that_cannot_be_read(read_data, tmp_path, name):
     put(tmp_path, paths("images/{label}/{id}.png", TRAIN) | {name: ["1 0", "2 1"]})
-    data = read_data(tmp_path / "images")
-    assert f"{name} looks, by its name, like an official split" in data.warnings[0]
-    assert not data.again("--task.split_column", "none").warnings
+    stop = read_data.stops(tmp_path / "images", says=f"{name} looks, by its name, like an official")
+    assert "For " not in stop.message and stop.as_it_is().labels() == TRAIN
+
+
+def test_many_images_that_cannot_be_used(read_data, tmp_path):
+    put(tmp_path, paths("{label}/{id}.jpg", TRAIN) | paths("{label}/{id}.CR2", TRAIN))
+    assert read_data(tmp_path).labels() == TRAIN
+    put(tmp_path, paths("{label}/{id}.dcm", VAL))
+    assert read_data.stops(tmp_path, says="6 images are in no class").as_it_is().labels() == TRAIN
 
 
 def test_a_split_whose_images_lie_outside_the_image_dir(read_data, tmp_path):
     files = paths("large/{id}.png", TRAIN) | paths("val_large/{id}.png", VAL)
     put(tmp_path, files | {"p_train.csv": rows(TRAIN), "p_val.csv": rows(VAL)})
     data = read_data(tmp_path / "p_train.csv", "--task.image_dir", tmp_path / "large")
-    assert data.follow_the_advice("p_val.csv looks like").labels("val") == VAL
+    assert data.labels("val") == VAL
 
 
 def test_folders_that_are_only_the_parts_of_a_download(read_data, tmp_path):
     files = {f"images_part_{n // 6}/{key}.png": None for n, key in enumerate(TRAIN)}
     table = ["id,dx,age", *(f"{key},{label},50" for key, label in TRAIN.items())]
-    data = read_data(put(tmp_path, files | {"metadata.csv": table}))
-    (warning,) = data.warnings
-    assert "metadata.csv is unused" in warning and "(dx, age)" in warning
-    cured = data.again("--task.label_column", "dx")
-    assert cured.labels() == TRAIN and not cured.warnings
+    put(tmp_path, files | {"metadata.csv": table})
+    assert read_data.stops(tmp_path, says="parts of a download").follow().labels() == TRAIN
 
 
 def test_a_field_that_the_first_line_lacks(read_data, tmp_path):
@@ -278,8 +386,7 @@ def test_a_field_that_the_first_line_lacks(read_data, tmp_path):
 
 def test_a_column_setting_is_never_ignored_in_silence(read_data, tmp_path):
     put(tmp_path, paths("{label}/{id}.png", TRAIN))
-    (warning,) = read_data(tmp_path, "--task.label_column", "y").warnings
-    assert warning.startswith("Ignoring task.label_column")
+    read_data.stops(tmp_path, "--task.label_column", "y", says="label_column is given, but no")
 
 
 @pytest.mark.parametrize("form", [str, lambda marks: " ".join(map(str, marks))])
@@ -319,18 +426,30 @@ def mask(number, kind="PNG"):
 )
 def test_masks_among_the_images(read_data, tmp_path, image, its_mask):
     pairs = [(label, n) for label in ("round", "flat") for n in range(10)]
-    put(tmp_path, {image.format(*pair): noise(pair[1]) for pair in pairs})
-    data = read_data(put(tmp_path, {its_mask.format(*pair): mask(pair[1]) for pair in pairs}))
-    assert "20 of the 40 images look like masks" in data.warnings[-1]
-    flag = data.warnings[-1].split()[-4].replace("'", "")
-    names = {name for split in data.again(flag).splits.values() for name in split.names()}
-    assert names == {image.format(*pair) for pair in pairs} and not data.again(flag).warnings
+    put(tmp_path, {image.format(*pair): None for pair in pairs})
+    put(tmp_path, {its_mask.format(*pair): mask(pair[1]) for pair in pairs})
+    stop = read_data.stops(tmp_path, says="20 of the 40 images look like masks")
+    names = {name for split in stop.follow("exclude").splits.values() for name in split.names()}
+    assert names == {image.format(*pair) for pair in pairs}
+    assert sum(stop.as_it_is().sizes.values()) > 30
+
+
+def test_a_list_beside_masks(read_data, tmp_path):
+    both = TRAIN | TEST
+    files = {f"annotations/trimaps/{key}.png": mask(n) for n, key in enumerate(both)}
+    for name, labels in {"trainval": TRAIN, "test": TEST}.items():
+        files[f"annotations/{name}.txt"] = [f"{k} {'ab'.index(v)} 1" for k, v in labels.items()]
+    put(tmp_path, files | paths("images/{id}.jpg", both))
+    stop = read_data.stops(tmp_path, says="look like masks")
+    data = stop.follow()
+    assert "exclude" not in stop.message and data.splits["test"].root == tmp_path / "images"
+    assert set(data.labels("test")) == set(TEST) and data.classes == ["0", "1"]
 
 
 def test_ids_that_lead_to_the_masks(read_data, tmp_path):
     files = {f"notes/trimaps/{key}.png": mask(n) for n, key in enumerate(TRAIN)}
     put(tmp_path, files | paths("images/{id}.jpg", TRAIN) | {"notes/t.csv": rows(TRAIN)})
-    cured = read_data(tmp_path / "notes/t.csv").follow_the_advice("look like masks")
+    cured = read_data.stops(tmp_path / "notes/t.csv", says="look like masks").follow()
     assert cured.labels() == TRAIN and cured.splits["train"].root == tmp_path / "images"
 
 
@@ -338,7 +457,7 @@ def test_a_class_of_drawings_is_no_set_of_masks(read_data, tmp_path):
     files = {f"sketch/{n}.png": mask(n) for n in range(9)} | {
         f"photo/{n}.png": None for n in range(9)
     }
-    assert not read_data(put(tmp_path, files)).warnings
+    assert read_data(put(tmp_path, files)).classes == ["photo", "sketch"]
 
 
 def test_the_report_is_kept_with_the_run(train, resume, run, tmp_path):
@@ -357,17 +476,18 @@ def test_the_report_is_kept_with_the_run(train, resume, run, tmp_path):
         1,
     ]
     checked = train(run, *flags, "--check").expect().output
-    assert "No problems found, but read the warnings" in checked
+    assert "No problems found." in checked
     train(run, *flags, "--logger_rank", 1, "--quiet", ranks=2).expect()
     report = (run / "data_report.txt").read_text()
     for said in [
         "Columns of t.csv: 'id' for the path, 'dx' for the label; unused: lesion, age",
         "Unused there: 3 image(s) that no row lists, notes/",
-        "the unused column 'lesion' looks like a group, and 4 of the 4 validation images",
-        "Validation: 10% of each class",
-        "Images in train/val: a 18/2, b 18/2",
-        ".png (8 x 8, colour) is 'b'",
+        "Taking --task.group_column lesion",
+        "Validation: about 10% of each class",
+        "Images in train/val: ",
+        ".png (8 x 8, colour) is ",
     ]:
         assert report.count(said) == 1 and checked.count(said) == 1, report
+    assert "Augmentation: RandomCrop, RandomHorizontalFlip with p=0.5" in report
     resume(run, "--steps", 2, "--logger_rank", 0).expect()
     assert (run / "data_report.txt").read_text() == report

@@ -198,6 +198,7 @@ class _Reversed(list):
 
 
 def test_nested_and_oddly_named_images_count_and_others_are_counted(tmp_path, caplog):
+    caplog.set_level("INFO")
     write_images(tmp_path, {"train": 1, "valid": 1, "car": 1, "car/2024/may": 1})
     for name in ("car/no extension", "car/a.Jfif", "car/a.NEF", os.fsdecode(b"car/\xe9.png")):
         (tmp_path / name).write_bytes(encoded())
@@ -249,4 +250,6 @@ def test_a_run_that_skips_stays_exact(train, resume, damaged, run, tmp_path):
 def test_skipping_has_an_end(train, damaged, run):
     for file in damaged.glob("val/*/*"):
         file.write_bytes(b"")
-    train(run, *TINY, "--task.data", damaged, "--steps", 1).expect_mistake("in a row are unread")
+    flags = [*TINY, "--task.data", damaged, "--steps", 1]
+    train(run, *flags).expect_mistake("none of the 3 val images", "--task.as_is unreadable")
+    train(run, *flags, "--task.as_is", "unreadable").expect_mistake("in a row are unread")

@@ -146,7 +146,7 @@ def test_a_patient_stays_on_one_side(tmp_path):
         settings = Settings(data=str(tmp_path / "t.csv"), split_seed=seed, val_fraction=0.2)
         splits = load_splits(settings)[1]
         train, val = ({int(s.path(i).stem) // 3 for i in range(len(s))} for s in splits.values())
-        assert not train & val and np.bincount(splits["val"].labels).tolist() == [6, 6]
+        assert not train & val and np.bincount(splits["val"].labels).tolist() == [3 * len(val)] * 2
         chosen.add(frozenset(val))
     assert len(chosen) > 1
 

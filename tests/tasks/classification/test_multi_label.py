@@ -109,7 +109,7 @@ def test_mixup_mixes_tags_as_it_mixes_images():
 )
 def test_class_weights_weigh_the_training_loss_alone(tmp_path, stated, weights):
     write_images(tmp_path / "train", {"a": 9, "b": 3})
-    write_images(tmp_path / "val", {"a": 1, "b": 1})
+    write_images(tmp_path / "val", {"a": 1, "b": 1}, seed=1)
     task = Classification(Settings(data=str(tmp_path), class_weights=stated))
     model, batch = task.build_model().eval(), task.collate([*task.build_dataset("val")])
     each = F.cross_entropy(model(task.normalize(batch[0])), batch[1], reduction="none")

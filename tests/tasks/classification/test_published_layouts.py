@@ -160,10 +160,9 @@ def test_the_layout_can_be_named(read_data, tmp_path):
     files = images("train/part{n}/{id}.jpg", TRAIN) | {
         "train.csv": table("id,label", "{id},{label}", TRAIN)
     }
-    data = read_data(put(tmp_path, files))
-    assert data.classes == ["part2", "part3"]
-    assert data.follow_the_advice("train.csv is unused", "other labels").labels() == TRAIN
-    assert data.again("--task.layout", "tables").labels() == TRAIN
+    stop = read_data.stops(put(tmp_path, files), says="other labels")
+    assert stop.follow().labels() == TRAIN and stop.as_it_is().classes == ["part2", "part3"]
+    assert read_data(tmp_path, "--task.layout", "tables").labels() == TRAIN
 
 
 def test_an_encoding_and_a_delimiter_can_be_named(read_data, tmp_path):
@@ -172,9 +171,8 @@ def test_an_encoding_and_a_delimiter_can_be_named(read_data, tmp_path):
         tmp_path,
         {"t.txt": "\n".join(rows).encode("cp1251"), **images("{id}.jpg", dict.fromkeys("0123"))},
     )
-    data = read_data(tmp_path / "t.txt", "--task.delimiter", "space")
-    assert "as cp1252. --task.encoding" in data.report
-    assert data.again("--task.encoding", "cp1251").classes == ["вяз, кора", "дуб, лист"]
+    stop = read_data.stops(tmp_path / "t.txt", "--task.delimiter", "space", says="is not Unicode")
+    assert stop.follow("cp1251").classes == ["вяз, кора", "дуб, лист"]
 
 
 TAGS = {

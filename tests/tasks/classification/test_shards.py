@@ -84,7 +84,7 @@ def test_uncompressed_parquet_is_read_by_offset(read_data, tmp_path, monkeypatch
     pairs = samples(range(12))
     for split in ("train", "val"):
         as_parquet(tmp_path / split, pairs, compression="none", use_dictionary=split == "val")
-    splits = read_data(tmp_path).splits
+    splits = read_data(tmp_path, "--task.overlap", "keep").splits
     monkeypatch.delattr(shards.parquet, "read_from_row_group")
     assert_holds(splits["train"], pairs)
     assert_holds(splits["val"], pairs)
@@ -99,7 +99,8 @@ def test_a_hubs_columns_work_as_a_tables_do(read_data, tmp_path):
     write_parquet(tmp_path / "all.parquet", columns, ["crane", "b", "crane", "d"])
     with pytest.raises(UsageError, match=r"add --task\.label_separator ,"):
         read_data(tmp_path)
-    cured = read_data(tmp_path, "--task.label_separator", ",").follow_the_advice("'video'")
+    cured = read_data(tmp_path, "--task.label_separator", ",")
+    assert "--task.group_column video" in cured.report
     assert cured.classes == ["crane (0)", "b", "crane (2)", "d"]
     assert sum(split.count_by_class(4) for split in cured.splits.values()).tolist() == [
         14,
@@ -164,7 +165,7 @@ def test_what_does_not_belong_together_is_refused(read_data, tmp_path):
 
 def test_a_broken_image_and_a_missing_library_are_named(read_data, tmp_path, monkeypatch):
     as_tar(tmp_path / "tar/train", [(b"broken", 0), *samples(range(3))])
-    as_tar(tmp_path / "tar/val", samples(range(3)))
+    as_tar(tmp_path / "tar/val", samples(range(3, 6)))
     with pytest.raises(UnreadableSample, match=r"train\.tar \(byte 512\)"):
         read_data(tmp_path / "tar").splits["train"].read(0)
     file = as_parquet(tmp_path / "hub/train", samples(range(6)))
@@ -224,3 +225,16 @@ def test_gnu_tar_with_links_and_the_cache(train, run, tmp_path):
     train(run, *flags).expect_clean()
     train(tmp_path / "cached", *flags, "--task.cache_side", 16).expect_clean()
     assert_same_run(run, tmp_path / "cached")
+
+
+def test_keys_with_several_dots(read_data, tmp_path):
+    members = {}
+    for n in range(12):
+        members |= {f"{n}.rgb.jpg": noise(n, kind="JPEG"), f"{n}.cls": b"%d" % (n % 2)}
+    data = read_data(write_tar(tmp_path / "one/all.tar", members))
+    assert sum(data.sizes.values()) == 12 and data.classes == ["0", "1"]
+    members |= {f"{n}.depth.png": noise(50 + n, size=4) for n in range(12)}
+    with pytest.raises(UsageError, match=r"--task\.path_column rgb\.jpg"):
+        read_data(two := write_tar(tmp_path / "two/all.tar", members))
+    for kind, side in [("rgb.jpg", 8), ("depth.png", 4)]:
+        assert read_data(two, "--task.path_column", kind).splits["val"].read(0).shape[0] == side

@@ -196,6 +196,7 @@ def test_a_whole_model_learns_to_stop_and_its_export_stops_too(
         0.03,
         "--eval_every",
         40,
+        "--task.overlap=keep",
     ).expect()
     flags = ["hi", "--chat", "--temperature", 0, "--output", tmp_path / "answers.jsonl"]
     script(text_project, "predict.py", run, *flags).expect()

@@ -1,6 +1,7 @@
 """What of a chat is trained, under templates of every usual shape."""
 
 import logging
+from functools import partial
 
 import pytest
 
@@ -29,8 +30,9 @@ def shown(task):
 def test_each_answer_counts_with_its_end_and_nothing_else(read_chats):
     records = [*unequal_chats(5), {"messages": chat("assistant\n", "", "a <turn>", "naïve 鳥")}]
     task = read_chats(*records)
-    for record, (inputs, targets) in zip(records, task.splits["train"], strict=False):
-        ids, labels = label_by_hand(task.tokenizer.inner, record["messages"])
+    train = task.splits["train"]
+    for number, (inputs, targets) in zip(train.span[:6], train, strict=False):
+        ids, labels = label_by_hand(task.tokenizer.inner, records[number % 6]["messages"])
         assert inputs.tolist() == ids[:-2] and targets.tolist() == labels[1:-1]
 
 
@@ -149,12 +151,19 @@ def test_tools_that_the_template_would_drop_are_refused(read_chats, field):
 
 
 @pytest.mark.parametrize("thoughts", ["", "{{ turn.reasoning_content }}"])
-def test_thoughts_that_the_template_drops_get_a_warning(read_chats, caplog, thoughts):
+def test_thoughts_that_the_template_drops_stop_the_run(read_chats, thoughts):
     messages = chat("hi", "three")
     messages[1]["reasoning_content"] = "count"
     body = "<turn>{{ turn.role }}:" + thoughts + "{{ turn.content }}<done>"
-    text = shown(read_chats({"messages": messages}, chat_template=LOOP.replace("BODY", body) + ASK))
-    assert ("count" in text) == bool(thoughts) != ("'reasoning_content' in" in caplog.text)
+    read = partial(
+        read_chats, {"messages": messages}, chat_template=LOOP.replace("BODY", body) + ASK
+    )
+    if thoughts:
+        assert "count" in shown(read())
+    else:
+        with pytest.raises(UsageError, match=r"(?s)'reasoning_content' in 10 .*as_is fields"):
+            shown(read())
+        assert "count" not in shown(read(as_is=["fields"]))
 
 
 def test_a_prompt_and_a_completion_of_turns_are_one_chat(read_chats):
@@ -190,7 +199,10 @@ def test_a_chat_that_the_template_rejects_is_named_with_its_line(read_chats):
 def test_what_is_dropped_or_cut_is_counted(read_chats, caplog):
     caplog.set_level(logging.INFO)
     long = chat("the cat " * 40, "a dog " * 40)
-    task = read_chats({"messages": long}, {"messages": chat("hi")}, context_length=32)
+    records = {"messages": long}, {"messages": chat("hi")}
+    with pytest.raises(UsageError, match=r"(?s)10 of 20 chats have no turn.*as_is dropped"):
+        shown(read_chats(*records))
+    task = read_chats(*records, context_length=32, as_is=["dropped"])
     inputs, targets = task.splits["train"][0]
     assert len(inputs) == 32 and (targets != -100).sum() == 9
     length = len(label_by_hand(task.tokenizer.inner, long)[0]) - 1

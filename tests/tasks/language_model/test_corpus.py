@@ -95,10 +95,10 @@ def test_a_line_has_a_limit_and_plain_text_has_none(read_text, tmp_path):
 
 
 def test_a_folder_is_read_in_order_and_without_its_litter(read_text, tmp_path):
-    for name in ["b.txt", "a/z.md", "train-robbery.txt", "test.txt", ".DS_Store", "Thumbs.db"]:
+    for name in ["b.txt", "a/z.md", "train-robbery.txt", "text.txt", ".DS_Store", "Thumbs.db"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
-    assert bytes(tokens(read_text(tmp_path))) == b"a/z.md\xffb.txt\xfftest.txt\xfftrain-robbery.txt"
+    assert bytes(tokens(read_text(tmp_path))) == b"a/z.md\xffb.txt\xfftext.txt\xfftrain-robbery.txt"
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,7 @@ def test_the_loss_is_weighted_by_real_tokens(train_text, tmp_path):
     held = shutil.copy(data, tmp_path / "held.jsonl")
     flags = [*TINY_GPT, *SGD, "--task.data", data, "--task.val_data", held, "--log_every", 1]
     flags += ["--clip.mode", "none", "--eval_at_start", "--keep_checkpoints", 9]
+    flags += ["--task.overlap", "keep"]
     train_text(tmp_path / "big", *flags, "--micro_batch_size", 12).expect()
 
     # The first step sees every pair, each worked out here alone and unpadded.

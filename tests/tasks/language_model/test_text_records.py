@@ -3,7 +3,6 @@
 import csv
 import gzip
 import json
-import logging
 
 import numpy as np
 import pyarrow
@@ -56,7 +55,7 @@ def test_every_format_gives_the_same_tokens(read_text, tmp_path, monkeypatch, na
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "line 3: not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n7\n]', r"line 3 .*record 2.* must be an object"),
         ("a.json", '[{"text": "a"}, {"body": "b"}]', r"line 1 .*record 2.* no field 'text'"),
-        ("a.csv", 'text\n"a\nb"\nc,d\n', r"line 4: 2 cell\(s\)"),
+        ("a.csv", 'text\n"a\nb"\nc,d\n', "line 4: more cells than columns"),
         ("a.csv", 'text\na\n"b\n', "line 3: not valid CSV"),
         ("a.tsv", 'id\ttext\n1\t"a\n2\tb\n3\tc"\n', "line 2: a cell starts with a quote"),
         ("a.csv", "text,text\na,b\n", "line 1: two columns have the same name"),
@@ -71,24 +70,6 @@ def test_a_bad_record_is_named_with_its_line(read_text, tmp_path, name, content,
 def test_empty_rows_and_spaces_in_the_header_of_a_table_mean_nothing(read_text, tmp_path):
     (tmp_path / "a.csv").write_text("prompt, completion\na,b\n,\n  \nc,d\n")
     assert bytes(tokens(read_text(tmp_path / "a.csv"))) == b"ab\xffcd\xff"
-
-
-def test_a_prompt_may_have_several_fields_and_unread_text_gets_a_warning(
-    read_text, tmp_path, caplog
-):
-    caplog.set_level(logging.INFO)
-    data = write_lines(tmp_path / "a.jsonl", ALPACA)
-    settings = {"completion_field": "output", "context_length": 32}
-    for _ in ("tokenising", "from the cache"):
-        caplog.clear()
-        tokens(read_text(data, prompt_field="instruction", **settings))
-        assert "text is left unread: 'input' in 5" in caplog.text
-        assert "--task.prompt_field instruction,input" in caplog.text
-    caplog.clear()
-    task = read_text(data, prompt_field="instruction,input", **settings)
-    assert bytes(tokens(task)).startswith(b"Add.\n\n1 23\xffGreet.Hi\xff")
-    assert "Left unread: none" in caplog.text and "Add.\n\n1 2⟦3<end>⟧" in caplog.text
-    assert f"Files for train: {data}" in caplog.text and "WARNING" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -163,25 +144,6 @@ def test_a_released_run_keeps_the_first_rules(read_text, sentencepiece, hf_model
     assert bytes(tokens(read_text(table, reading_rules=1))).startswith(b"text,id\n")
 
 
-@pytest.mark.parametrize(
-    ("names", "is_held_out"),
-    [
-        (["wiki_train_set.jsonl", "wiki_validation_set.jsonl"], True),
-        (["train.jsonl", "wiki_validation_set.jsonl"], True),
-        (["wiki.jsonl", "wiki_validation_set.jsonl"], False),
-        (["wiki_validation_set.jsonl"], False),
-    ],
-)
-def test_a_validation_file_is_never_trained_on_in_silence(
-    read_text, tmp_path, caplog, names, is_held_out
-):
-    for name in names:
-        write_lines(tmp_path / name, [{"text": name}] * 5)
-    trained = bytes(tokens(read_text(tmp_path)))
-    assert (b"validation" not in trained) == is_held_out
-    assert (f"Training on {tmp_path}/wiki_validation_set.jsonl" in caplog.text) != is_held_out
-
-
 IDS = np.arange(1000) * 7 % 251
 LLM_C_HEADER = np.array([20240520, 1, len(IDS), *[0] * 253], np.int32).tobytes()
 
@@ -225,7 +187,9 @@ def test_a_token_file_that_would_be_misread_is_refused(read_text, tmp_path, name
 def test_plain_text_may_stand_beside_records_with_named_fields(read_text, tmp_path):
     data = write_lines(tmp_path / "a.jsonl", ALPACA)
     (book := tmp_path / "book.txt").write_text(prose(99))
-    task = read_text(data, val_data=str(book), prompt_field="input", completion_field="output")
+    task = read_text(
+        data, val_data=str(book), prompt_field="instruction", completion_field="output"
+    )
     assert bytes(tokens(task, "val")) == book.read_bytes()
     mixed = read_text(None, mixture={str(data): 1, str(book): 1}, text_field="instruction")
     assert list(mixed.splits["train"].parts) == ["a", "book"]

@@ -70,7 +70,7 @@ def test_only_a_new_or_changed_file_is_tokenised(read_text, tmp_path, encoded):
     assert files_read() == {"a.jsonl", "c.jsonl"}
     write_documents(tmp_path / "b.jsonl", range(30, 60))
     assert bytes(tokens(task := read_text(tmp_path))) == bytes_of(range(90))
-    assert files_read() == {"b.jsonl"} and task.corpora["train"].notes.records == 90
+    assert files_read() == {"b.jsonl"} and task.splits["train"].corpus.notes.records == 90
     write_documents(tmp_path / "c.jsonl", range(60, 70))
     next(tmp_path.glob(".cache/pieces/*/a.jsonl*/*/1.npz")).unlink()  # as a cluster purges
     assert bytes(tokens(read_text(tmp_path))) == bytes_of(range(70))

@@ -91,7 +91,7 @@ def read_settings(
     saved = with_older_values(saved, task, is_new_data)
     own = schema.read(e for e in saved if e.key in schema.hints and e.key not in left_behind)
     config = schema.build(own | given)
-    config.given = set(given)
+    config.given, config.task.is_new_run = set(given), False
     config.task.follow_flags(names_for_task(given))
     return config
 

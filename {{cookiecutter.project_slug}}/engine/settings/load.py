@@ -10,7 +10,7 @@ from typing import Any
 from config import NOT_SAVED, Config
 from engine.folder.older_runs import is_of_a_run, with_older_values
 from engine.folder.run_dir import folder_of_job
-from engine.folder.saved_run import SavedRun, pick_checkpoint
+from engine.folder.saved_run import SavedRun, checkpoints_by_step, pick_checkpoint
 from engine.settings.parsing import Entry, as_entries, show, split_file, split_flags
 from engine.settings.rules import check_branch_settings, check_resumed_settings, check_settings
 from engine.settings.saved import read_run_folder
@@ -68,6 +68,9 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
 
     config.output_dir = str(run_dir) if run_dir else None
     config.given = {key for values in given_values for key in values}
+    has_checkpoint = run_dir and checkpoints_by_step(run_dir / "checkpoints")
+    config.task.is_new_run = not (parent or has_checkpoint)
+    config.task.is_overfitting = bool(config.overfit)
     config.task.follow_flags(names_for_task(config.given))
     if config.branch_from:
         config.branch_from = os.path.abspath(os.path.expanduser(config.branch_from))

@@ -1,49 +1,33 @@
-"""For `train.py --check`: read every image, count the classes, and look for leaks."""
+"""For `train.py --check`: read every image, count the classes, and compare all images."""
 
-import hashlib
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
+from tasks.classification.data_checks.copies import describe_copies, find_copies
 from tasks.classification.images import Split
 from tasks.classification.settings import Settings
-from tasks.classification.splits import load_splits
+from tasks.classification.splits import load_splits, looks_for_copies
 from utils.reading.scanning import scan
 
 log = logging.getLogger(__name__)
 
 
 def audit_images(settings: Settings) -> Iterator[Exception | str]:
-    classes, splits = load_splits(replace(settings, cache_side=None))
-    if splits["val"] is splits.get("test"):
-        del splits["test"]
-    _log_class_counts(classes, splits)
-    first_seen: dict[bytes, tuple[str, int]] = {}
-    for name, split in splits.items():
-        digests = scan(partial(_digest, split), len(split), f"Reading {name}")
-        for index, outcome in enumerate(digests):
-            if isinstance(outcome, Exception):
-                yield outcome
-                continue
-            other, twin = first_seen.setdefault(outcome, (name, index))
-            if other == name and np.array_equal(split.labels[twin], split.labels[index]):
-                continue
-            pair = f"{splits[other].describe(twin)} and {split.describe(index)}"
-            if other == name:
-                log.warning("One image has two labels: %s", pair)
-            elif split.root is None:  # a published data set is as it is
-                log.warning("The same image is in both %s and %s: %s", other, name, pair)
-            else:
-                yield f"the same image is in both {other} and {name}: {pair}"
+    settings.cache_side = None
+    classes, splits = load_splits(settings)
+    distinct = {n: s for n, s in splits.items() if n != "test" or s is not splits["val"]}
+    _log_class_counts(classes, distinct)
+    for name, split in distinct.items():
+        yield from filter(None, scan(partial(_read, split), len(split), f"Reading {name}"))
+    if looks_for_copies(settings) and settings.is_new_run and settings.overlap == "auto":
+        for name, copies in find_copies(splits, settings, everywhere=True).items():
+            finding = describe_copies(splits, name, copies)
+            yield f"{finding}. A run compares only a sample, unless you add --task.overlap drop."
 
 
-def _digest(split: Split, index: int) -> bytes:
-    """Of the pixels, so that a copy under another name or with other tags is found too."""
-    pixels = split.read(index)
-    return hashlib.sha1(repr(pixels.shape).encode() + pixels.tobytes()).digest()
+def _read(split: Split, index: int) -> None:
+    split.read(index)
 
 
 def _log_class_counts(classes: list[str], splits: dict[str, Split]) -> None:
@@ -52,6 +36,3 @@ def _log_class_counts(classes: list[str], splits: dict[str, Split]) -> None:
     width = max(len(line[0]) for line in lines)
     for name, *cells in lines:
         log.info("  %s%s", name.ljust(width), "".join(f"{cell:>9}" for cell in cells))
-    in_val = splits["val"].count_by_class(len(classes))
-    if absent := [name for name, count in zip(classes, in_val, strict=True) if not count]:
-        log.warning("%d class(es) have no validation image, such as %s.", len(absent), absent[0])

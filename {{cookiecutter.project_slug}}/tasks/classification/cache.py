@@ -1,4 +1,4 @@
-"""Decode a split's images once, at a lower resolution, into a file that is mapped into memory."""
+"""What is worked out once for all of a split's images: their ids, and their pixels if asked."""
 
 import hashlib
 from dataclasses import replace
@@ -11,11 +11,33 @@ from PIL import Image
 from tasks.classification.images import Split
 from utils.distributed import run_on_rank
 from utils.errors import UnreadableSample
-from utils.files import short_hash, synced_file
+from utils.files import short_hash, synced_file, write_atomically
 from utils.reading.caching import MappedArray, build_once, stamp_files
+from utils.reading.leaks import identify
 from utils.reading.scanning import scan
 
 CACHE_VERSION = 1  # raise it when you change how images are decoded
+
+
+def with_ids(split: Split, data_dir: Path) -> Split:
+    """Call it on one rank."""
+    if split.root is None:
+        return replace(split, ids=identify(map(split.excerpt, range(len(split)))))
+
+    def write(folder: Path) -> str:
+        found = list(scan(partial(_identify, split), len(split), "Identifying", unit="images"))
+        if errors := [each for each in found if isinstance(each, Exception)]:
+            raise errors[0]
+        write_atomically(folder / "ids", ids := np.array(found, "<u8").tobytes())
+        return hashlib.sha256(ids).hexdigest()[:12]
+
+    key = short_hash([split.root, hashlib.sha256(split.images.tobytes()).hexdigest()])
+    folder = build_once(data_dir.absolute() / "ids" / key, stamp_files(split.files()), write)
+    return replace(split, ids=np.fromfile(folder / "ids", "<u8"))
+
+
+def _identify(split: Split, index: int) -> int:
+    return int(identify([split.excerpt(index)])[0])
 
 
 def with_cache(split: Split, name: str, side: int, data_dir: Path, source: str) -> Split:
@@ -23,7 +45,9 @@ def with_cache(split: Split, name: str, side: int, data_dir: Path, source: str) 
     if split.root is None:  # it is in memory already
         return split
     stamp = run_on_rank(0, lambda: stamp_files(split.files()))
-    home = data_dir.absolute() / "images" / f"{name}-{side}-{short_hash([CACHE_VERSION, source])}"
+    stamp += hashlib.sha256(split.images.tobytes()).hexdigest() if split.images.ndim > 1 else ""
+    key = short_hash([CACHE_VERSION, source, *(split.pixel_range or [])])
+    home = data_dir.absolute() / "images" / f"{name}-{side}-{key}"
     folder = build_once(home, stamp, partial(_write, split, name, side))
     slots = np.fromfile(folder / "slots", np.int64).reshape(-1, 4)
     return replace(split, cache=MappedArray(folder / "pixels", np.uint8), slots=slots)

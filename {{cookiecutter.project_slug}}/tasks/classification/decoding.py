@@ -9,10 +9,11 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from utils.errors import UnreadableSample, UsageError
 
@@ -65,13 +66,20 @@ def is_image(path: str) -> bool:
 
 
 def read_image(
-    path: Path, least_side: int | None = None, content: bytes | None = None
+    path: Path,
+    least_side: int | None = None,
+    content: bytes | None = None,
+    pixel_range: list[float] | None = None,
 ) -> np.ndarray:
     """The image the right way up, as uint8 (height, width, channel) with 1 or 3 channels.
 
     A large JPEG is decoded at a half, a quarter or an eighth, down to a short side of `least_side`.
     With `content`, as from a shard, `path` only names the image.
     """
+    if pixel_range and (values := read_deep_image(path, content)) is not None:
+        low, high = pixel_range
+        shares = np.nan_to_num((values.astype(np.float32) - low) / (high - low)).clip(0, 1)
+        return np.atleast_3d((shares * 255 + 0.5).astype(np.uint8))
     with contextlib.suppress(Exception):  # whatever is wrong, Pillow's way below will name it
         if (pixels := _read_plain_jpeg(path, least_side, content)) is not None:
             return pixels
@@ -81,6 +89,26 @@ def read_image(
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
         return np.atleast_3d(np.array(_to_8_bits(image)))
+
+
+def read_deep_image(path: Path, content: bytes | None = None) -> np.ndarray | None:
+    """Its values as they are, if it has more than 8 bits."""
+    with _open(path, content) as image:
+        if image.mode.startswith(("I", "F")):
+            return np.asarray(ImageOps.exif_transpose(image))
+        if "RGB;16" not in str(image.tile[:1]):
+            return None
+        high_bytes = np.asarray(ImageOps.exif_transpose(image), np.uint16)
+    # Of a colour, Pillow keeps the high byte. Told of the other byte order, it keeps the low one.
+    with _open(path, content) as image:
+        image.tile = [tile._replace(args=_swap_byte_order(tile.args)) for tile in image.tile]
+        return high_bytes << 8 | np.asarray(ImageOps.exif_transpose(image))
+
+
+def _swap_byte_order(arguments: Any) -> Any:
+    if isinstance(arguments, str):
+        return "RGB;16L" if arguments == "RGB;16B" else "RGB;16B"
+    return (_swap_byte_order(arguments[0]), *arguments[1:])
 
 
 def _read_plain_jpeg(
@@ -117,7 +145,7 @@ def _before_the_pixels(jpeg: bytes) -> bytes:
 
 
 @contextlib.contextmanager
-def _open(path: Path, content: bytes | None = None) -> Iterator[Image.Image]:
+def _open(path: Path, content: bytes | None = None) -> Iterator[ImageFile.ImageFile]:
     """A broken file is broken at every start, so a run can skip it and stay exact. A disk's
     error may pass, so it ends the run.
     """

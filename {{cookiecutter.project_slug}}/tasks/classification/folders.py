@@ -14,31 +14,27 @@ from utils.reading.listing import SPLIT_NAMES, is_folder, list_entries, normal_n
 
 log = logging.getLogger(__name__)
 
-TABLE_HINT = "If the labels are in a table, give that file as --task.data."
-
 
 def list_classes(folder: Path) -> Listing | None:
-    return _as_listing(folder, _files_by_class(folder))
-
-
-def list_training_folder(folder: Path, known: list[str] | None) -> Listing | None:
-    files = _files_by_class(folder)
-    if not known and len(files) < 2:
-        below = "".join(f"If they are in {folder / name}, give that. " for name in files)
-        raise UsageError(
-            f"{folder} needs a folder of images for each of at least two classes, as in "
-            f"cat/1.jpg and dog/1.jpg, but has {len(files)}. {below}{TABLE_HINT}"
-        )
-    return _as_listing(folder, files)
-
-
-def _as_listing(folder: Path, files: dict[str, list[str]]) -> Listing | None:
+    files, passed_over = _files_by_class(folder)
     if not files:
         return None
     classes = sorted(files)
     paths = np.array([os.fsencode(path) for name in classes for path in files[name]])
     labels = np.repeat(range(len(classes)), [len(files[name]) for name in classes])
-    return Listing(folder, Split(paths, labels, folder), classes)
+    return Listing(folder, Split(paths, labels, folder), classes, passed_over=passed_over)
+
+
+def list_training_folder(folder: Path, known: list[str] | None) -> Listing | None:
+    listing = list_classes(folder)
+    count = len(listing.labels) if listing else 0
+    if not known and count < 2:
+        raise UsageError(
+            f"{folder} needs a folder of images for each of at least two classes, as in "
+            f"cat/1.jpg and dog/1.jpg, but has {count}. If the labels are in a table, give that "
+            "file as --task.data."
+        )
+    return listing
 
 
 def find_splits(root: Path, needs_train: bool) -> dict[str, Path]:
@@ -57,7 +53,7 @@ def find_splits(root: Path, needs_train: bool) -> dict[str, Path]:
         raise unknown(f"split in {root}: no folder is called", "train", [c.name for c in children])
     if with_images := [name for name in others if has_images(root / name)]:
         names = ", ".join(with_images)
-        log.warning("Ignoring in %s what is not train, val or test: %s", root, names)
+        log.info("Ignoring in %s what is not train, val or test: %s", root, names)
     return folders or {"train": root}
 
 
@@ -69,7 +65,8 @@ def has_images(folder: Path) -> bool:
     return any(is_image_name(name) for name in walk_files(folder))
 
 
-def _files_by_class(folder: Path) -> dict[str, list[str]]:
+def _files_by_class(folder: Path) -> tuple[dict[str, list[str]], list[str]]:
+    """Also gives the images that are passed over."""
     images: dict[str, list[str]] = {}
     loose, foreign, notes = [], [], []
     above = frozenset([os.path.realpath(folder)])
@@ -88,12 +85,18 @@ def _files_by_class(folder: Path) -> dict[str, list[str]]:
         if found:
             images.setdefault(normal_name(entry.name), []).extend(found)
         else:
-            log.warning("Ignoring %s, which has no images.", entry.path)
-    for level, skipped, what in [
-        (logging.WARNING, loose if images else [], "image(s) in no class folder"),
-        (logging.WARNING, foreign, "image(s) that must be converted to JPEG or PNG first"),
-        (logging.INFO, notes, "file(s) that are no images"),
+            log.info("Ignoring %s, which has no images.", entry.path)
+    for skipped, what in [
+        (loose if images else [], "image(s) in no class folder"),
+        (foreign, "image(s) that must be converted to JPEG or PNG first"),
+        (notes, "file(s) that are no images"),
     ]:
         if skipped:
-            log.log(level, "Ignoring %d %s, such as %s", len(skipped), what, skipped[0])
-    return images
+            log.info("Ignoring %d %s, such as %s", len(skipped), what, skipped[0])
+    # A camera saves a JPEG beside each raw file.
+    foreign = [path for path in foreign if not _has_readable_twin(os.path.splitext(path)[0])]
+    return images, loose + foreign
+
+
+def _has_readable_twin(stem: str) -> bool:
+    return any(os.path.exists(stem + end) for end in (".jpg", ".JPG", ".jpeg", ".png"))

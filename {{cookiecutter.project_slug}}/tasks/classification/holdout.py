@@ -1,12 +1,60 @@
 """Pick validation images out of the training images: a share of each class, or one of k folds."""
 
+import os
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import numpy as np
 
 from tasks.classification.images import Split
+from tasks.classification.settings import Settings
 from utils.errors import UsageError
+from utils.reading.leaks import draw_for_each, identify
+from utils.reading.listing import normal_name
 from utils.seeding import derive_seed
+
+
+def choose_held_out(train: Split, settings: Settings) -> np.ndarray:
+    """A mask."""
+    split, seed = replace(train, labels=train.strata()), settings.split_seed
+    if settings.reading_rules > 1:
+        split = replace(split, groups=_identities(train))
+    if settings.folds:
+        return pick_fold(split, settings.folds, settings.fold, seed)
+    choose = hold_out if settings.reading_rules > 1 else _hold_out_by_first_rules
+    held = choose(split, settings.val_fraction or 0.1, seed)
+    if not held.any():
+        things = "different images" if train.groups is None else "groups"
+        raise UsageError(f"no class has two {things}, so none can be held out for validation.")
+    return held
+
+
+def _identities(split: Split) -> np.ndarray:
+    """Each image's group, or else its path. Identical files go by the first one's."""
+    assert split.ids is not None
+    own = split.ids  # in shards and in memory, images have no path
+    if split.images.ndim == 1:
+        _, first, which = np.unique(split.ids, return_index=True, return_inverse=True)
+        own = identify(normal_name(os.path.splitext(name)[0]) for name in split.names())
+        own = own[first[which]]
+    return own if split.groups is None else np.where(split.groups, split.groups, own)
+
+
+def hold_out(split: Split, fraction: float, seed: int) -> np.ndarray:
+    """Each group draws for itself, so new images never bring an old one into validation.
+
+    Where it can, each class gets one group on either side.
+    """
+    groups, group_of = np.unique(_groups(split).astype(np.uint64), return_inverse=True)
+    draws = draw_for_each(groups, seed)
+    is_held = draws < fraction
+    by_draw = np.lexsort((draws[group_of], split.labels))
+    by_class = np.split(group_of[by_draw], np.flatnonzero(np.diff(split.labels[by_draw])) + 1)
+    for members in by_class:
+        is_held[members[0]] |= members[0] != members[-1]
+    for members in by_class:
+        is_held[members[-1]] &= not is_held[members].all()
+    return is_held[group_of]
 
 
 def pick_fold(split: Split, folds: int, fold: int, seed: int) -> np.ndarray:
@@ -14,7 +62,8 @@ def pick_fold(split: Split, folds: int, fold: int, seed: int) -> np.ndarray:
     groups = _count_by_group(split)
     if len(groups) < folds:
         raise UsageError(f"task.folds is {folds}, but there are only {len(groups)} to deal out.")
-    order = _generator(seed).permutation(sorted(groups)).tolist()
+    names = sorted(groups)
+    order = [names[place] for place in _generator(seed).permutation(len(names))]
     dealt, totals = np.zeros((folds, split.labels.max() + 1), int), np.zeros(folds, int)
     chosen = []
     for group in sorted(order, key=lambda group: -groups[group].total()):  # large ones first
@@ -23,10 +72,10 @@ def pick_fold(split: Split, folds: int, fold: int, seed: int) -> np.ndarray:
         dealt[emptiest, classes] += counts
         totals[emptiest] += sum(counts)
         chosen += [group] * int(emptiest == fold)
-    return np.isin(_groups(split), chosen)
+    return np.isin(_groups(split), np.array(chosen, _groups(split).dtype))
 
 
-def hold_out(split: Split, fraction: float, seed: int) -> np.ndarray:
+def _hold_out_by_first_rules(split: Split, fraction: float, seed: int) -> np.ndarray:
     """A mask over `fraction` of each class. Every class keeps images to train on."""
     generator = _generator(seed)
     sizes = np.bincount(split.labels)
@@ -38,9 +87,6 @@ def hold_out(split: Split, fraction: float, seed: int) -> np.ndarray:
             held[generator.permutation(members)[:count]] = True
     else:
         held = np.isin(split.groups, _pick_groups(split, sizes, wanted, generator))
-    if not held.any():
-        things = "images" if split.groups is None else "groups"
-        raise UsageError(f"no class has two {things}, so none can be held out for validation.")
     return held
 
 

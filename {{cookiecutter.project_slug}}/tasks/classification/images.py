@@ -19,6 +19,8 @@ from utils.errors import UsageError
 from utils.reading.caching import MappedArray
 from utils.reading.listing import normal_name
 
+EXCERPT_BYTES = 4096
+
 
 @dataclass(frozen=True)
 class Split:
@@ -31,10 +33,15 @@ class Split:
     root: Path | None = None
     groups: np.ndarray | None = None
     """A number for each image. Those with the same one stay in one split."""
+    ids: np.ndarray | None = None
+    """For each image, a hash of its file."""
+    pixel_range: list[float] | None = None
     cache: MappedArray | None = None
     slots: np.ndarray | None = None
     """For each image, its offset in the cache and its shape."""
     fingerprint_before_folds: str | None = None
+    is_held_out: bool = False
+    """Whether it was cut out of the training split."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -47,15 +54,24 @@ class Split:
 
     def read(self, index: int, least_side: int | None = None) -> np.ndarray:
         """As `read_image` gives it. The caller may change it."""
-        if self.root is None:
-            return np.atleast_3d(self.images[index].copy())
         if self.cache is not None and self.slots is not None and self.slots[index, 1]:
             start, *shape = self.slots[index].tolist()
             return self.cache.values[start : start + math.prod(shape)].reshape(shape).copy()
         return self.decode(index, least_side)
 
     def decode(self, index: int, least_side: int | None) -> np.ndarray:
-        return read_image(self.path(index), least_side)
+        """As `read`, but never from the cache."""
+        if self.root is None:
+            return np.atleast_3d(self.images[index].copy())
+        return read_image(self.path(index), least_side, self.content(index), self.pixel_range)
+
+    def content(self, index: int) -> bytes | None:
+        """None if the image is a file of its own."""
+        return None
+
+    def excerpt(self, index: int) -> bytes:
+        """Enough of its file to tell it from others."""
+        return read_excerpt(self.path(index)) if self.root else self.images[index].tobytes()
 
     def names(self) -> Iterator[str]:
         """Each image's path below the root."""
@@ -90,12 +106,13 @@ class Split:
         """Up to `most` indices, evenly spaced."""
         return np.linspace(0, len(self) - 1, min(most, len(self)), dtype=int).tolist()
 
-    def label_bytes(self) -> bytes:
-        return (self.labels.astype("<i8") if self.labels.ndim == 1 else self.labels).tobytes()
+    def labels_and_ids(self) -> bytes:
+        labels = self.labels.astype("<i8") if self.labels.ndim == 1 else self.labels
+        return labels.tobytes() + (b"" if self.ids is None else self.ids.tobytes())
 
     def fingerprint(self) -> str:
-        """All labels and relative paths and the content of a few images, but not the location."""
-        digest = hashlib.sha256(self.label_bytes())
+        """All labels, ids and relative paths, and the start of a few images, but no location."""
+        digest = hashlib.sha256(self.labels_and_ids())
         if self.root is None:
             digest.update(self.images[self.spread(32)].tobytes())
             return f"{len(self)} images, {digest.hexdigest()[:12]}"
@@ -110,6 +127,18 @@ class Split:
             except OSError as error:
                 raise UsageError(f"cannot read {self.path(index)}: {error.strerror}.") from error
         return f"{len(self)} images, {digest.hexdigest()[:12]}"
+
+
+def read_excerpt(file: Path, start: int = 0, size: int | None = None) -> bytes:
+    """The size, and the bytes at the start, the middle and the end. A small file is all there."""
+    try:
+        with open(file, "rb", buffering=0) as opened:
+            size = os.fstat(opened.fileno()).st_size if size is None else size
+            length = min(size, EXCERPT_BYTES)
+            offsets = np.linspace(start, start + size - length, 3, dtype=int).tolist()
+            return b"%d" % size + b"".join(os.pread(opened.fileno(), length, at) for at in offsets)
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}.") from error
 
 
 @dataclass

@@ -16,6 +16,8 @@ from tasks.classification.models import find_heads
 from tasks.classification.reading.labels import natural_key
 from tasks.classification.settings import Settings, read_hub_config
 from tasks.settings import find_task_settings
+from utils.errors import UsageError
+from utils.reading.leaks import read_task_state
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,8 @@ def fit_head(
     elif set(theirs) != set(classes):
         other = min(set(theirs) - set(classes), default="")
         log.info("The head in %s is for other classes, such as %r.", file, other)
-        doubt_class_order(classes, settings, str(file))
+        if all(name[-1:].isdecimal() for name in theirs):  # such as LABEL_0
+            doubt_class_order(classes, settings, str(file))
     elif theirs != classes:
         log.info("%s has these classes in another order, so its head is reordered.", file)
         order = [theirs.index(name) for name in classes]
@@ -50,15 +53,14 @@ def doubt_class_order(classes: list[str], settings: Settings, source: str) -> No
     """For a head that does not name its classes."""
     is_sorted_as_text = settings.class_order == "auto" and classes == sorted(classes)
     natural = sorted(classes, key=natural_key)
-    if is_sorted_as_text and natural != classes:
+    if settings.is_new_run and is_sorted_as_text and natural != classes:
         first, second = next(
             pair for pair in zip(classes, natural, strict=True) if pair[0] != pair[1]
         )
-        log.warning(
-            "The classes are sorted as text, so %r comes before %r, and the head of %s is kept. "
-            "If that was trained in timm's order, add --task.class_order natural. If in "
-            "torchvision's, add --task.class_order text.",
-            *(first, second, source),
+        raise UsageError(
+            f"the head of {source} is kept, but does not name its classes, and {first!r} may come "
+            f"before or after {second!r}.\n  If it was trained in timm's order: --task.class_order "
+            "natural\n  If in torchvision's: --task.class_order text"
         )
 
 
@@ -93,12 +95,11 @@ def _find_classes(file: Path) -> list[str] | None:
     """Those that a checkpoint, an export or a hub folder names."""
     if names := read_hub_config(file).get("label_names"):
         return list(map(str, names)) if isinstance(names, list) else None
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, SafetensorError):
-        if file.name in ("model.pt", "trainer.pt") and file.with_name("meta.json").exists():
-            state = torch.load(file.with_name("trainer.pt"), "cpu", weights_only=True, mmap=True)
-            return state["task"]["classes"]
-        with safe_open(file, "numpy") as opened:
-            return json.loads(opened.metadata()["facts"])["classes"]
+    if names := read_task_state(file).get("classes"):
+        return names
+    errors = (OSError, ValueError, LookupError, TypeError, SafetensorError)
+    with contextlib.suppress(*errors), safe_open(file, "numpy") as opened:
+        return json.loads(opened.metadata()["facts"])["classes"]
     return None
 
 

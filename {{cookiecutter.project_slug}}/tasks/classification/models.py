@@ -73,7 +73,7 @@ def create_model(
     arguments = _arguments(settings, facts, size)
     arguments["num_classes"] = classes
     try:
-        return _from_cache_first(settings.model, pretrained=pretrained, **arguments)
+        model = _from_cache_first(settings.model, pretrained=pretrained, **arguments)
     except Exception as error:  # each hub and HTTP client has errors of its own
         if not pretrained:
             raise
@@ -81,6 +81,13 @@ def create_model(
             f"could not load the weights of {settings.model}. If this machine is offline, run "
             f"`hf download {facts.get('hf_hub_id')}` on a login node first. ({error})"
         ) from error
+    model.register_forward_hook(_only_logits_in_eval_mode)
+    return model
+
+
+def _only_logits_in_eval_mode(model: nn.Module, inputs: Any, outputs: Any) -> Any:
+    """A model with an auxiliary head, such as Inception, gives a tuple."""
+    return outputs[0] if isinstance(outputs, tuple) and not model.training else outputs
 
 
 def suits_channels_last(model: nn.Module, device: torch.device) -> bool:
@@ -130,7 +137,9 @@ def save_to_folder(
     # These describe timm's published weights, whose licence binds only what began from them.
     for key in ("tag", *(() if settings.pretrained else ("license",))):
         model.pretrained_cfg.pop(key, None)
-    config = {"label_names": classes, **({"multi_label": True} if settings.is_multi_label else {})}
+    config: dict[str, Any] = {"label_names": classes}
+    config |= {"multi_label": True} if settings.is_multi_label else {}
+    config |= {"pixel_range": settings.pixel_range} if settings.pixel_range else {}
     save_for_hf(model, str(folder), config, safe_serialization=True, data_config=inputs)
     return timm.create_model(f"local-dir:{folder}", pretrained=True)
 

@@ -1,8 +1,9 @@
-"""The data report: what was read, what was left unread, and what looks doubtful."""
+"""The data report: what was read, what was left unread, and how it is augmented."""
 
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -53,13 +54,24 @@ def log_data(
     absent = f"; {(val == 0).sum():,} have none in val" if not val.all() else ""
     log.info("Images in train/val: %s%s", ", ".join(counts), absent)
     log.info("A sample: %s", _describe_sample(splits["train"], classes))
+    if settings.pixel_range:
+        log.info("Pixels: %g is black, and %g is white", *settings.pixel_range)
+
+
+def log_augmentation(steps: list[Any], settings: Settings) -> None:
+    """`steps` are those that training has, and evaluation has not."""
+    names = [f"{type(s).__name__}{f' with p={s.p:g}' if hasattr(s, 'p') else ''}" for s in steps]
+    names = [name for name in names if "PIL" not in name]  # which only convert
+    on_batches = {name: getattr(settings, name) for name in ("erasing", "mixup", "cutmix")}
+    names += [f"{name} {value:g}" for name, value in on_batches.items() if value]
+    log.info("Augmentation: %s", ", ".join(names) or "none")
 
 
 def _log_validation(found: dict[str, Split], splits: dict[str, Split], settings: Settings) -> None:
     if "val" in found and settings.folds:
-        log.warning("The folds are cut from the training split; the validation split is unused.")
+        log.info("The folds are cut from the training split; the validation split is unused.")
     if "val" in found and settings.val_fraction:
-        log.warning("Ignoring task.val_fraction, because the data has a validation split.")
+        log.info("Ignoring task.val_fraction, because the data has a validation split.")
     how = f"by split_seed {settings.split_seed}"
     how += ", in whole groups" if found["train"].groups is not None else ""
     if settings.folds:
@@ -67,13 +79,10 @@ def _log_validation(found: dict[str, Split], splits: dict[str, Split], settings:
     elif "val" in found:
         log.info("Validation: %s", settings.val_data or "the data's own split")
     elif splits["val"] is splits.get("test"):
-        log.warning(
-            "The test split stands in for validation, so the best checkpoint is chosen on test "
-            "data. Report the last step's figures, or hold data out with --task.val_fraction 0.1."
-        )
+        log.info("Validation: the test split. It picks the best, so report the last step.")
     else:
         share = 100 * (settings.val_fraction or 0.1)
-        log.info("Validation: %g%% of each class, held out of train %s", share, how)
+        log.info("Validation: about %g%% of each class, held out of train %s", share, how)
 
 
 def _describe_sample(split: Split, classes: list[str]) -> str:

@@ -5,31 +5,42 @@ import difflib
 import json
 import os
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from operator import lt
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from tasks.settings import TaskSettings
 from utils.errors import UsageError, check_choice
 from utils.reading.listing import existing_path
 from utils.reading.missing import missing_path
 from utils.reading.tables import check_encoding
-from utils.settings import AboveZero, BelowOne, Count, Index, NonNegative, Positive, Share
+from utils.settings import AboveZero, BelowOne, Bounds, Count, Index, NonNegative, Positive, Share
 from utils.storage.open_checkpoint import HUB_FILES
 
 NAMED_DATASETS = ("fashion_mnist", "mnist", "cifar10", "cifar100")
+PART_OF_A_PATH = re.compile(r"(folder|name)_[1-9]\d*")
+"""As a column: in `scans/p17/front_2.png`, folder_2 is `p17` and name_1 is `front`."""
 
 
 @dataclass
 class Settings(TaskSettings):
     """Image classification"""
 
-    INHERITED = ("image_size", "channels", "mean", "std", "crop_pct", "crop_mode", "interpolation")
+    INHERITED = (
+        *("image_size", "channels", "mean", "std", "pixel_range"),
+        *("crop_pct", "crop_mode", "interpolation"),
+    )
+    FIXED = (*TaskSettings.FIXED, "reading_rules")
     PLACES = (*TaskSettings.PLACES, "image_dir")
     OF_THE_MACHINE = ("data_dir", "cache_side")
     WITHOUT_EFFECT = ("data_dir", "layout")
     FOLLOW_THE_FOLD = ("mean", "std")
-    BEFORE_THEY_EXISTED = (("layout", "folders"), ("whole_batches", False))
+    BEFORE_THEY_EXISTED = (
+        *(("layout", "folders"), ("whole_batches", False)),
+        *(("reading_rules", 1), ("validate_on_test", True)),
+    )
     TRAINING_ONLY = (
         *("balanced_sampling", "min_crop_area", "hflip", "randaugment", "erasing"),
         *("mixup", "cutmix", "label_smoothing", "class_weights", "whole_batches"),
@@ -63,8 +74,18 @@ class Settings(TaskSettings):
     """Decode the images once into a cache with this short side, such as 256 for an input of 224.
     Loading is then several times faster, but crops are cut from fewer pixels. null: off."""
     val_fraction: BelowOne | None = None
-    """For data without val/: the share of each class to hold out. null: the test split stands
-    in if there is one, else 0.1."""
+    """For data without val/: about this share of each class is held out. null: 0.1."""
+    validate_on_test: bool = False
+    """For data without val/: validate on the test split, which then picks the best checkpoint."""
+    overlap: Literal["auto", "drop", "keep"] = "auto"
+    """For copies of held-out images in training. auto: leave out a few, and stop for many. drop:
+    compare all images, and leave out all copies. keep: they are meant."""
+    as_is: list[Literal["labels", "masks", "unused_files", "blank", "unreadable"]] = field(
+        default_factory=list
+    )
+    """Checks of the data to leave out, if one stops a run on data that you know to be right."""
+    reading_rules: Annotated[int, Bounds(1, 2, "1 or 2")] = 2
+    """The version of the rules that turn files into splits. A run keeps the one it began with."""
     folds: Count | None = None
     """Cross-validate: cut the training split into this many parts, and validate on `fold`."""
     fold: Index = 0
@@ -86,12 +107,12 @@ class Settings(TaskSettings):
     split_column: str | None = None
     """Its column of train, val or test; or none. null: one with a name like split or set."""
     group_column: str | None = None
-    """Its column of groups, which no split cuts through; or none. null: one called group,
-    patient or subject."""
+    """Its column of groups, which no split cuts through; or none. A part of the path is a column
+    too, as folder_2 or name_1. null: one called group, patient or subject, or that looks so."""
     split_map: dict[str, str] = field(default_factory=dict)
     """The split that each value of the split column stands for, as '{0: train, 1: val}'."""
     encoding: str | None = None
-    """A table's encoding, such as cp1251 or shift_jis. null: Unicode, or else Windows-1252."""
+    """A table's encoding, such as cp1251 or shift_jis. null: Unicode."""
     delimiter: Literal["comma", "semicolon", "tab", "bar", "space"] | None = None
     """What parts a table's cells. null: the one that fits."""
 
@@ -99,6 +120,8 @@ class Settings(TaskSettings):
     """For several tags an image: what parts them in a label, such as '|' or space."""
     label_columns: list[str] | None = None
     """For several tags an image: a table's columns of 0 and 1, one for each tag; or all."""
+    most_votes: bool = False
+    """label_columns hold votes or probabilities, and the class is the one with the most."""
     label_pattern: str | None = None
     """A regular expression for the part of each label that is the class, such as '^[a-z]+'."""
     label_map: dict[str, str] = field(default_factory=dict)
@@ -114,6 +137,8 @@ class Settings(TaskSettings):
     or the images' if they are smaller and the model starts from scratch."""
     channels: Count | None = None
     """1 or 3. null: the pretrained model's, else 1 for grey data and 3 for colour."""
+    pixel_range: list[float] | None = None
+    """For images of more than 8 bits: the values that become black and white. null: the data's."""
     mean: list[Share] | None = None
     """Subtracted from each channel, from 0 to 1. null: the pretrained model's, else the data's."""
     std: list[Positive] | None = None
@@ -148,13 +173,14 @@ class Settings(TaskSettings):
 
     @property
     def is_multi_label(self) -> bool:
-        return bool(self.label_separator or self.label_columns)
+        return bool(self.label_separator or (self.label_columns and not self.most_votes))
 
     @property
     def named_columns(self) -> list[str]:
         """The settings that speak of a table's columns."""
         keys = ["path_column", "label_column", "label_columns", "split_column", "group_column"]
-        return [f"task.{key}" for key in keys if getattr(self, key) not in (None, "none", [])]
+        named = [key for key in keys if getattr(self, key) not in (None, "none", [])]
+        return [key for key in named if not PART_OF_A_PATH.fullmatch(str(getattr(self, key)))]
 
     @property
     def named_splits(self) -> dict[str, Path]:
@@ -163,7 +189,8 @@ class Settings(TaskSettings):
 
     @classmethod
     def of_foreign_weights(cls, file: Path) -> dict[str, Any]:
-        facts = read_hub_config(file).get("pretrained_cfg", {})
+        config = read_hub_config(file)
+        facts = config | config.get("pretrained_cfg", {})
         if "input_size" not in facts:
             return {}
         channels, *size = facts["input_size"]
@@ -172,7 +199,17 @@ class Settings(TaskSettings):
             known["interpolation"] = "bicubic"
         return known | {"channels": channels, "image_size": size[0] if size[0] == size[1] else size}
 
+    def inherit(self, theirs: Mapping[str, Any], given: Collection[str], weights: Path) -> None:
+        """Other rules would hold out images that those weights were trained on."""
+        super().inherit(theirs, given, weights)
+        if "data" in theirs and theirs["data"] == self.data and "reading_rules" not in given:
+            self.reading_rules = theirs.get("reading_rules", 1)
+
     def check(self) -> None:
+        if self.pixel_range and not (len(self.pixel_range) == 2 and lt(*self.pixel_range)):
+            raise UsageError("task.pixel_range takes a lower and a higher value, as 0,4095.")
+        if self.most_votes and not self.label_columns:
+            raise UsageError("task.most_votes needs the columns of votes in --task.label_columns.")
         if isinstance(self.image_size, list) and len(self.image_size) != 2:
             raise UsageError("task.image_size takes one number, or a height and a width.")
         if self.channels not in (None, 1, 3):

@@ -12,7 +12,7 @@ from tasks.classification.reading.columns import Table, choose_roles, find_path_
 from tasks.classification.reading.finder import Finder
 from tasks.classification.reading.listings import Listing
 from tasks.classification.reading.rows import Row, Rows
-from tasks.classification.reading.table_files import open_table
+from tasks.classification.reading.table_files import join_paths, open_table
 from tasks.classification.settings import Settings
 from utils.errors import UsageError
 from utils.reading.listing import normal_name
@@ -23,13 +23,22 @@ log = logging.getLogger(__name__)
 class ImageTable:
     """Its images lie below its own folder, or else below `data_folder`."""
 
-    def __init__(self, file: Path, settings: Settings, data_folder: Path | None = None) -> None:
+    def __init__(
+        self,
+        file: Path,
+        settings: Settings,
+        data_folder: Path | None = None,
+        is_named: bool = False,
+    ) -> None:
+        """One that the settings name may have ids, which another table turns into paths."""
         self.file, self.settings = file, settings
         roots = [file.parent, data_folder]
         if settings.image_dir:  # another split's images may lie outside it
             roots = [Path(settings.image_dir), file.parent if data_folder else None]
         self.finders = [Finder(file, root) for root in dict.fromkeys(roots) if root]
         self.table: Table = open_table(file, settings, self.is_an_id)
+        if is_named:
+            join_paths(self.table, settings, self.is_an_id)
         self.path_column = find_path_column(self.table, settings, self.is_an_id)
 
     def is_an_id(self, text: str) -> bool:
@@ -72,7 +81,7 @@ class ImageTable:
             images = np.array([os.fsencode(kept[place]) for place in order])
             listings[split] = rows.listing(order, partial(Split, images, root=root))
         if repeats:
-            log.warning("Ignoring %d row(s) of %s that repeat another.", repeats, self.file)
+            log.info("Ignoring %d row(s) of %s that repeat another.", repeats, self.file)
         return listings
 
     def _find(self, rows: list[Row], split: str) -> tuple[Path, list[str]]:

@@ -1,10 +1,12 @@
 """Image classification with any timm model."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,6 +15,7 @@ from tasks.base import Export, Recipe, Request, Rows, Task, pick_split
 from tasks.classification import multi_label
 from tasks.classification.audit import audit_images
 from tasks.classification.class_weights import weigh_classes
+from tasks.classification.data_checks.samples import check_classes, check_samples
 from tasks.classification.images import ImageDataset, Split, stack_images
 from tasks.classification.inputs import resolve_inputs
 from tasks.classification.loaded_weights import doubt_class_order, fit_head, fit_position_embedding
@@ -25,16 +28,20 @@ from tasks.classification.models import (
 )
 from tasks.classification.pictures import draw_confusion, draw_grid
 from tasks.classification.prediction import find_images, load_batches, name_likeliest
+from tasks.classification.report import log_augmentation
 from tasks.classification.settings import Settings
-from tasks.classification.splits import add_validation, load_splits, read_data
+from tasks.classification.splits import add_validation, load_splits, read_data, sketch_training
 from tasks.classification.transforms import BatchAugment, choose_crop, image_transform
 from tasks.classification.whole_batches import BatchedImages
+from utils.distributed import run_on_rank
 from utils.errors import UsageError
 from utils.modules import get_params
+from utils.reading import leaks
 from utils.reading.listing import pick_split_to_score
 
 Batch = tuple[Tensor, Tensor]
 MOST_CLASSES_IN_A_MATRIX = 1000
+AUXILIARY_WEIGHT = 0.4  # as Inception's authors had it
 
 
 class Classification(Task):
@@ -45,6 +52,8 @@ class Classification(Task):
         self.settings = settings
         self.facts = describe_model(settings)
         self.trained_classes: list[str] | None = None
+        self.trained_on = leaks.sketch()
+        """The ids of the images that the weights have seen, in this run or before it."""
         self.inputs = resolve_inputs(settings, self.facts, lambda: self.splits["train"])
         self.layout = torch.contiguous_format
         self.class_weights: Tensor | None = None
@@ -67,10 +76,32 @@ class Classification(Task):
         return self.trained_classes or self.data[0]
 
     def build_dataset(self, split: str) -> ImageDataset:
-        return self.serve(pick_split(self.splits, split), training=split == "train")
+        dataset = self.serve(pick_split(self.splits, split), training=split == "train")
+        if self.trained_classes and split != "train":
+            self.check_unseen(dataset.split, self.trained_on, split)
+        elif split == "train" and self.settings.is_new_run:
+            run_on_rank(0, partial(self.check_images, dataset))
+            self.trained_on = sketch_training(self.splits)
+        return dataset
 
     def build_other_dataset(self) -> ImageDataset:
-        return self.serve(pick_split_to_score(self.data[1]))
+        dataset = self.serve(pick_split_to_score(self.data[1]))
+        self.check_unseen(dataset.split, self.trained_on, "scored")
+        check_samples(dataset, self.settings)
+        return dataset
+
+    def check_images(self, train: ImageDataset) -> None:
+        plain = self.serve(train.split)
+        usual = set(map(type, getattr(plain.transform, "transforms", [])))
+        steps = getattr(train.transform, "transforms", [])
+        log_augmentation([step for step in steps if type(step) not in usual], self.settings)
+        check_classes(self.splits, self.classes, self.settings)
+        check_samples(plain, self.settings)
+
+    def check_unseen(self, split: Split, trained_on: np.ndarray, what: str) -> None:
+        if split.ids is not None:
+            counts = leaks.count_seen(split.ids, trained_on)
+            leaks.check_unseen(*counts, f"{what} images", self.settings.overlap)
 
     def serve(self, split: Split, training: bool = False) -> ImageDataset:
         transform, side = image_transform(self.settings, self.inputs, self.facts, training)
@@ -147,8 +178,20 @@ class Classification(Task):
     def adapt_weights(
         self, model: nn.Module, weights: dict[str, Tensor], file: Path
     ) -> dict[str, Tensor]:
+        if not self.settings.is_overfitting:
+            self.check_first_weights(file)
         weights = fit_position_embedding(model, weights, file)
         return fit_head(model, weights, file, self.classes, self.settings)
+
+    def check_first_weights(self, file: Path) -> None:
+        state, val = leaks.read_task_state(file), self.splits["val"]
+        theirs = leaks.from_text(state.get("trained_on", ""))
+        for name in sorted(self.splits.keys() - {"train"}):
+            self.check_unseen(self.splits[name], theirs, name)
+        self.trained_on = leaks.sketch(self.trained_on, theirs)
+        cannot_tell = not len(theirs) or val.ids is None
+        if cannot_tell and state.get("classes") == self.classes and val.is_held_out:
+            leaks.check_same_hold_out(file, val.fingerprint(), self.settings.overlap)
 
     def recipe(self, model: nn.Module, optimizer: str) -> Recipe:
         if not self.settings.pretrained:
@@ -181,12 +224,21 @@ class Classification(Task):
 
     def loss(self, model: nn.Module, batch: Batch, step: int) -> tuple[Tensor, dict[str, Tensor]]:
         images, targets = self.augment(self.normalize(batch[0]), batch[1])
+        outputs = model(images)
+        logits, *auxiliary = outputs if isinstance(outputs, tuple) else [outputs]
+        loss = self.cross_entropy(logits, targets)
+        if not (auxiliary := [each for each in auxiliary if each is not None]):
+            return loss, {}
+        extra = torch.stack([self.cross_entropy(each, targets) for each in auxiliary]).sum()
+        return loss + AUXILIARY_WEIGHT * extra, {"auxiliary_loss": extra}
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
         weights, smoothing = self.class_weights, self.settings.label_smoothing
-        logits = model(images).float()
         if self.settings.is_multi_label:
-            return multi_label.loss(logits, targets, weights, smoothing), {}
-        loss = F.cross_entropy(logits, targets, weights, reduction="sum", label_smoothing=smoothing)
-        return loss, {}
+            return multi_label.loss(logits.float(), targets, weights, smoothing)
+        return F.cross_entropy(
+            logits.float(), targets, weights, reduction="sum", label_smoothing=smoothing
+        )
 
     def evaluate(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor | Rows]:
         images, labels = batch
@@ -255,10 +307,11 @@ class Classification(Task):
     # ---- After training ----
 
     def state_dict(self) -> dict[str, Any]:
-        return {"classes": self.classes}
+        return {"classes": self.classes, "trained_on": leaks.as_text(self.trained_on)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The fingerprint knows the labels only by their numbers."""
+        self.trained_on = leaks.from_text(state.get("trained_on", ""))
         for trained, today in zip(state.get("classes", []), self.classes, strict=False):
             if trained != today:
                 raise UsageError(
@@ -271,7 +324,8 @@ class Classification(Task):
         self.trained_classes = state["classes"]
 
     def predict(self, model: nn.Module, request: Request) -> Iterator[dict[str, Any] | Exception]:
-        dataset = self.serve(find_images(request.inputs))
+        images = replace(find_images(request.inputs), pixel_range=self.settings.pixel_range)
+        dataset = self.serve(images)
         for batch in load_batches(dataset, request.batch_size):
             if isinstance(batch, Exception):
                 yield batch
@@ -301,6 +355,7 @@ class Classification(Task):
             "classes": self.classes,
             "multi_label": self.settings.is_multi_label,
             "preprocessing": self.preprocessing,
+            "pixel_range": self.settings.pixel_range,
         }
         return Export(model, lambda size: torch.randn(size, *self.example_input().shape[1:]), facts)
 

@@ -20,7 +20,7 @@ from utils.errors import UsageError
 from utils.files import short_hash, synced_file, write_atomically
 from utils.reading.caching import MappedArray, build_once, stamp_files
 
-CACHE_VERSION = 2  # raise it when you change how text becomes tokens
+CACHE_VERSION = 3  # raise it when you change how text becomes tokens
 
 
 class Corpus:
@@ -44,7 +44,9 @@ class Corpus:
             home = settings.cache_folder / "pieces" / rules
             digest = _join(Pieces(files, reader, encoder, home, may_grow), encoder, folder)
             write_atomically(folder / "notes.json", json.dumps(asdict(reader.notes)))
-            return f"{digest}-{short_hash(asdict(reader.notes))[:6]}"
+            with (folder / "records").open("rb") as records:
+                rest = [asdict(reader.notes), hashlib.file_digest(records, "sha256").hexdigest()]
+            return f"{digest}-{short_hash(rest)[:6]}"
 
         folder = build_once(_home(files, settings, rules), stamp_files(files), build)
         self.digest = folder.name.partition("-")[0]
@@ -52,6 +54,7 @@ class Corpus:
         self._tokens = MappedArray(folder / "tokens", encoder.dtype)
         self._pairs = MappedArray(folder / "pairs", np.int64)
         self._trained = MappedArray(folder / "trained", bool)
+        self._records = MappedArray(folder / "records", np.int64)
 
     @property
     def tokens(self) -> np.ndarray:
@@ -66,6 +69,11 @@ class Corpus:
     def trained(self) -> np.ndarray:
         """For chats: whether each token counts toward the loss."""
         return self._trained.values
+
+    @property
+    def records(self) -> np.ndarray:
+        """A row for each document, pair or chat: its start, its id, and its split's number."""
+        return self._records.values.reshape(-1, 3)
 
 
 AnyCorpus = Corpus | TokenFiles
@@ -99,7 +107,8 @@ def find_alphabet(files: list[Path], settings: Settings) -> str:
 
 def _rules(settings: Settings, fields: object, identity: object) -> str:
     """A hash of all that the tokens depend on, beside the files."""
-    return short_hash([CACHE_VERSION, settings.reading_rules, settings.encoding, fields, identity])
+    of_the_files = [settings.reading_rules, settings.encoding, settings.split_field]
+    return short_hash([CACHE_VERSION, *of_the_files, fields, identity])
 
 
 def _home(files: list[Path], settings: Settings, rules: str) -> Path:
@@ -114,9 +123,13 @@ def _join(pieces: Iterable[Piece], encoder: Encoder, folder: Path) -> str:
         synced_file(folder / "tokens") as token_file,
         synced_file(folder / "pairs") as pair_file,
         synced_file(folder / "trained") as trained_file,
+        synced_file(folder / "records") as record_file,
     ):
         for piece in pieces:
-            tokens, pairs = _with_separators(piece, last, encoder), piece.pairs + written
+            tokens, documents = _with_separators(piece, last, encoder)
+            pairs = piece.pairs + written
+            starts = pairs[:, 0] if len(pairs) else documents + written
+            record_file.write(np.column_stack([starts, piece.records]).tobytes())
             token_file.write(tokens.data)
             pair_file.write(pairs.tobytes())
             trained_file.write(piece.trained.data)
@@ -132,8 +145,13 @@ def _join(pieces: Iterable[Piece], encoder: Encoder, folder: Path) -> str:
     return digest.hexdigest()[:12]
 
 
-def _with_separators(piece: Piece, last: np.ndarray, encoder: Encoder) -> np.ndarray:
-    """With the end token between documents. `last` are the tokens just before the piece."""
+def _with_separators(
+    piece: Piece, last: np.ndarray, encoder: Encoder
+) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens with the end token between documents, and where those then start.
+
+    `last` are the tokens just before the piece.
+    """
     end, tokens = encoder.tokenizer.end, np.concatenate([last, piece.tokens])
     starts = piece.documents + len(last)
     starts = starts[starts > 0]
@@ -141,4 +159,5 @@ def _with_separators(piece: Piece, last: np.ndarray, encoder: Encoder) -> np.nda
         is_end = np.append(tokens == end, False)
         is_blank = np.isin(tokens[starts - 1], encoder.tokenizer.line_break)
         starts = starts[~(is_end[starts] | is_end[starts - 1] | is_end[starts - 2] & is_blank)]
-    return np.insert(tokens, starts, end)[len(last) :]
+    documents = piece.documents + starts.searchsorted(piece.documents + len(last), "right")
+    return np.insert(tokens, starts, end)[len(last) :], documents

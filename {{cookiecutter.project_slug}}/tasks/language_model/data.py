@@ -8,10 +8,12 @@ from tasks.language_model.corpus import AnyCorpus, open_corpus
 from tasks.language_model.datasets import Pairs, Windows, make_splits
 from tasks.language_model.fields import check_fields_have_a_file
 from tasks.language_model.mixture import HeldOutMixture, Mixture, samples_in_a_pass
+from tasks.language_model.overlap import leave_out_copies
 from tasks.language_model.passages import read_passages
-from tasks.language_model.report import report_corpus
+from tasks.language_model.report import check_all_is_read, report_corpus
 from tasks.language_model.settings import FIELD_SETTINGS, Settings, corpora_of_mixture
 from tasks.language_model.sources import find_files
+from tasks.language_model.splitting import Selections, select_splits
 from tasks.language_model.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -25,17 +27,31 @@ def open_corpora(settings: Settings, tokenizer: Tokenizer) -> dict[str, AnyCorpu
     return {split: open_corpus(files[split], settings, tokenizer) for split in files}
 
 
-def mix_corpora(settings: Settings, tokenizer: Tokenizer, report: bool) -> dict[str, Split]:
+def select_records(settings: Settings, tokenizer: Tokenizer) -> dict[str, Selections]:
+    """Each corpus's splits, by its name. Without a mixture, that is the empty one."""
+    each = {name: corpus.settings for name, corpus in corpora_of_mixture(settings).items()}
+    selections = {}
+    for name, own in (each or {"": settings}).items():
+        corpora = open_corpora(own, tokenizer)
+        for corpus in corpora.values() if settings.is_new_run else []:
+            check_all_is_read(corpus, own, tokenizer)
+        selections[name] = select_splits(corpora, own)
+    leave_out_copies(list(selections.values()), settings)
+    return selections
+
+
+def mix_corpora(
+    selections: dict[str, Selections], settings: Settings, tokenizer: Tokenizer, report: bool
+) -> dict[str, Split]:
     """`train` and `val` go by the weights. `val_NAME` is all that one corpus holds out."""
     weights, by_corpus = {}, {}
     for name, (weight, own_settings) in corpora_of_mixture(settings).items():
         log.info("Corpus %s, of weight %g:", name, weight)
-        corpora = open_corpora(own_settings, tokenizer)
-        weights[name], by_corpus[name] = weight, make_splits(corpora, own_settings)
+        weights[name], by_corpus[name] = weight, make_splits(selections[name], own_settings)
         if _field_settings(own_settings) != _field_settings(settings):
-            check_fields_have_a_file(corpora["train"].files, own_settings)
+            check_fields_have_a_file(selections[name]["train"].corpus.files, own_settings)
         if report:
-            report_corpus(corpora, by_corpus[name], own_settings, tokenizer)
+            report_corpus(by_corpus[name], own_settings, tokenizer)
 
     def parts(split: str) -> dict[str, Windows | Pairs]:
         return {name: own[split] for name, own in by_corpus.items()}
@@ -45,7 +61,7 @@ def mix_corpora(settings: Settings, tokenizer: Tokenizer, report: bool) -> dict[
         passes = count / samples_in_a_pass(train.parts[name])
         log.info("An epoch has %s samples of %s: %.3g pass(es).", f"{count:,}", name, passes)
     val = HeldOutMixture(parts("val"), weights)
-    _warn_of_other_shares(val)
+    _report_other_shares(val)
     splits: dict[str, Split] = {"train": train, "val": val}
     splits |= {f"val_{name}": part for name, part in parts("val").items()}
     if all("test" in own for own in by_corpus.values()):
@@ -53,13 +69,13 @@ def mix_corpora(settings: Settings, tokenizer: Tokenizer, report: bool) -> dict[
     return splits
 
 
-def _warn_of_other_shares(val: HeldOutMixture) -> None:
+def _report_other_shares(val: HeldOutMixture) -> None:
     for (name, weight), (start, end) in zip(
         val.weights.items(), itertools.pairwise(val.starts), strict=True
     ):
         share, wanted = (end - start) / len(val), weight / sum(val.weights.values())
         if abs(share - wanted) > LARGEST_ERROR_OF_A_SHARE:
-            log.warning(
+            log.info(
                 "Too little is held out to follow the weights: %s has a share of %.2f in val/loss, "
                 "not %.2f. Hold out more, or choose the best by --best_metric val_NAME/loss.",
                 *(name, share, wanted),

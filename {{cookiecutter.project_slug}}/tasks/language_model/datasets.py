@@ -1,5 +1,6 @@
 """Serve a corpus as (inputs, targets): windows of running text, pairs, or chats."""
 
+import hashlib
 import logging
 import math
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch.utils.data import Dataset
 from tasks.language_model.corpus import AnyCorpus, Corpus
 from tasks.language_model.settings import Settings
 from tasks.language_model.shuffling import Shuffled
+from tasks.language_model.splitting import Selection, Selections
 from utils.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,8 @@ class Windows(Dataset[Sample]):
     corpus: AnyCorpus
     span: range
     context: int
+    jumps: np.ndarray | None = None
+    """If it skips records: a row of places in the span, and one of the tokens skipped by then."""
 
     def __len__(self) -> int:
         return math.ceil((len(self.span) - 1) / self.context)
@@ -37,9 +41,20 @@ class Windows(Dataset[Sample]):
         return self.window_at(range(len(self))[index] * self.context)
 
     def window_at(self, offset: int) -> Sample:
-        part = self.span[offset : offset + self.context + 1]
-        tokens = torch.from_numpy(self.corpus.tokens[part.start : part.stop].astype(np.int64))
+        tokens = torch.from_numpy(self.read(offset, self.context + 1).astype(np.int64))
         return tokens[:-1], tokens[1:]
+
+    def read(self, offset: int, count: int) -> np.ndarray:
+        part = self.span[offset : offset + count]
+        if self.jumps is None:
+            return self.corpus.tokens[part.start : part.stop]
+        places = np.arange(part.start, part.stop)
+        skipped = self.jumps[1][self.jumps[0].searchsorted(places, "right") - 1]
+        return self.corpus.tokens[places + skipped]  # type: ignore[index]
+
+    @property
+    def digest(self) -> str:
+        return self.corpus.digest + ("" if self.jumps is None else _digest(self.jumps))
 
     def describe(self) -> str:
         return f"{len(self.span):,} tokens"
@@ -72,11 +87,16 @@ class Pairs(Dataset[Sample]):
     """
 
     corpus: AnyCorpus
-    span: range
+    span: range | np.ndarray
+    """The numbers of its records."""
     context: int
 
     def __len__(self) -> int:
         return len(self.span)
+
+    @property
+    def digest(self) -> str:
+        return self.corpus.digest + ("" if isinstance(self.span, range) else _digest(self.span))
 
     def __getitem__(self, index: int) -> Sample:
         window = self.window_of(index)
@@ -117,58 +137,56 @@ class Chats(Pairs):
         return self.corpus.trained[window.start : window.stop].copy()
 
 
-def make_splits(corpora: dict[str, AnyCorpus], settings: Settings) -> dict[str, Windows | Pairs]:
-    """Without a `val` corpus, the end of the training corpus is held out."""
-    parts = {split: (c, range(len(c.pairs) or len(c.tokens))) for split, c in corpora.items()}
-    if "val" not in parts:
-        corpus, span = parts["train"]
-        cut = max(int(len(span) * (1 - settings.val_fraction)), _first_to_hold(corpus, settings))
-        parts |= {"train": (corpus, span[:cut]), "val": (corpus, span[cut:])}
-    splits = {name: _dataset(name, *part, settings.context_length) for name, part in parts.items()}
+def make_splits(selections: Selections, settings: Settings) -> dict[str, Windows | Pairs]:
+    splits = {name: _checked(name, part, settings) for name, part in selections.items()}
     log.info("Data: %s", "; ".join(f"{name} {data.describe()}" for name, data in splits.items()))
     for name, data in splits.items():
         _report_cuts(name, data)
     return splits
 
 
-def whole(corpus: AnyCorpus, settings: Settings) -> Windows | Pairs:
-    span = range(len(corpus.pairs) or len(corpus.tokens))
-    data = _dataset("val", corpus, span, settings.context_length)
-    _report_cuts("scored", data)
-    return data
-
-
-def _first_to_hold(corpus: AnyCorpus, settings: Settings) -> int:
-    token = len(corpus.tokens) - settings.max_val_tokens
-    if not len(corpus.pairs):
-        return token
-    return min(int(corpus.pairs[:, 0].searchsorted(token)), len(corpus.pairs) - 1)
-
-
-def _dataset(split: str, corpus: AnyCorpus, span: range, context: int) -> Windows | Pairs:
+def as_dataset(part: Selection, context: int, is_training: bool = False) -> Windows | Pairs:
+    corpus, numbers = part.corpus, part.numbers
     if len(corpus.pairs):
-        if not span:
-            raise UsageError(f"{corpus.source} has too few {corpus.kind} to hold some out.")
-        return (Chats if corpus.kind == "chats" else Pairs)(corpus, span, context)
-    if len(span) <= (context if split == "train" else 1):
+        span = range(numbers[0], numbers[-1] + 1) if len(numbers) else range(0)
+        kind = Chats if corpus.kind == "chats" else Pairs
+        return kind(corpus, span if len(span) == len(numbers) else numbers, context)
+    start = int(part.starts[0]) if len(numbers) else 0
+    places = start + part.sizes.cumsum() - part.sizes
+    skipped, firsts = np.unique(part.starts - places, return_index=True)
+    jumps = np.stack([places[firsts], skipped]) if len(skipped) > 1 else None
+    windows = SlidingWindows if is_training else Windows
+    return windows(corpus, range(start, start + int(part.sizes.sum())), context, jumps)
+
+
+def _checked(split: str, part: Selection, settings: Settings) -> Windows | Pairs:
+    corpus, context = part.corpus, settings.context_length
+    data = as_dataset(part, context, is_training=split == "train")
+    if isinstance(data, Pairs) and not len(data):
+        raise UsageError(f"{corpus.source} has too few {corpus.kind} to hold some out.")
+    if isinstance(data, Windows) and len(data.span) <= (context if split == "train" else 1):
         raise UsageError(
-            f"{corpus.source} gives {len(span)} {split} token(s), shorter than one window of "
+            f"{corpus.source} gives {len(data.span)} {split} token(s), shorter than one window of "
             f"task.context_length {context} and the token after it. Give more text, or a shorter "
             "context."
         )
-    return (SlidingWindows if split == "train" else Windows)(corpus, span, context)
+    return data
+
+
+def _digest(numbers: np.ndarray) -> str:
+    return f"-{hashlib.sha256(numbers.astype('<i8').tobytes()).hexdigest()[:6]}"
 
 
 def _report_cuts(split: str, records: Windows | Pairs) -> None:
     if isinstance(records, Windows):
         return
-    start, _, end = records.corpus.pairs[records.span.start : records.span.stop].T
+    start, _, end = records.corpus.pairs[np.asarray(records.span)].T
     needed, kind = end - start - 1, records.corpus.kind
     excess = np.maximum(needed - records.context, 0)
     if not excess.any():
         log.info("No %s record is cut. The longest needs %d tokens.", split, needed.max())
         return
-    log.warning(
+    log.info(
         "%d of %d %s %s are cut to fit task.context_length %d, and lose %d of all %d tokens. "
         "The longest needs %d.",
         *(np.count_nonzero(excess), len(records), split, kind, records.context),

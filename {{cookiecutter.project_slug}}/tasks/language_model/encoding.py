@@ -10,8 +10,11 @@ import numpy as np
 from tasks.language_model.passages import Passage
 from tasks.language_model.tokenizer import Tokenizer
 from utils.errors import UsageError
+from utils.reading.leaks import identify
 
 CHARACTERS_AT_ONCE = 1 << 18  # a tokenizer needs a hundred times a text's memory
+CHARACTERS_IN_AN_ID = 1 << 15
+SPLITS = (None, "train", "val", "test")
 
 
 class Piece(NamedTuple):
@@ -24,6 +27,8 @@ class Piece(NamedTuple):
     """For each pair or chat: its start, its first trained token, and its end."""
     trained: np.ndarray
     """For chats: whether each token counts toward the loss."""
+    records: np.ndarray
+    """For each document, pair or chat: its id, and the place of its split in SPLITS."""
 
 
 @dataclass
@@ -47,11 +52,15 @@ class Encoder:
                 documents.append(length)
             parts.append(ids.astype(self.dtype))
             length += len(ids)
+        firsts = [passage for passage in passages if not passage.continues]
+        identities = identify(map(_identity, firsts)).view(np.int64)
+        splits = np.array([SPLITS.index(passage.split) for passage in firsts], np.int64)
         return Piece(
             np.concatenate(parts),
             np.array(documents, np.int64),
             np.array(pairs, np.int64).reshape(-1, 3),
             np.concatenate(trained),
+            np.stack([identities, splits], 1),
         )
 
     def _encode_each(
@@ -112,6 +121,13 @@ class Encoder:
         if self.reading_rules > 1 and tuple(ids[: len(start)]) == start:
             return ids
         return np.concatenate([np.array(start, np.int64), ids])
+
+
+def _identity(passage: Passage) -> str:
+    """The same under any tokenizer and template, and for a pair that is made a chat."""
+    if passage.prompt is None and not passage.messages:  # of a long one, this is the first part
+        return passage.text[:CHARACTERS_IN_AN_ID]
+    return passage.text if passage.messages else f"{passage.prompt}\n{passage.text}"
 
 
 def in_batches(passages: Iterable[Passage], sizes: Iterator[int]) -> Iterator[list[Passage]]:

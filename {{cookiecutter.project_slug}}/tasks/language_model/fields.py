@@ -1,20 +1,21 @@
 """Choose the fields that a corpus is read from, and take their text out of each record."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tasks.language_model.records import holds_records, read_records
 from tasks.language_model.settings import FIELD_SETTINGS, Settings
 from utils.errors import UsageError
+from utils.reading.records import CSV, JSON_LINES, PARQUET, Record, stream_records
 
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **{"human": "user", "gpt": "assistant"},  # ShareGPT's
 }
 
-Record = dict[str, Any]
+BESIDE_AN_INSTRUCTION = ("input", "context")
+"""As Alpaca and Dolly have them. A record may lack them."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,19 @@ class Fields:
         return [*self.messages, *self.prompt, *self.text]
 
 
+def holds_records(file: Path, settings: Settings) -> bool:
+    is_csv = CSV.search(file.name) and settings.reading_rules > 1  # else it is plain text
+    return bool(is_csv or JSON_LINES.search(file.name) or PARQUET.search(file.name))
+
+
+def usual_names(settings: Settings) -> list[str]:
+    """The fields that are found in any spelling."""
+    named = [getattr(settings, key) for keys in FIELD_SETTINGS.values() for key in keys]
+    others = ["conversations", "instruction", "output", *BESIDE_AN_INSTRUCTION, "system"]
+    names = [*others, settings.split_field, *map(str.strip, ",".join(named).split(","))]
+    return names if settings.reading_rules > 2 else []
+
+
 def choose_fields(files: list[Path], settings: Settings) -> Fields:
     """The settings decide, as far as they speak. The first record of all files does the rest."""
     if not holds_records(files[0], settings):
@@ -39,9 +53,12 @@ def choose_fields(files: list[Path], settings: Settings) -> Fields:
     asked = _kinds_asked_for(settings)
     record = _first_record(files, settings)
     candidates = [_fields_of(kind, record, settings) for kind in asked or FIELD_SETTINGS]
+    if not asked and settings.reading_rules > 2:
+        alpaca = replace(settings, prompt_field="instruction", completion_field="output")
+        candidates.append(_fields_of("pairs", record, alpaca))
     for fields in candidates:
-        if all(name in record for name in fields.names):
-            has_turns = all(isinstance(record[name], list) for name in fields.names)
+        if all(name in record or name in BESIDE_AN_INSTRUCTION for name in fields.names):
+            has_turns = all(isinstance(record.get(name), list) for name in fields.names)
             if fields.kind == "pairs" and has_turns:  # as TRL has conversations
                 return Fields("chats", messages=(*fields.prompt, *fields.text))
             return fields
@@ -83,7 +100,8 @@ def _first_record(files: list[Path], settings: Settings) -> Record:
     """Errors wait for the real reading, which can report all of them."""
     for file in files:
         with contextlib.suppress(UsageError):
-            for _, record in read_records(file, settings.encoding, lambda error: None):
+            names = usual_names(settings)
+            for _, record in stream_records(file, names, settings.encoding, lambda error: None):
                 return record
     return {}
 
@@ -97,7 +115,11 @@ def _fields_of(kind: str, record: Record, settings: Settings) -> Fields:
     if kind == "text":
         return Fields(kind, split(settings.text_field))
     if kind == "pairs":
-        return Fields(kind, split(settings.completion_field), split(settings.prompt_field))
+        prompt, text = split(settings.prompt_field), split(settings.completion_field)
+        takes_input = settings.reading_rules > 2 and "fields" not in settings.as_is
+        if prompt == ("instruction",) and takes_input:
+            prompt += tuple(n for n in BESIDE_AN_INSTRUCTION if n in record and n not in text)
+        return Fields(kind, text, prompt)
     name = settings.messages_field
     is_sharegpt = name == "messages" and name not in record and "conversations" in record
     return Fields(kind, messages=split("conversations" if is_sharegpt else name))
@@ -105,7 +127,8 @@ def _fields_of(kind: str, record: Record, settings: Settings) -> Fields:
 
 def text_of(record: Record, names: tuple[str, ...], origin: str) -> str:
     """Several fields are joined by a blank line. Some of those may be empty or null."""
-    values = [_value_of(record, name, origin) for name in names]
+    optional = BESIDE_AN_INSTRUCTION if len(names) > 1 else ()
+    values = [record.get(n) if n in optional else _value_of(record, n, origin) for n in names]
     if len(names) > 1:
         values = ["" if value is None else value for value in values]
     texts = [_checked(value, name, origin) for name, value in zip(names, values, strict=True)]

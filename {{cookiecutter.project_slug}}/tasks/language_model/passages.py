@@ -7,17 +7,32 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tasks.language_model.fields import Fields, Record, choose_fields, messages_of, text_of
+from tasks.language_model.fields import (
+    Fields,
+    choose_fields,
+    holds_records,
+    messages_of,
+    text_of,
+    usual_names,
+)
 from tasks.language_model.progress import reading_progress
-from tasks.language_model.records import Advance, OnError, holds_records, read_records
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError
+from utils.reading.listing import split_in_name
+from utils.reading.records import Advance, Record, stream_records
+from utils.reading.tables import OnError
 from utils.textfiles import BLOCK_BYTES, read_blocks, stop
 
 # No usual tokenizer joins anything across the start of a space between two words.
 LAST_SAFE_CUT = re.compile(r".*\S(?= \S)", re.DOTALL)
 MOST_FIELDS_NOTED = 100
 THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+PART_OF_A_PROMPT = re.compile(
+    "(input|context|system|instruction|passage|question|query|sentence|text|premise|hypothesis"
+    "|choice|option|document|article|history|schema|table)s?(_?(prompt|text|message|\\d))?",
+    re.IGNORECASE,
+)
+SHORTEST_PROSE = 200  # characters
 
 
 class Passage(NamedTuple):
@@ -31,6 +46,8 @@ class Passage(NamedTuple):
     """Its file and line."""
     messages: list[Record] | None = None
     tools: Any = None
+    split: str | None = None
+    """If its record names one."""
 
 
 @dataclass
@@ -42,7 +59,7 @@ class Notes:
     """Empty documents, and chats in which the assistant has no turn."""
     first_dropped: str = ""
     unread: dict[str, int] = field(default_factory=dict)
-    """For each field that was not read, the number of records in which it holds text."""
+    """For each field that was not read, the number of records in which that is a loss."""
 
     def add(self, other: "Notes") -> None:
         self.records += other.records
@@ -82,15 +99,18 @@ class Reader:
                 self.on_error(error)
 
     def _read_records(self, file: Path) -> Iterator[Passage]:
-        names = [*self.fields.names, "tools"] if self.fields.messages else self.fields.names
-        records = read_records(file, self.settings.encoding, self.on_error, self.advance)
-        for origin, record in records:
+        settings = self.settings
+        names = usual_names(settings)
+        for origin, record in stream_records(
+            file, names, settings.encoding, self.on_error, self.advance
+        ):
             try:
                 passage = self._passage_of(record, origin)
             except UsageError as error:
                 self.on_error(error)
                 continue
-            self._note(record | _thoughts(passage), names)
+            self._note(record | _thoughts(passage), passage)
+            split = split_in_name(str(record.get(settings.split_field)))
             if passage is None:
                 self.notes.dropped += 1
                 self.notes.first_dropped = self.notes.first_dropped or origin
@@ -98,15 +118,18 @@ class Reader:
                 # A tokenizer needs a hundred times a text's memory.
                 starts = range(0, len(passage.text), BLOCK_BYTES)
                 blocks = (passage.text[start : start + BLOCK_BYTES] for start in starts)
-                yield from _cut_between_words(blocks, origin)
+                yield from (p._replace(split=split) for p in _cut_between_words(blocks, origin))
             else:
-                yield passage
+                yield passage._replace(split=split)
 
     def _passage_of(self, record: Record, origin: str) -> Passage | None:
         """None if there is nothing to learn from it."""
         fields = self.fields
         if fields.messages:
             turns = [turn for name in fields.messages for turn in messages_of(record, name, origin)]
+            system = record.get("system") if self.settings.reading_rules > 2 else None
+            if system and isinstance(system, str) and all(t["role"] != "system" for t in turns):
+                turns.insert(0, {"role": "system", "content": system})
             return _chat(turns, record.get("tools"), origin)
         text = text_of(record, fields.text, origin)
         if fields.kind == "text":
@@ -117,12 +140,13 @@ class Reader:
             return _chat(turns, None, origin)
         return Passage(text, prompt, origin=origin)
 
-    def _note(self, record: Record, used: list[str]) -> None:
+    def _note(self, record: Record, passage: Passage | None) -> None:
         self.notes.records += 1
-        unread = self.notes.unread
+        unread, used = self.notes.unread, [*self.fields.names, "tools"]
         for name, value in record.items():
             if name not in used and (name in unread or len(unread) < MOST_FIELDS_NOTED):
-                unread[name] = unread.get(name, 0) + _holds_text(value)
+                is_lost = passage is not None and _is_lost(name, value, passage, self.fields)
+                unread[name] = unread.get(name, 0) + is_lost
 
 
 def is_trained(message: Record) -> bool:
@@ -144,10 +168,18 @@ def _thoughts(passage: Passage | None) -> Record:
     return {name: turn[name] for turn in passage.messages for name in THOUGHTS if turn.get(name)}
 
 
-def _holds_text(value: object) -> bool:
-    if isinstance(value, list) and value and isinstance(value[0], dict):  # such as a chat
-        return any(_holds_text(each) for each in value[0].values())
-    return isinstance(value, str) and bool(value.strip())
+def _is_lost(name: str, value: object, passage: Passage, fields: Fields) -> bool:
+    """Whether an answer may depend on it. An id, a source or a title is no such thing."""
+    if fields.kind == "text" or not value or "reject" in name.lower():
+        return False
+    if fields.messages and name not in (*THOUGHTS, "system"):
+        return False
+    text = str(value).strip()
+    is_all_of_it = passage.text in text and (passage.prompt or "")[:20] in text
+    if is_all_of_it or text in (passage.prompt or passage.text):
+        return False
+    is_prose = isinstance(value, str) and len(text) >= SHORTEST_PROSE
+    return bool(name in THOUGHTS or is_prose or PART_OF_A_PROMPT.fullmatch(name))
 
 
 def _cut_between_words(blocks: Iterable[str], origin: str) -> Iterator[Passage]:

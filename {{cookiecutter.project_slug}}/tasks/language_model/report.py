@@ -1,8 +1,9 @@
-"""Say what was read of a corpus. These lines become the run's data_report.txt."""
+"""Say what was read of a corpus, for the run's data_report.txt, and stop if much was not."""
 
 import itertools
 import logging
 import random
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,31 +12,30 @@ from tasks.language_model.datasets import IGNORED, Pairs, Sample, Windows
 from tasks.language_model.packing import plan_rows, real_share
 from tasks.language_model.passages import THOUGHTS
 from tasks.language_model.settings import Settings
-from tasks.language_model.sources import split_in_path
 from tasks.language_model.tokenizer import Tokenizer
+from utils.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 MOST_FILES_NAMED = 20
 MOST_CHARACTERS_SHOWN = 1200
 RECORDS_TO_MEASURE = 2048
+FEW_LOST, MANY_DROPPED = 0.02, 0.25
 
 
 def report_corpus(
-    corpora: Mapping[str, AnyCorpus],
-    splits: Mapping[str, Windows | Pairs],
-    settings: Settings,
-    tokenizer: Tokenizer,
+    splits: Mapping[str, Windows | Pairs], settings: Settings, tokenizer: Tokenizer
 ) -> None:
-    for split, corpus in corpora.items():
-        log.info("Files for %s: %s", split, _name_files(corpus.files))
-        report_fields(split, corpus, tokenizer)
-    if "val" not in corpora:
-        log.info("Files for val: none, so the end of the training data is held out.")
-    _warn_of_held_out_names(corpora["train"].files, Path(settings.data or ""))
-    kind = corpora["train"].kind
+    train = splits["train"].corpus
+    for split, corpus in ((name, data.corpus) for name, data in splits.items()):
+        if corpus is train and split != "train":
+            log.info("Files for %s: none, so it is a part of the training files.", split)
+        else:
+            log.info("Files for %s: %s", split, _name_files(corpus.files))
+            report_fields(corpus, tokenizer)
+    kind = train.kind
     if kind == "tokens" and settings.tokenizer is None and settings.model == "gpt":
-        log.warning(
+        log.info(
             "The ids are taken for bytes. If they are not, the loss is right but all text that is "
             "shown is wrong: give --task.tokenizer, and for `characters` also --task.alphabet."
         )
@@ -47,60 +47,57 @@ def report_corpus(
     )
 
 
-def report_fields(split: str, corpus: AnyCorpus, tokenizer: Tokenizer) -> None:
+def report_fields(corpus: AnyCorpus, tokenizer: Tokenizer) -> None:
     if not isinstance(corpus, Corpus) or not corpus.fields.names:
         return
     fields, notes = corpus.fields, corpus.notes
     used = ", ".join(fields.names)
     if fields.prompt:
         used = f"{' + '.join(fields.prompt)} as the prompt, and {' + '.join(fields.text)}"
-    template = tokenizer.chat.tokenizer.get_chat_template() if fields.messages else ""
-    written = [name for name in THOUGHTS if name in template]
-    unread = {name: count for name, count in notes.unread.items() if name not in written}
     log.info(
         "  %s record(s) of %s, %s dropped. Fields used: %s. Left unread: %s.",
         *(f"{notes.records:,}", corpus.kind, f"{notes.dropped:,}", used),
-        ", ".join(unread) or "none",
+        ", ".join(_unread(corpus, tokenizer)) or "none",
     )
     if notes.dropped:
         why = "are empty" if corpus.kind == "text" else "have no turn of the assistant to train on"
-        log.warning(
-            "%d %s record(s) %s, and are dropped. The first is %s.",
-            *(notes.dropped, split, why, notes.first_dropped),
-        )
-    if with_text := {name: count for name, count in unread.items() if count}:
-        counts = ", ".join(f"{name!r} in {count:,}" for name, count in with_text.items())
-        log.warning(
-            "Of %s %s record(s), text is left unread: %s. %s",
-            *(f"{notes.records:,}", split, counts, _how_to_read(corpus, next(iter(with_text)))),
-        )
+        log.info("  Those dropped %s. The first is %s.", why, notes.first_dropped)
 
 
-def _how_to_read(corpus: Corpus, name: str) -> str:
-    fields = corpus.fields
-    with_it = ",".join([*(fields.prompt or fields.text), name])
-    if fields.prompt:
-        return f"A prompt may have several fields: --task.prompt_field {with_it}"
-    if fields.text:
-        return f"A document may have several fields: --task.text_field {with_it}"
-    if name in THOUGHTS:
-        return "Thoughts are trained only in a turn, under a chat template that writes them."
-    return "A chat is read from its turns alone. --task.messages_field takes several fields."
+def check_all_is_read(corpus: AnyCorpus, settings: Settings, tokenizer: Tokenizer) -> None:
+    if not isinstance(corpus, Corpus) or corpus.kind == "text":
+        return
+    fields, notes, lines = corpus.fields, corpus.notes, []
+    lost = {k: n for k, n in _unread(corpus, tokenizer).items() if n > FEW_LOST * notes.records}
+    if lost and "fields" not in settings.as_is:
+        name, counts = "fields", ", ".join(f"{key!r} in {n:,}" for key, n in lost.items())
+        lines.append(f"of {notes.records:,} records in {corpus.source}, {counts} would be unread.")
+        if fields.prompt:
+            flag = shlex.join(["--task.prompt_field", ",".join([*fields.prompt, *lost])])
+            lines.append(f"  To have it in the prompt: {flag}")
+        else:
+            lines.append("  Thoughts are trained only under a chat template that writes them.")
+    elif notes.dropped > MANY_DROPPED * notes.records and "dropped" not in settings.as_is:
+        name = "dropped"
+        lines.append(
+            f"{notes.dropped:,} of {notes.records:,} chats have no turn of the assistant to train "
+            f"on. The first is {notes.first_dropped}."
+        )
+    if lines:
+        flag = f"--task.as_is {','.join([*settings.as_is, name])}"
+        raise UsageError("\n".join([*lines, f"  To train on it as it is: {flag}"]))
+
+
+def _unread(corpus: Corpus, tokenizer: Tokenizer) -> dict[str, int]:
+    template = tokenizer.chat.tokenizer.get_chat_template() if corpus.fields.messages else ""
+    written = [name for name in THOUGHTS if name in template]
+    return {name: count for name, count in corpus.notes.unread.items() if name not in written}
 
 
 def _name_files(files: list[Path]) -> str:
     named = ", ".join(map(str, files[:MOST_FILES_NAMED]))
     more = len(files) - MOST_FILES_NAMED
     return f"{named} and {more:,} more, up to {files[-1]}" if more > 0 else named
-
-
-def _warn_of_held_out_names(files: list[Path], data: Path) -> None:
-    if named := [file for file in files if split_in_path(file, data) in ("val", "test")]:
-        log.warning(
-            "Training on %s, though by its name it is to be held out. If it is, give it as "
-            "--task.val_data, or put the files into folders called train, val and test.",
-            _name_files(named),
-        )
 
 
 def show_sample(sample: Sample, tokenizer: Tokenizer) -> str:

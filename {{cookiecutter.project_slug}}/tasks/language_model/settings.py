@@ -20,7 +20,7 @@ FIELD_SETTINGS = {
 }
 """For each kind of record, the settings that name its fields."""
 SETTINGS_OF_A_CORPUS = (
-    *("val_data", "encoding", "records"),
+    *("val_data", "files", "encoding", "records", "split_field"),
     *("text_field", "prompt_field", "completion_field", "messages_field"),
 )
 
@@ -81,11 +81,20 @@ class Settings(TaskSettings):
     """In place of task.data, several corpora with their weights: '{wiki/: 3, code.jsonl: 1}'. A
     corpus may have its own name, val_data and fields: '{code/: {weight: 1, text_field: body}}'."""
     val_data: str | None = None
-    """A file or folder to validate on. null: the data's val split, or else its end."""
+    """A file or folder to validate on. null: the data's val split, or else a part of it."""
     val_fraction: BelowOne = 0.1
-    """Without validation data: the share at the end of the data that is held out."""
+    """Without validation data: about this share of the records, or a running text's end."""
     max_val_tokens: Count = 1_000_000
     """The most that is held out, however large the data."""
+    split_field: str = "split"
+    """The field that says train, val or test, if records have it. none: train on all."""
+    overlap: Literal["auto", "drop", "keep"] = "auto"
+    """For copies of held-out records in training. auto: leave out a few, and stop for many. drop:
+    leave out all. keep: they are meant."""
+    as_is: list[Literal["fields", "file_names", "dropped"]] = field(default_factory=list)
+    """Checks of the data to leave out, if one stops a run on data that you know to be right."""
+    files: str | None = None
+    """Which files of a folder to read, such as '*.txt'. null: those of its main kind."""
     encoding: str | None = None
     """The files' encoding, such as cp1252 or shift_jis. null: UTF-8, UTF-16 or UTF-32."""
     records: Literal["auto", "text", "pairs", "chats"] = "auto"
@@ -104,7 +113,7 @@ class Settings(TaskSettings):
     """Make each pair a user's turn and an assistant's turn, in the chat template."""
     bin_dtype: Literal["uint16", "uint32"] | None = None
     """The type of the ids in a .bin file. null: uint16, unless the tokenizer needs more."""
-    reading_rules: Annotated[int, Bounds(1, 2, "1 or 2")] = 2
+    reading_rules: Annotated[int, Bounds(1, 3, "1, 2 or 3")] = 3
     """The version of the rules that turn files into tokens. A run keeps the one it began with."""
     data_dir: str = "data"
     """Where the tokenised data is kept."""
@@ -120,11 +129,16 @@ class Settings(TaskSettings):
 
     def inherit(self, theirs: Mapping[str, Any], given: Collection[str], weights: Path) -> None:
         super().inherit(theirs, given, weights)
+        if self.has_data_of(theirs) and "reading_rules" not in given:
+            self.reading_rules = theirs.get("reading_rules", 1)  # others would hold out other text
         if theirs.get("lora_rank") and not self.lora_rank:
             raise UsageError(
                 f"{weights} holds only LoRA adapters. To train its whole model, export it with "
                 "--format hub, and give that folder as --task.model."
             )
+
+    def has_data_of(self, theirs: Mapping[str, Any]) -> bool:
+        return (theirs.get("data", ""), theirs.get("mixture", {})) == (self.data, self.mixture)
 
     def places(self) -> tuple[str, ...]:
         """LoRA's base may move too, as its digest shows whether it is the same."""
@@ -226,6 +240,7 @@ def corpora_of_mixture(settings: Settings) -> dict[str, Ingredient]:
             check_choice(f"key for {path} in task.mixture", key, known)
         options = {key: _as_text(value) for key, value in options.items() if value is not None}
         own = replace(settings, data=path, mixture={}, **options)
+        own.is_new_run = settings.is_new_run
         own.follow_flags(options)
         check_choice("records in task.mixture", own.records, ["auto", *FIELD_SETTINGS])
         check_encoding("encoding in task.mixture", own.encoding)

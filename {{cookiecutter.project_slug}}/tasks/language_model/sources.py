@@ -2,14 +2,15 @@
 
 import logging
 import re
+import shlex
 from pathlib import Path
 
-from tasks.language_model.records import CSV, JSON_LINES, PARQUET
 from tasks.language_model.settings import Settings
 from tasks.language_model.token_files import TOKEN_FILE
 from utils.errors import UsageError
 from utils.reading.caching import publish
 from utils.reading.listing import SPLIT_NAMES, split_in_name, walk_files
+from utils.reading.records import CSV, JSON_LINES, PARQUET
 from utils.storage.shared_disks import private_folder
 
 log = logging.getLogger(__name__)
@@ -17,6 +18,11 @@ log = logging.getLogger(__name__)
 # train/a.txt, train.txt, wiki.train.raw or train-00001-of-00004.jsonl, but not train-robbery.txt
 SPLIT_IN_NAME = re.compile(
     rf"(?:[^/]*[._-])??({'|'.join(SPLIT_NAMES)})(?:[./]|$|[_-]?\d)", re.IGNORECASE
+)
+NOTES = re.compile(
+    r"^(readme|licen[cs]e|copying|change|citation|meta|index|manifest|dataset_|stat)"
+    r"|\.(py|sh|ipynb|ya?ml|pkl|png|jpe?g|pdf|zip|tar|tgz|arrow)\b",
+    re.IGNORECASE,
 )
 
 
@@ -27,6 +33,8 @@ def find_files(settings: Settings) -> dict[str, list[Path]]:
     data = Path(settings.data or _write_sample(settings.cache_folder))
     files = _files_in(data, settings)
     splits = _split_by_names(files, data, settings) if data.is_dir() else {"train": files}
+    if data.is_file() and settings.reading_rules > 2 and "file_names" not in settings.as_is:
+        splits |= _splits_beside(data)
     if settings.val_data:
         val_files = _files_in(Path(settings.val_data), settings)
         held = {file.resolve() for file in val_files}
@@ -38,7 +46,34 @@ def find_files(settings: Settings) -> dict[str, list[Path]]:
             raise UsageError(
                 "task.val_data holds all of task.data. Leave it out to split the data."
             )
+    named = _held_out_by_name(splits["train"], data)
+    if named and settings.is_new_run and "file_names" not in settings.as_is:
+        raise UsageError(
+            f"training would read {named[0]}, which by its name is to be held out. Give the "
+            "training files as --task.data, and the others as --task.val_data.\n"
+            f"  To train on it as it is: --task.as_is {','.join([*settings.as_is, 'file_names'])}"
+        )
     return splits
+
+
+def _splits_beside(file: Path) -> dict[str, list[Path]]:
+    """As wiki.valid.txt lies beside wiki.train.txt."""
+    if split_in_name(file.name) != "train":
+        return {}
+    twins = {
+        file.with_name(re.sub("train(ing)?", word, file.name, flags=re.IGNORECASE)): split
+        for word, split in SPLIT_NAMES.items()
+    }
+    return {split: [twin] for twin, split in twins.items() if split != "train" and twin.is_file()}
+
+
+def _held_out_by_name(files: list[Path], folder: Path) -> list[Path]:
+    """Among many texts, a `Turing_test.txt` is chance."""
+    named = [f for f in files if folder.is_dir() and split_in_path(f, folder) in ("val", "test")]
+    are_texts = all(file.suffix in (".txt", ".md", "") for file in named)
+    parts = {part for file in named for part in file.relative_to(folder).with_suffix("").parts}
+    is_exact = bool(parts & SPLIT_NAMES.keys())
+    return [] if are_texts and not is_exact and len(named) < len(files) / 20 else named
 
 
 def _split_by_names(files: list[Path], folder: Path, settings: Settings) -> dict[str, list[Path]]:
@@ -52,6 +87,12 @@ def _split_by_names(files: list[Path], folder: Path, settings: Settings) -> dict
         loosely = {file: split_of[file] or split_in_path(file, folder) for file in files}
         if _has_train_and_more(split_of) or all(loosely.values()):
             split_of = loosely
+    if settings.reading_rules > 2:
+        named = set() if "file_names" in settings.as_is else set(_held_out_by_name(files, folder))
+        unnamed = [file for file in files if not split_of[file]]
+        # A few files of no split are notes, but most are the training data.
+        if not _has_train_and_more(split_of) or _size(unnamed) > _size(files) / 2:
+            split_of = {f: split_in_path(f, folder) if f in named else "train" for f in files}
     if not _has_train_and_more(split_of):
         return {"train": files}
     _report_ignored([file for file in files if not split_of[file]], "in no split")
@@ -76,14 +117,39 @@ def _has_train_and_more(split_of: dict[Path, str | None]) -> bool:
 def _files_in(path: Path, settings: Settings) -> list[Path]:
     """Those of one kind. A published corpus comes with notes, scripts and statistics."""
     files = [path / name for name in walk_files(path)] if path.is_dir() else [path]
+    if path.is_dir() and settings.files:
+        files = [file for file in files if file.match(settings.files)]
     if not files:
-        raise UsageError(f"{path} holds no files.")
+        raise UsageError(f"{path} holds no files{' that match task.files' * bool(settings.files)}.")
     kinds: dict[str, list[Path]] = {}
     for file in files:
         kinds.setdefault(_kind_of(file, settings), []).append(file)
     kind = _choose_kind(kinds)
+    if settings.is_new_run and not settings.files:
+        _check_kind_is_clear(kinds[kind], [kinds[each] for each in kinds if each != kind], path)
     _report_ignored(sorted(set(files) - set(kinds[kind])), f"not {kind}, as the rest is")
     return kinds[kind]
+
+
+def _check_kind_is_clear(chosen: list[Path], other_kinds: list[list[Path]], folder: Path) -> None:
+    """Stop if what would be read may only describe the files that would be passed over."""
+    are_notes = all(NOTES.search(file.name) for file in chosen)
+    if all(split_in_path(file, folder) for file in chosen) and not are_notes:
+        return
+    for others in other_kinds:
+        others = [file for file in others if not NOTES.search(file.name)]
+        are_more = len(others) > len(chosen) and _size(others) > _size(chosen) / 10
+        if others and (are_notes or are_more or _size(others) > _size(chosen)):
+            lines = [
+                f"  For the {len(files):,} like {files[0].name}: --task.files "
+                + shlex.quote(f"*{files[0].suffix}")
+                for files in (others, chosen)
+            ]
+            raise UsageError("\n".join([f"{folder} holds two kinds of files.", *lines]))
+
+
+def _size(files: list[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
 
 
 def _kind_of(file: Path, settings: Settings) -> str:
@@ -110,7 +176,7 @@ def _choose_kind(kinds: dict[str, list[Path]]) -> str:
 
 def _report_ignored(files: list[Path], reason: str) -> None:
     if files:
-        log.warning("Ignoring %d file(s) %s, such as %s", len(files), reason, files[0])
+        log.info("Ignoring %d file(s) %s, such as %s", len(files), reason, files[0])
 
 
 def _write_sample(folder: Path) -> Path:

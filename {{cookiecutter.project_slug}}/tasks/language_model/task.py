@@ -14,11 +14,18 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from tasks.base import Export, Recipe, Request, Task, pick_split
-from tasks.language_model import hub, lora
+from tasks.language_model import hub, lora, overlap
 from tasks.language_model.audit import audit_texts
 from tasks.language_model.chats import read_template
-from tasks.language_model.corpus import AnyCorpus, find_alphabet
-from tasks.language_model.data import Split, locate, mix_corpora, open_corpora, parts_of
+from tasks.language_model.corpus import find_alphabet
+from tasks.language_model.data import (
+    Split,
+    locate,
+    mix_corpora,
+    open_corpora,
+    parts_of,
+    select_records,
+)
 from tasks.language_model.datasets import (
     IGNORED,
     Chats,
@@ -26,7 +33,6 @@ from tasks.language_model.datasets import (
     Sample,
     SlidingWindows,
     make_splits,
-    whole,
 )
 from tasks.language_model.encoding import Encoder
 from tasks.language_model.fields import check_fields_have_a_file
@@ -47,9 +53,12 @@ from tasks.language_model.report import report_corpus, report_fields, report_pad
 from tasks.language_model.settings import Settings, corpora_of_mixture, settings_of_each_corpus
 from tasks.language_model.shuffling import Shuffled
 from tasks.language_model.sources import find_files
+from tasks.language_model.splitting import Selections, find_splits
 from tasks.language_model.tokenizer import Bytes, Characters, HuggingFace, Tokenizer
+from tasks.settings import find_task_settings
 from utils.errors import UsageError
 from utils.frozen_base import leave_base_out
+from utils.reading import leaks
 from utils.reading.listing import pick_split_to_score
 from utils.sharding import runnable
 
@@ -78,6 +87,8 @@ class LanguageModel(Task):
         """The training data's pairs and chats, once it has been read."""
         self.widest_row: int | None = None
         """None without packing."""
+        self.trained_on: overlap.Seen = {}
+        """What the weights have seen, in this run or before it."""
 
     def choose_tokenizer(self) -> Tokenizer:
         settings, name = self.settings, self.tokenizer_name
@@ -103,20 +114,23 @@ class LanguageModel(Task):
         return not self.is_gpt and self.settings.pretrained is not False
 
     @cached_property
-    def corpora(self) -> dict[str, AnyCorpus]:
-        return open_corpora(self.settings, self.tokenizer)
+    def selections(self) -> dict[str, Selections]:
+        return select_records(self.settings, self.tokenizer)
 
     @cached_property
     def splits(self) -> Mapping[str, Split]:
         splits: Mapping[str, Split]
         if self.settings.mixture:
-            splits = mix_corpora(self.settings, self.tokenizer, report=not self.is_reopened)
+            report = not self.is_reopened
+            splits = mix_corpora(self.selections, self.settings, self.tokenizer, report)
         else:
-            splits = own = make_splits(self.corpora, self.settings)
+            splits = own = make_splits(self.selections[""], self.settings)
             if not self.is_reopened:
-                report_corpus(self.corpora, own, self.settings, self.tokenizer)
+                report_corpus(own, self.settings, self.tokenizer)
         parts = parts_of(splits["train"])
         check_fields_have_a_file([part.corpus.source for part in parts], self.settings)
+        if self.settings.is_new_run and self.settings.reading_rules > 2:
+            self.trained_on = overlap.trained_on([*self.selections.values()], self.settings)
         self.records = [part for part in parts if isinstance(part, Pairs)]
         return splits
 
@@ -183,11 +197,32 @@ class LanguageModel(Task):
     def adapt_weights(
         self, model: nn.Module, weights: dict[str, Tensor], file: Path
     ) -> dict[str, Tensor]:
+        if "splits" in vars(self) and not self.settings.is_overfitting:
+            self.check_first_weights(file)
         if self.settings.lora_rank:
             lora.check_adapters_fit(model, weights, file)
         elif not self.is_gpt and weights.keys() - model.state_dict().keys():
             return read_as_transformers_does(file, self.configuration) or weights
         return weights
+
+    def check_first_weights(self, file: Path) -> None:
+        theirs = overlap.read_seen(leaks.read_task_state(file))
+        self.check_unseen(theirs, "val", "test")
+        for kind, ids in theirs.items():
+            self.trained_on[kind] = leaks.sketch(ids, self.trained_on.get(kind, ids))
+        if theirs or not (meta := file.with_name("meta.json")).exists():
+            return
+        is_same_data = self.settings.has_data_of(find_task_settings(file.with_name("model.pt")))
+        for own, val in zip(self.selections.values(), parts_of(self.splits["val"]), strict=True):
+            is_held_out = val.corpus is own["train"].corpus
+            if is_held_out and (is_same_data or val.corpus.digest in meta.read_text()):
+                for part in (val.describe(), val.digest):
+                    leaks.check_same_hold_out(file, part, self.settings.overlap)
+
+    def check_unseen(self, seen: overlap.Seen, *splits: str) -> None:
+        for own in self.selections.values():
+            for name in (name for name in splits if name in own):
+                overlap.check_unseen(own[name], seen, name, self.settings)
 
     def recipe(self, model: nn.Module, optimizer: str) -> Recipe:
         if self.settings.lora_rank:
@@ -200,6 +235,8 @@ class LanguageModel(Task):
         return Recipe(lr={"adamw": lr, "sgd": 0.1}[optimizer], muon_factor=2)
 
     def build_dataset(self, split: str) -> Split:
+        if self.is_reopened and split != "train":
+            self.check_unseen(self.trained_on, split.partition("_")[0])
         return pick_split(self.splits, split)
 
     def validation_splits(self) -> list[str]:
@@ -220,7 +257,7 @@ class LanguageModel(Task):
                 task.build_model()
 
     def fingerprint(self, dataset: Split) -> str:
-        digests = ", ".join(part.corpus.digest for part in parts_of(dataset))
+        digests = ", ".join(part.digest for part in parts_of(dataset))
         return f"{dataset.describe()} in a context of {parts_of(dataset)[0].context}, {digests}"
 
     def locate_samples(self, dataset: Split, indices: list[int]) -> list[str]:
@@ -283,7 +320,13 @@ class LanguageModel(Task):
         return {"loss": "min", "perplexity": "min"}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"widest_row": self.widest_row} if self.widest_row else {}
+        state: dict[str, Any] = {"widest_row": self.widest_row} if self.widest_row else {}
+        if self.trained_on:
+            state["trained_on"] = {k: leaks.as_text(ids) for k, ids in self.trained_on.items()}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.trained_on = overlap.read_seen(state)
 
     def encode_prompt(self, text: str) -> list[int]:
         ids = self.tokenizer.encode([text])[0]
@@ -334,9 +377,11 @@ class LanguageModel(Task):
         self.widest_row = state.get("widest_row") if self.settings.packing else None
 
     def build_other_dataset(self) -> Split:
-        corpus = pick_split_to_score(self.corpora)
-        report_fields("scored", corpus, self.tokenizer)
-        return whole(corpus, self.settings)
+        corpora = open_corpora(self.settings, self.tokenizer)
+        part = pick_split_to_score(find_splits(corpora, self.settings))
+        report_fields(part.corpus, self.tokenizer)
+        overlap.check_unseen(part, self.trained_on, "scored", self.settings)
+        return make_splits({"scored": part}, self.settings)["scored"]
 
     def predict(self, model: nn.Module, request: Request) -> Iterator[dict[str, Any] | Exception]:
         encode = self.tokenizer.chat.encode_question if request.chat else self.encode_prompt

@@ -14,6 +14,7 @@ from tasks.language_model.settings import Settings
 from utils.errors import UsageError
 from utils.files import short_hash, write_atomically
 from utils.reading.caching import build_once, stamp_files
+from utils.reading.leaks import identify
 
 TOKEN_FILE = re.compile(r"\.(bin|npy)$", re.IGNORECASE)
 HEADER_BYTES = 1024  # llm.c's. It begins with one of these numbers:
@@ -34,6 +35,7 @@ class TokenFiles:
         self.pairs = np.empty((0, 3), np.int64)
         home = settings.cache_folder / "checked"
         self.digest = short_hash([_check_once(file, dtype, vocabulary, home) for file in files])
+        self.records = np.array([[0, identify([self.digest]).view(np.int64)[0], 0]])
 
 
 class JoinedFiles:

@@ -10,9 +10,10 @@ import numpy as np
 
 from tasks.classification.decoding import is_image_name
 from tasks.classification.reading.listings import NoLabels
-from tasks.classification.settings import Settings
+from tasks.classification.settings import PART_OF_A_PATH, Settings
 from utils.errors import UsageError, unknown
-from utils.reading.listing import normal_name, split_in_name
+from utils.reading.listing import split_in_name
+from utils.reading.tables import plain_name
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ COLUMNS = {
     "split": ["split|set|subset|dataset|partition|usage"],
     "group": ["group(id)?", "(patient|subject)(id)?"],
 }
+FILE_OF_SPLITS = re.compile("split|partition", re.IGNORECASE)
 TRUTH = {
     **dict.fromkeys(["1", "1.0", "true", "yes"], True),
     **dict.fromkeys(["0", "0.0", "false", "no", ""], False),
@@ -75,10 +77,15 @@ class Roles:
 
 def find_by_name(role: str, names: list[str], settings: Settings) -> list[str]:
     given = getattr(settings, f"{role}_column")
-    for pattern in [re.escape(_plain(given))] if given else COLUMNS[role]:
-        if found := [name for name in names if name and re.fullmatch(pattern, _plain(name))]:
+    for pattern in [re.escape(plain_name(given))] if given else COLUMNS[role]:
+        if found := [name for name in names if name and re.fullmatch(pattern, plain_name(name))]:
             return found
     return []
+
+
+def has_named_label(table: Table, settings: Settings) -> bool:
+    given = [settings.label_column or "", *(settings.label_columns or [])]
+    return any(name and plain_name(name) in map(plain_name, given) for name in table.names)
 
 
 def find_path_column(table: Table, settings: Settings, is_an_id: Callable[[str], bool]) -> str:
@@ -87,6 +94,11 @@ def find_path_column(table: Table, settings: Settings, is_an_id: Callable[[str],
         for names_an_image in (is_image_name, is_an_id):
             found = found or [name for name in table.names if _mostly(names_an_image, table[name])]
         found = found if table.has_header else found[:1]
+    if not found and not table.has_header:
+        raise UsageError(
+            f"{table.file} is a file, but no table with a column of images and one of labels. If "
+            "it is one, set --task.image_dir, --task.path_column or --task.delimiter."
+        )
     return _only_one("path", found, table, settings)
 
 
@@ -99,9 +111,14 @@ def choose_roles(table: Table, settings: Settings, path: str | None, is_main: bo
         roles.label = _only_one("label", found, table, settings)
     for role in ("split", "group"):
         found = find_by_name(role, roles.unused(table), settings)
-        if found or (is_main and getattr(settings, f"{role}_column") not in (None, "none")):
+        if found or (is_main and f"{role}_column" in settings.named_columns):
             setattr(roles, role, _only_one(role, found, table, settings))
+    if FILE_OF_SPLITS.search(table.file.name) and not is_main and not roles.split:
+        is_mapped = (n for n in roles.unused(table) if set(table[n]) <= settings.split_map.keys())
+        roles.split = next(is_mapped, None)
 
+    if PART_OF_A_PATH.fullmatch(settings.label_column or ""):
+        return roles
     if not is_main and not roles.label and not roles.unused(table):  # it picks from the main one
         return roles
     if settings.label_columns:
@@ -134,8 +151,10 @@ def _find_label_by_values(table: Table, roles: Roles, settings: Settings) -> Non
     others = roles.unused(table)
     if settings.label_column:
         _only_one("label", [], table, settings)
-    if roles.path and table.names == [roles.path]:  # a list of paths, in class folders
-        return
+    if not table.has_header:  # a running number before the path is an id
+        others = [n for n in others if n != "1" or len(set(table[n])) < len(table.lines)]
+    if roles.path and not others and (not table.has_header or table.names == [roles.path]):
+        return  # a list of paths, in class folders
     with_names = [name for name in others if name in table.class_names]
     binary = [name for name in others if is_binary(table[name]) and not split_in_name(name)]
     # A column whose values recur may be the label, and the marks only some trait.
@@ -171,13 +190,13 @@ def _find_one_hot(table: Table, binary: list[str]) -> list[str]:
 def _find_tag_columns(table: Table, free: list[str], given: list[str]) -> list[str]:
     if given == ["all"] and free:
         return free
-    by_plain_name = {_plain(name): name for name in free}
+    by_plain_name = {plain_name(name): name for name in free}
     for name in given:
-        if name not in free and _plain(name) not in by_plain_name:
+        if name not in free and plain_name(name) not in by_plain_name:
             raise NoLabels(
                 str(unknown(f"column of {table.file} in task.label_columns:", name, free))
             )
-    return [name if name in free else by_plain_name[_plain(name)] for name in given]
+    return [name if name in free else by_plain_name[plain_name(name)] for name in given]
 
 
 def _only_one(role: str, found: list[str], table: Table, settings: Settings) -> str:
@@ -200,7 +219,3 @@ def _mostly(is_true: Callable[[str], bool], cells: list[str]) -> bool:
 
 def _recurs(cells: list[str]) -> bool:
     return 1 < len(set(cells)) <= len(cells) / 2
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", normal_name(name)).casefold()

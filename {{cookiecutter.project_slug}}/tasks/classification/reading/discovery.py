@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tasks.classification.decoding import is_image_name
 from tasks.classification.folders import has_images, subfolders
+from tasks.classification.reading.columns import has_named_label
 from tasks.classification.reading.labels import natural_key
 from tasks.classification.reading.shards import is_shard
 from tasks.classification.reading.table_files import TABLE_NAME
@@ -67,6 +68,7 @@ def open_only_table(files: list[Path], settings: Settings, root: Path) -> ImageT
         if table.names_images():
             tables.append(table)
     tables = [table for table in tables if _is_named_as_a_split(table.file)] or tables
+    tables = [each for each in tables if has_named_label(each.table, settings)] or tables
     if tables[1:]:
         raise UsageError(
             f"{root} has several tables for one split, such as {tables[0].file.name} and "

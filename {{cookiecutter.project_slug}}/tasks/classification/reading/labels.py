@@ -4,7 +4,6 @@ import ast
 import bisect
 import contextlib
 import itertools
-import logging
 import math
 import re
 from collections.abc import Iterable
@@ -16,8 +15,7 @@ from tasks.classification.images import Split
 from tasks.classification.reading.listings import Listing
 from tasks.classification.settings import Settings
 from utils.errors import UsageError, unknown
-
-log = logging.getLogger(__name__)
+from utils.reading.leaks import identify
 
 BETWEEN_COLUMNS = "\n"
 """Joins the names of an image's `label_columns` into its label."""
@@ -49,7 +47,9 @@ def number_classes(
         else:
             codes = np.array([found[0] if found else -1 for found in by_label])
         labels = codes[listing.split.labels]
-        splits[name] = replace(listing.split, labels=labels, groups=_number_groups(listing))
+        splits[name] = replace(
+            listing.split, labels=labels, groups=_number_groups(listing, settings)
+        )
     return classes, splits
 
 
@@ -68,7 +68,7 @@ def natural_key(name: str) -> list[int | str]:
 
 
 def _classes_in(label: str, listing: Listing, settings: Settings) -> list[str]:
-    if settings.label_columns:
+    if settings.label_columns and not settings.most_votes:
         if listing.label_column is None:
             raise UsageError(f"task.label_columns is for tables, and {listing.source} is none.")
         return label.split(BETWEEN_COLUMNS) if label else []
@@ -115,26 +115,14 @@ def _order_classes(train: Listing, meanings: Iterable[list[str]], settings: Sett
         raise UsageError(
             f"{train.source} needs at least two labels in training, but has {sorted(found)}."
         )
-    if train.label_column:
-        _warn_of_spellings(train, classes)
     return classes
 
 
-def _warn_of_spellings(train: Listing, classes: list[str]) -> None:
-    spellings: dict[str, str] = {}
-    for name in classes:
-        other = spellings.setdefault(re.sub(r"\.0+$", "", name.casefold()), name)
-        if other != name:
-            log.warning(
-                "%s: the labels %r and %r count as two classes. --task.label_map '{%s: %s}' joins "
-                "them.",
-                *(train.source, other, name, name, other),
-            )
-
-
-def _number_groups(listing: Listing) -> np.ndarray | None:
-    """An image without a group is one of its own."""
+def _number_groups(listing: Listing, settings: Settings) -> np.ndarray | None:
+    """A hash of each one's name, and 0 for an image without a group."""
     if listing.groups is None:
         return None
+    if settings.reading_rules > 1:
+        return identify(listing.groups) * (listing.groups != "")
     names = [group or f"\n{place}" for place, group in enumerate(listing.groups)]
     return np.unique(names, return_inverse=True)[1]

@@ -11,7 +11,14 @@ from tasks.classification.decoding import is_image
 from tasks.classification.folders import find_splits, list_classes, list_training_folder, subfolders
 from tasks.classification.images import Split
 from tasks.classification.reading import discovery
-from tasks.classification.reading.listings import Listing, NoLabels
+from tasks.classification.reading.listings import (
+    Listing,
+    NoLabels,
+    check_groups,
+    exclude,
+    keep_out_of_training,
+)
+from tasks.classification.reading.path_columns import use_path_columns
 from tasks.classification.reading.shards import is_shard, list_shards
 from tasks.classification.settings import Settings
 from tasks.classification.tables import ImageTable
@@ -23,15 +30,33 @@ log = logging.getLogger(__name__)
 Listings = dict[str, Listing]
 
 
-def list_data(path: Path, settings: Settings, known: list[str] | None) -> Listings:
-    """With `known` classes, the data need not have a training split."""
+def list_files(settings: Settings, known: list[str] | None) -> Listings:
+    """All splits that the settings name. With `known` classes, none need be for training."""
+    path = Path(settings.data or "")
+    listings = _list_data(path, settings, known)
+    for name, source in settings.named_splits.items():
+        labels = listings["train"].labels if "train" in listings else known or []
+        listings[name] = list_named_split(source, name, path, settings, labels)
+    listings = use_path_columns(listings, settings)
+    if settings.exclude:
+        listings = exclude(listings, settings.exclude)
+    if "train" in listings:
+        listings = keep_out_of_training(listings)
+    elif not known:
+        raise UsageError(f"{path} has no labelled images to train on.")
+    listings = {name: listings[name] for name in ("train", "val", "test") if name in listings}
+    check_groups(listings)
+    return listings
+
+
+def _list_data(path: Path, settings: Settings, known: list[str] | None) -> Listings:
     if path.is_dir():
         listings = _list_folder(path, settings, known)
     elif is_shard(path):
         listings = list_shards([path], settings, "train")
     else:
-        listings = ImageTable(path, settings).list_splits()
-    if not listings or (not known and "train" not in listings):
+        listings = ImageTable(path, settings, is_named=True).list_splits()
+    if not listings:
         raise UsageError(f"{path} has no labelled images to {'score' if known else 'train on'}.")
     return listings
 
@@ -44,7 +69,8 @@ def list_named_split(
     if not path.is_dir():
         if is_shard(path):
             return _best_of(list_shards([path], settings, split), split, path)
-        return _best_of(ImageTable(path, settings, data_folder).list_splits(split), split, path)
+        named = ImageTable(path, settings, data_folder, is_named=True)
+        return _best_of(named.list_splits(split), split, path)
 
     if by_folders := _list_known_classes(path, classes):
         return by_folders
@@ -124,7 +150,11 @@ def _list_other(
         if split == "val":
             raise
         if not isinstance(error, NoLabels):
-            log.warning("Ignoring the test split: %s", error)
+            if settings.reading_rules > 1 and "unused_files" not in settings.as_is:
+                raise UsageError(
+                    f"{error} To do without the test split, add --task.as_is unused_files."
+                ) from error
+            log.info("Ignoring the test split: %s", error)
             return None
         folder = folder or files[split][0]
     if folder is None:
@@ -146,7 +176,7 @@ def _list_all_shards(
     if None in shards and "train" not in shards and (needs_train or len(shards) == 1):
         shards["train"] = shards.pop(None)
     if others := shards.get(None):
-        log.warning("Ignoring %d shard(s) that are in no split, such as %s", len(others), others[0])
+        log.info("Ignoring %d shard(s) that are in no split, such as %s", len(others), others[0])
     listings: Listings = {}
     for split in ("train", "val", "test"):
         if split not in shards or split in listings:

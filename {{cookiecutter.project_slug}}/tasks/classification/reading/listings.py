@@ -31,6 +31,8 @@ class Listing:
     lines: np.ndarray | None = None
     groups: np.ndarray | None = None
     unused_columns: dict[str, np.ndarray] = field(default_factory=dict)
+    passed_over: list[str] = field(default_factory=list)
+    """Images in its folder that are in no class, or of a format that cannot be read."""
 
     def __len__(self) -> int:
         return len(self.split)
@@ -61,8 +63,7 @@ def exclude(listings: dict[str, Listing], pattern: str) -> dict[str, Listing]:
         for name, listing in listings.items()
     }
     count = sum(map(len, listings.values())) - sum(map(len, kept.values()))
-    level = logging.INFO if count else logging.WARNING
-    log.log(level, "task.exclude leaves out %s image(s).", f"{count:,}")
+    log.info("task.exclude leaves out %s image(s).", f"{count:,}")
     if emptied := [name for name in kept if not len(kept[name]) and name != "test"]:
         raise UsageError(f"task.exclude {pattern} matches every image of {emptied[0]}.")
     return {name: listing for name, listing in kept.items() if len(listing)}
@@ -105,14 +106,18 @@ def _may_overlap(first: Listing, second: Listing) -> bool:
 
 
 def check_groups(listings: dict[str, Listing]) -> None:
+    def where(name: str, index: int) -> str:
+        listing = listings[name]
+        if listing.lines is None:
+            return listing.split.describe(index)
+        return f"{listing.source}, line {listing.lines[index]}"
+
     first_seen: dict[str, tuple[str, int]] = {}
     for name, listing in listings.items():
-        if listing.groups is None or listing.lines is None:
-            continue
-        for group, line in zip(listing.groups, listing.lines, strict=True):
-            other, its_line = first_seen.setdefault(group, (name, line))
+        for index, group in enumerate([] if listing.groups is None else listing.groups):
+            other, its_index = first_seen.setdefault(group, (name, index))
             if group and other != name:
                 raise UsageError(
-                    f"{listing.source}, line {line}: the group {group!r} is in {name} here, and in "
-                    f"{other} on line {its_line}. --task.group_column none allows that."
+                    f"{where(name, index)}: the group {group!r} is in {name} here, and in {other} "
+                    f"at {where(other, its_index)}. --task.group_column none allows that."
                 )

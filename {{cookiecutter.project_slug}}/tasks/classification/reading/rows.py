@@ -1,5 +1,6 @@
 """From a table's rows to each split's listing, whether the images are files or lie in shards."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from tasks.classification.reading.labels import BETWEEN_COLUMNS, split_tags
 from tasks.classification.reading.listings import Listing, NoLabels
 from tasks.classification.settings import Settings
 from utils.errors import UsageError, unknown
-from utils.reading.listing import SPLIT_NAMES, normal_name, split_in_name
+from utils.reading.listing import normal_name, split_in_name
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,9 @@ class Rows:
     def __init__(self, table: Table, roles: Roles, settings: Settings) -> None:
         self.table, self.roles, self.settings = table, roles, settings
         log_roles(table, roles)
-        if roles.classes:
+        if settings.most_votes and roles.classes:
+            self.labels = self._count_votes()
+        elif roles.classes:
             self.labels = self._join_class_columns()
         else:
             self.labels = self.cells(roles.label)
@@ -74,10 +77,7 @@ class Rows:
             raise NoLabels(f"{self.table.file} has no labels.")
         if len(labelled) < len(test) and not (labelled and self.settings.is_multi_label):
             count, splits["test"] = len(test) - len(labelled), labelled
-            log.log(
-                logging.WARNING if labelled else logging.INFO,
-                *("Ignoring %d test row(s) of %s that have no label.", count, self.table.file),
-            )
+            log.info("Ignoring %d test row(s) of %s that have no label.", count, self.table.file)
         for row in splits["train"] + splits["val"]:
             if not self.labels[row] and not self.settings.is_multi_label:
                 raise UsageError(f"{self.table.where(row)}: the label is empty.")
@@ -109,13 +109,29 @@ class Rows:
             for row, cell in enumerate(self.table[name]):
                 value = renamed.get(cell, renamed.get(cell.removesuffix(".0"), cell)).lower()
                 if value not in TRUTH:
+                    cure = f"For tags, add --task.label_map '{{{cell}: 0}}', or 1 for its 0."
+                    if self._read_votes() is not None:
+                        cure = "For the class with the most votes, add --task.most_votes true."
                     raise UsageError(
-                        f"{self.table.where(row)}: {name!r} holds {cell!r}, and not 0 or 1. Leave "
-                        f"it out of --task.label_columns, or add --task.label_map '{{{cell}: 0}}'."
+                        f"{self.table.where(row)}: {name!r} holds {cell!r}, and not 0 or 1. {cure}"
                     )
                 if TRUTH[value]:
                     marked[row].append(name)
         return [BETWEEN_COLUMNS.join(names) for names in marked]
+
+    def _read_votes(self) -> np.ndarray | None:
+        """A row for each class."""
+        with contextlib.suppress(ValueError):
+            votes = np.array([[cell or 0 for cell in self.table[n]] for n in self.roles.classes])
+            return votes.astype(float) if (votes.astype(float) >= 0).all() else None
+        return None
+
+    def _count_votes(self) -> list[str]:
+        if (votes := self._read_votes()) is None:
+            raise UsageError(f"{self.table.file}: task.most_votes needs numbers from 0 up.")
+        if ties := ((votes == votes.max(0)).sum(0) > 1).sum():
+            log.info("In %d row(s) the votes tie, and the first of those classes wins.", ties)
+        return [self.roles.classes[row.argmax()] if row.any() else "" for row in votes.T]
 
     def _read_multi_hot(self, separator: str) -> None:
         """If all labels are rows of 0 and 1 of one length, the tags are the places of the ones."""
@@ -135,7 +151,8 @@ class Rows:
         if not self.roles.split:
             return [default] * len(self.table.lines)
         cells = self.cells(self.roles.split)
-        words = SPLIT_NAMES | _meanings_of_a_flag(self.roles.split, cells)
+        words = {cell.lower(): split for cell in set(cells) if (split := split_in_name(cell))}
+        words |= _meanings_of_a_flag(self.roles.split, cells)
         words |= {value.lower(): split for value, split in self.settings.split_map.items()}
         for cell in dict.fromkeys(cells):
             if cell.lower() not in words:

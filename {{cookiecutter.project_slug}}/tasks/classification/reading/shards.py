@@ -12,8 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tasks.classification.decoding import read_image
-from tasks.classification.images import Split
+from tasks.classification.images import Split, read_excerpt
 from tasks.classification.reading import parquet
 from tasks.classification.reading.columns import Table, choose_roles
 from tasks.classification.reading.labels import natural_key
@@ -60,8 +59,11 @@ class ShardSplit(Split):
             raise UsageError(f"{file} has been cut short since it was indexed.")
         return content
 
-    def decode(self, index: int, least_side: int | None) -> np.ndarray:
-        return read_image(self.path(index), least_side, self.content(index))
+    def excerpt(self, index: int) -> bytes:
+        shard, offset, size = self.images[index].tolist()
+        if size == parquet.IN_ROW_GROUP:
+            return self.content(index)
+        return read_excerpt(self.shards[shard], offset, size)
 
     def names(self) -> Iterator[str]:
         return (self.shards[shard].name for shard in self.images[:, 0])
@@ -74,7 +76,7 @@ class ShardSplit(Split):
         return iter(self.shards)
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.label_bytes() + self.images.astype("<i8").tobytes())
+        digest = hashlib.sha256(self.labels_and_ids() + self.images.astype("<i8").tobytes())
         for index in self.spread(32):
             digest.update(self.content(index)[: 1 << 16])
         return f"{len(self)} images, {digest.hexdigest()[:12]}"

@@ -1,12 +1,13 @@
 """From a file to a table's cells: CSV and its kin, lists of words, JSON Lines and Parquet."""
 
-import csv
+import contextlib
 import io
+import itertools
 import json
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import clevercsv
@@ -16,13 +17,22 @@ from tasks.classification.reading.columns import Table, find_by_name
 from tasks.classification.reading.parquet import is_parquet, read_columns
 from tasks.classification.settings import Settings
 from utils.errors import UsageError
-from utils.reading.tables import COMPRESSED, read_rows
+from utils.reading.listing import list_entries
+from utils.reading.tables import (
+    COMPRESSED,
+    LINES_BEFORE_HEADER,
+    Rows,
+    find_header,
+    fit_rows,
+    read_rows,
+    split_line,
+)
 from utils.textfiles import decode, open_bytes, parse_json_lines, read_blocks, split_lines
 
 log = logging.getLogger(__name__)
 
 TABLE_NAME = re.compile(rf"\.(csv|tsv|txt|jsonl|parquet){COMPRESSED}$", re.IGNORECASE)
-LINES_BEFORE_HEADER = 50
+MOST_TABLES_TO_JOIN = 20
 LINES_IN_A_SAMPLE = 200
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", "space": " "}
 PATH_AND_REST = re.compile(
@@ -41,13 +51,28 @@ def open_table(file: Path, settings: Settings, is_an_id: Callable[[str], bool]) 
         return _read_json_lines(file, lines)
 
     delimiter = DELIMITERS.get(settings.delimiter or "") or _guess_delimiter(lines, settings)
-    start = [_split(line, delimiter) for line in lines[:LINES_BEFORE_HEADER]]
-    first, header = _find_header(file, start, settings, is_an_id)
+    first, header = _find_header(lines, delimiter, settings, is_an_id)
     if delimiter == " " and not header:
-        rows = _read_word_list(lines, first)
+        rows = _read_word_list(lines, first, is_an_id)
     else:
         rows = _read_csv(file, lines, first, delimiter)
     return _collect(file, rows, header, delimiter)
+
+
+def join_paths(table: Table, settings: Settings, is_an_id: Callable[[str], bool]) -> None:
+    """If no cell names an image, a table beside it may have a path for each id in column 1."""
+    first_cells = (cell for column in table.columns for cell in column[:LINES_BEFORE_HEADER])
+    if not table.lines or any(is_image_name(cell) or is_an_id(cell) for cell in first_cells):
+        return
+    files = [Path(e) for e in list_entries(table.file.parent) if TABLE_NAME.search(e.name)]
+    for file in files[:MOST_TABLES_TO_JOIN]:
+        with contextlib.suppress(UsageError, ValueError, LookupError):
+            ids, *others = open_table(file, settings, is_an_id).columns
+            (paths,) = (cells for cells in others if all(map(is_image_name, cells)))
+            path_of = dict(zip(ids, paths, strict=True))
+            table.columns[0] = [path_of[cell] for cell in table.columns[0]]
+            log.info("%s has the path for each id in %s.", file.name, table.file.name)
+            return
 
 
 def _read_lines(file: Path, encoding: str | None) -> list[str]:
@@ -93,7 +118,7 @@ def _guess_delimiter(lines: list[str], settings: Settings) -> str:
     """
 
     def sets_off_a_path(mark: str) -> bool:
-        rows = (_split(line, mark) for line in lines[:LINES_BEFORE_HEADER])
+        rows = (split_line(line, mark) for line in lines[:LINES_BEFORE_HEADER])
         return any(
             any(map(is_image_name, cells)) or find_by_name("path", cells, settings)
             for cells in rows
@@ -109,43 +134,36 @@ def _guess_delimiter(lines: list[str], settings: Settings) -> str:
     return (dialect and dialect.delimiter) or " "
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    cells = csv.reader([line[:100_000].strip(" ")], delimiter=delimiter, skipinitialspace=True)
-    return [cell.strip() for cell in next(cells)]
-
-
 def _find_header(
-    file: Path, start: list[list[str]], settings: Settings, is_an_id: Callable[[str], bool]
+    lines: list[str], delimiter: str, settings: Settings, is_an_id: Callable[[str], bool]
 ) -> tuple[int, list[str] | None]:
-    """The line where the rows begin, and the columns' names. A title may stand above them."""
-    header, most_known = None, 0
-    for number, cells in enumerate(start):
-        if sum(map(bool, cells)) < 2:
-            continue
-        if any(map(is_image_name, cells)):
-            break
+    """The line where the rows begin, and the columns' names."""
+
+    def count_known(cells: list[str]) -> int:
         known = sum(bool(find_by_name(role, cells, settings)) for role in ("path", "label"))
-        if known > most_known:
-            header, most_known = number, known
-    if header is not None:
-        return header + 1, start[header]
+        return known if sum(map(bool, cells)) > 1 else 0
+
+    def with_path(header: list[str], row: list[str]) -> list[str]:
+        """R names no column of row names."""
+        return ["path", *header] if len(header) == len(row) - 1 > 1 else header
+
+    start = [split_line(line, delimiter) for line in lines[:LINES_BEFORE_HEADER]]
+    with_images = [n for n, row in enumerate(start) if row[1:] and any(map(is_image_name, row))]
+    if found := find_header(lines[: min(with_images, default=None)], delimiter, count_known):
+        header, first = start[found[0]], found[0] + 1
+        is_bare = first in with_images and not find_by_name("path", header, settings)
+        return first, with_path(header, start[first]) if is_bare else header
 
     for names_an_image in (is_image_name, is_an_id):
         for number, cells in enumerate(start):
             if any(map(names_an_image, cells)):
                 above = start[number - 1] if number else []
-                if len(above) == len(cells) - 1 > 2:  # R names no column of row names
-                    above = ["path", *above]
+                above = with_path(above, cells) if len(above) > 2 else above
                 return number, above if len(above) == len(cells) > 2 else None
-    raise UsageError(
-        f"{file} is a file, but no table with a column of images and one of labels. If it is one, "
-        "set --task.image_dir, --task.path_column or --task.delimiter."
-    )
+    return 0, None
 
 
-def _read_csv(
-    file: Path, lines: list[str], first: int, delimiter: str
-) -> Iterator[tuple[int, list[str]]]:
+def _read_csv(file: Path, lines: list[str], first: int, delimiter: str) -> Rows:
     rows = read_rows(file, lines[first:], first + 1, delimiter=delimiter, skipinitialspace=True)
     for number, cells in rows:
         # Such a cell takes in the line break of each line that is left.
@@ -154,8 +172,12 @@ def _read_csv(
         yield number, [cell.strip() for cell in cells]
 
 
-def _read_word_list(lines: list[str], first: int) -> Iterator[tuple[int, list[str]]]:
+def _read_word_list(lines: list[str], first: int, is_an_id: Callable[[str], bool]) -> Rows:
     """A path, and then its label. Both may hold spaces, but numbers are columns of their own."""
+    line = "".join(lines[first : first + 1]).strip()
+    if not is_an_id(line) and is_image_name(line) and is_an_id(line.partition(" ")[2]):
+        yield from enumerate((line.split(maxsplit=1) for line in lines[first:]), first + 1)
+        return  # the path comes last, after an id or a label
     pairs = [PATH_AND_REST.findall(line.strip())[0] for line in lines[first:]]
     widths = {len(rest.split()) for path, rest in pairs if path}
     are_columns = len(widths) == 1 and all(NUMBERS.fullmatch(rest) for _, rest in pairs)
@@ -163,26 +185,17 @@ def _read_word_list(lines: list[str], first: int) -> Iterator[tuple[int, list[st
         yield number, [path, *rest.split()] if are_columns else [path, rest]
 
 
-def _collect(
-    file: Path, rows: Iterator[tuple[int, list[str]]], header: list[str] | None, delimiter: str
-) -> Table:
+def _collect(file: Path, rows: Rows, header: list[str] | None, delimiter: str) -> Table:
     """Without a header, the columns are called 1, 2 and so on, and the first row sets how many."""
-    names, numbers = header or [], []
+    rows = (row for row in rows if any(row[1]))
+    first = list(itertools.islice(rows, 1))
+    names = header or [str(place + 1) for _, cells in first for place in range(len(cells))]
     columns: list[list[str]] = [[] for _ in names]
-    for number, cells in rows:
-        if not any(cells):
-            continue
-        if not names:
-            names = [str(place + 1) for place in range(len(cells))]
-            columns = [[] for _ in names]
+    numbers = []
+    for number, cells in fit_rows(file, itertools.chain(first, rows), len(names), delimiter):
         cells += [""] * (len(names) - len(cells))
-        if any(cells[len(names) :]):
-            raise UsageError(
-                f"{file}, line {number}: more cells than columns. Put quotes around any "
-                f"{delimiter!r}, or name the right --task.delimiter."
-            )
-        if cells[: len(names)] != header:  # `cat` repeats it
+        if cells != header:  # `cat` repeats it
             numbers.append(number)
-            for column, cell in zip(columns, cells, strict=False):
+            for column, cell in zip(columns, cells, strict=True):
                 column.append(sys.intern(cell))
     return Table(file, names, columns, numbers, has_header=header is not None)

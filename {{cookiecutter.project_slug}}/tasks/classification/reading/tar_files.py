@@ -28,21 +28,25 @@ def index_tar(file: Path, settings: Settings) -> tuple[Table, np.ndarray]:
     try:
         with file.open("rb") as raw:
             samples: dict[str, dict[str, Place]] = defaultdict(dict)
-            for name, place in _list_members(file, raw):
-                key, extension = os.path.splitext(name)
-                if extension.lower() in samples[key]:
+            members = list(_list_members(file, raw))
+            keys = {name[: -len(label) - 1] for name, _ in members if name.endswith(f".{label}")}
+            for name, place in members:
+                key, extension = _split_name(name, keys)
+                if extension in samples[key]:
                     raise UsageError(f"{file} holds {name} twice.")
-                samples[key][extension.lower()] = place
+                samples[key][extension] = place
             others = {
                 extension[1:] for parts in samples.values() for extension in parts.keys() - wanted
             }
             places, labels = [], []
             for key, parts in samples.items():
                 images = sorted(parts.keys() & wanted)
+                images = images or [end for end in parts if end.endswith(tuple(wanted))]
                 if f".{label}" not in parts and (not images or _belongs_to_another(key, samples)):
                     continue
                 if len(images) != 1:
-                    advice = " Name one kind in --task.path_column." if images else ""
+                    flags = " or ".join(f"--task.path_column {end[1:]}" for end in images)
+                    advice = f" Name one kind, with {flags}" if images else ""
                     raise UsageError(f"{file}: the sample {key} has {len(images)} images.{advice}")
                 if label in others and f".{label}" not in parts:
                     raise UsageError(f"{file}: the sample {key} has no .{label} file.")
@@ -78,6 +82,15 @@ def _list_members(file: Path, raw: BinaryIO) -> Iterator[tuple[str, Place]]:
         end = raw.read(1 << 20)
         if not end or any(end):
             raise UsageError(f"{file} is cut short or damaged after byte {tar.offset:,}.")
+
+
+def _split_name(name: str, keys: set[str]) -> tuple[str, str]:
+    """The key and the extension. `a.rgb.jpg` belongs to `a`, if that has a label."""
+    key = plain_key = os.path.splitext(name)[0]
+    while key not in keys and os.path.splitext(key)[1]:
+        key = os.path.splitext(key)[0]
+    key = key if key in keys else plain_key
+    return key, name[len(key) :].lower()
 
 
 def _belongs_to_another(key: str, samples: dict[str, dict[str, Place]]) -> bool:

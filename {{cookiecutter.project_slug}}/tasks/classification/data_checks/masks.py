@@ -1,24 +1,24 @@
-"""Warn if many of the images look like segmentation masks of other images."""
+"""Find segmentation masks that would count as images."""
 
 import contextlib
 import glob
-import logging
 import os
 import re
-import shlex
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from tasks.classification.data_checks.doubt import Doubt
+from tasks.classification.data_checks.neighbours import other_readings
 from tasks.classification.decoding import is_image_name
 from tasks.classification.folders import subfolders
 from tasks.classification.images import Split
 from tasks.classification.reading.listings import Listing
+from tasks.classification.settings import Settings
 from utils.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 NAMES_SURVEYED = 2000
 IMAGES_COMPARED = 6
@@ -26,11 +26,12 @@ WORD = re.compile(r"[^a-z/]?[a-z]+/?")  # with what sets it off, as in _mask, ma
 NAME_OF_MASKS = re.compile("mask|seg|label|annot|trimap|truth|gt")
 
 
-def doubt_masks(train: Listing) -> None:
+def doubt_masks(train: Listing, settings: Settings) -> Iterator[Doubt]:
     """Masks share a word, are flat where the others are not, and each has a partner."""
     split = train.split
     if split.images.ndim > 1:  # pixels or shards, which have no names
         return
+    yield from _doubt_masks_as_images(train)
     step = len(split) // NAMES_SURVEYED | 1  # odd, as a mask may follow each image
     few = list(split.select(np.arange(0, len(split), step)).names())
     counts = Counter(word for name in few for word in set(WORD.findall(name.lower())))
@@ -50,19 +51,20 @@ def doubt_masks(train: Listing) -> None:
         except UsageError:  # the loader names an unreadable image
             continue
         if count:
-            log.warning(
-                "%s: %s of the %s images look like masks of others, such as %s, and count as "
-                "samples. --task.exclude=%s leaves them out.",
-                *(train.source, f"{count:,}", f"{len(split):,}", split.path(example)),
-                shlex.quote(re.escape(word)),
+            pattern = "|".join(filter(None, [settings.exclude, re.escape(word)]))
+            yield Doubt(
+                f"{train.source}: {count:,} of the {len(split):,} images look like masks of "
+                f"others, such as {split.path(example)}.",
+                [{"exclude": pattern}, *other_readings(Path(settings.data or ""), folders=False)],
+                "masks",
             )
             return
 
 
-def doubt_masks_as_images(train: Listing) -> None:
+def _doubt_masks_as_images(train: Listing) -> Iterator[Doubt]:
     """A table's bare ids may lead to the masks, if those lie nearer to it than the images."""
     split = train.split
-    if train.lines is None or split.images.ndim > 1 or split.root is None:
+    if train.lines is None or split.root is None:
         return
     few = split.select(np.arange(0, len(split), max(1, len(split) // IMAGES_COMPARED)))
     with contextlib.suppress(UsageError):
@@ -71,11 +73,8 @@ def doubt_masks_as_images(train: Listing) -> None:
         for folder in [*subfolders(split.root), *subfolders(split.root.parent)]:
             twins = _with_same_names(few, folder)
             if twins and not any(_is_flat(twins.read(place)) for place in range(len(twins))):
-                log.warning(
-                    "%s: its rows lead to what look like masks, such as %s. For the images of the "
-                    "same names, add --task.image_dir %s",
-                    *(train.source, few.path(0), shlex.quote(str(folder))),
-                )
+                finding = f"{train.source}: its rows lead to what look like masks: {few.path(0)}."
+                yield Doubt(finding, [{"image_dir": str(folder)}], "masks")
                 return
 
 
