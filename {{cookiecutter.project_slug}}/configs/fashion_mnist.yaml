@@ -1,5 +1,6 @@
 # Fashion-MNIST in a few minutes on a CPU:
 #   python train.py --config configs/fashion_mnist.yaml
+#   python evaluate.py runs/run_1 --split test
 epochs: 4
 batch_size: 64
 eval_batch_size: 250
