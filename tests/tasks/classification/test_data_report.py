@@ -285,8 +285,9 @@ def rows(labels, prefix=""):
 def test_an_official_split_beside_the_data_is_taken(read_data, tmp_path, data, unused, files):
     data = read_data(put(tmp_path, files) / data)
     assert (data.labels("train"), data.labels("val")) == (TRAIN, VAL)
-    assert f"{unused} looks like the official val split" in data.report
-    assert data.again("--task.as_is", "unused_files").labels("val") != VAL
+    by_name = data.again("--task.split_column", "none")
+    assert f"{unused} looks like the official val split" in by_name.report
+    assert by_name.again("--task.as_is", "unused_files").labels("val") != VAL
 
 
 TEST = {f"x{n}": "ab"[n % 2] for n in range(4)}
@@ -411,7 +412,7 @@ def test_a_competitions_test_files_are_no_split(read_data, tmp_path):
 
 def mask(number, kind="PNG"):
     pixels = np.zeros((64, 64), np.uint8)
-    pixels[8:40, 8 : 16 + number] = 255
+    pixels[2 * number : 2 * number + 24, 8 + 16 * (number % 3) :][:, :20] = 255
     Image.fromarray(pixels).save(file := io.BytesIO(), kind)
     return file.getvalue()
 
@@ -438,12 +439,12 @@ def test_a_list_beside_masks(read_data, tmp_path):
     both = TRAIN | TEST
     files = {f"annotations/trimaps/{key}.png": mask(n) for n, key in enumerate(both)}
     for name, labels in {"trainval": TRAIN, "test": TEST}.items():
-        files[f"annotations/{name}.txt"] = [f"{k} {'ab'.index(v)} 1" for k, v in labels.items()]
+        files[f"annotations/{name}.txt"] = [f"{k} {' ab'.index(v)} 1" for k, v in labels.items()]
     put(tmp_path, files | paths("images/{id}.jpg", both))
     stop = read_data.stops(tmp_path, says="look like masks")
     data = stop.follow()
     assert "exclude" not in stop.message and data.splits["test"].root == tmp_path / "images"
-    assert set(data.labels("test")) == set(TEST) and data.classes == ["0", "1"]
+    assert set(data.labels("test")) == set(TEST) and data.classes == ["1", "2"]
 
 
 def test_ids_that_lead_to_the_masks(read_data, tmp_path):

@@ -179,7 +179,8 @@ def test_the_range_travels_with_the_run_and_its_export(project, train, run, tmp_
     train(run, *TINY, "--task.data", data, "--steps", 30, "--optimizer.lr", 0.02).expect_clean()
     assert rows(run)[-1]["val/top1"] == 1
     files = [data / "dim/0.png", data / "bright/0.png"]
-    lines = script(project, "predict.py", run, *files).expect().output.splitlines()[-2:]
+    script(project, "predict.py", run, *files, "--output", tmp_path / "a.csv").expect()
+    lines = (tmp_path / "a.csv").read_text().splitlines()[1:]
     assert [line.split(",")[1] for line in lines] == ["dim", "bright"]
     output = tmp_path / "a.safetensors"
     script(project, "export.py", run, "--format", "safetensors", "--output", output).expect()

@@ -191,7 +191,9 @@ def test_clean_records_start_without_a_warning(read, chat_model, tmp_path, caplo
 
 def test_a_system_field_is_the_chats_first_turn(read, chat_model, tmp_path):
     records = [{"system": "Be brief.", "messages": chat(f"{n}?", "Yes")} for n in range(9)]
-    task = read(write_lines(tmp_path / "a.jsonl", records), model=str(chat_model))
+    task = read(
+        write_lines(tmp_path / "a.jsonl", records), model=str(chat_model), context_length=64
+    )
     assert "system\nBe brief." in show_sample(task.splits["train"][0], task.tokenizer)
 
 

@@ -126,7 +126,7 @@ class Encoder:
 def _identity(passage: Passage) -> str:
     """The same under any tokenizer and template, and for a pair that is made a chat."""
     if passage.prompt is None and not passage.messages:  # of a long one, this is the first part
-        return passage.text[:CHARACTERS_IN_AN_ID]
+        return (passage.text + passage.following)[:CHARACTERS_IN_AN_ID]
     return passage.text if passage.messages else f"{passage.prompt}\n{passage.text}"
 
 

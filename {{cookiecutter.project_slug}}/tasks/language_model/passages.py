@@ -48,6 +48,8 @@ class Passage(NamedTuple):
     tools: Any = None
     split: str | None = None
     """If its record names one."""
+    following: str = ""
+    """The next words of a document that is cut, such as the last word of a short file."""
 
 
 @dataclass
@@ -189,7 +191,7 @@ def _cut_between_words(blocks: Iterable[str], origin: str) -> Iterator[Passage]:
         safe = LAST_SAFE_CUT.match(text, max(0, len(text) - 4096))
         cut = safe.end() if safe else max(0, len(text) - 4096)
         if cut:
-            yield Passage(text[:cut], continues=continues, origin=origin)
+            yield Passage(text[:cut], continues=continues, origin=origin, following=text[cut:])
         rest, continues = text[cut:], continues or cut > 0
     if rest:
         yield Passage(rest, continues=continues, origin=origin)

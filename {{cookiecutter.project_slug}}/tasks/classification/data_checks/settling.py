@@ -95,7 +95,8 @@ def _name_readings(
             sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
             kind = "tags" if reading.settings.is_multi_label else "classes"
             outcome = f"{sizes}, and {len(classes):,} {kind} ({name_some(classes, 4)})"
-            key = outcome + repr([split.fingerprint() for split in splits.values()])
+            fingerprints = [split.fingerprint() for split in splits.values()]
+            key = repr([outcome, fingerprints, reading.settings.group_column])
             lines.setdefault(key, f"  For {outcome}: {_as_flags(changes)}")
         if len(lines) == MOST_READINGS_NAMED:
             break

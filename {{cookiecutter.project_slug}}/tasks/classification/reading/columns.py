@@ -184,7 +184,8 @@ def _find_one_hot(table: Table, binary: list[str]) -> list[str]:
     if (total == 1).all():
         return binary
     beside = [name for name in binary if (total - marks[name] == 1).all()]
-    return [name for name in binary if name not in beside] if len(beside) == 1 else []
+    rest = [name for name in binary if name not in beside]
+    return rest if len(beside) == 1 and len(rest) > 1 else []
 
 
 def _find_tag_columns(table: Table, free: list[str], given: list[str]) -> list[str]:
