@@ -22,13 +22,13 @@ IN_A_SHARD = 2000
 
 
 def write_data(folder: Path, files: int) -> None:
-    """Empty files with names as long as ImageNet's. Indexing never opens them."""
+    """Tiny files that differ, with names as long as ImageNet's."""
     with (folder.parent / f"{folder.name}.csv").open("w") as table:
         print("path,label", file=table)
         for label in (f"n{number:08d}" for number in range(CLASSES)):
             (folder / label).mkdir(parents=True)
             for number in range(files // CLASSES):
-                (folder / label / f"{label}_{number:05d}.JPEG").touch()
+                (folder / label / f"{label}_{number:05d}.JPEG").write_text(f"{label} {number}")
                 print(f"{folder.name}/{label}/{label}_{number:05d}.JPEG,{label}", file=table)
 
 
@@ -81,15 +81,10 @@ def main() -> None:
         for files in (130_000, 1_300_000):
             write_data(folder := Path(scratch, f"{files}_files"), files)
             write_shards(folder, files)
-            # The second start finds the shards' index.
-            for data in [
-                folder,
-                f"{folder}.csv",
-                *[f"{folder}_tar"] * 2,
-                *[f"{folder}_parquet"] * 2,
-            ]:
+            for data in (folder, f"{folder}.csv", f"{folder}_tar", f"{folder}_parquet"):
                 command = [sys.executable, str(Path(__file__).resolve()), "--measure", str(data)]
-                subprocess.run(command, cwd=project, check=True)
+                for _ in ("the first start", "a later one, which finds the caches"):
+                    subprocess.run(command, cwd=project, check=True)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,8 @@ def test_answers_flags_and_settings_are_all_there(custom_project):
     for task, defaults in DOCUMENTED["settings"].items():
         schema = Schema(Config, GROUPS | {"task": find_settings_class(task)})
         today = json.loads(json.dumps(schema.values(schema.build({}))))
-        assert {key: today[key] for key in defaults} == defaults
+        changed = {key for key in defaults if today[key] != defaults[key]}
+        assert changed <= {"task.reading_rules"}  # which CHANGELOG.md has
 
 
 def test_the_documented_names_take_the_same_arguments():

@@ -64,6 +64,7 @@ def test_other_data_is_scored_whole_and_by_class_name(project, moved, tmp_path):
     for name in ("0.png", "1.png"):
         shutil.copy(moved / "data/green" / name, tmp_path / f"test/red/mislabelled {name}")
     flags = ["--output", tmp_path / "pictures", "--task.data", tmp_path / "test"]
+    flags += ["--task.overlap", "keep"]
     found = last_json(result := script(project, "evaluate.py", moved / "copy", *flags))
     assert "Scoring all of the data" in result.output
     assert (found["samples"], found["top1"]) == (22, 20 / 22)
@@ -76,7 +77,7 @@ def test_other_data_is_scored_whole_and_by_class_name(project, moved, tmp_path):
     cells = picture[50 + 4 :: 44, -10 - 3 * 44 + 4 :: 44][:3, :3]  # a corner of each
     assert (cells[:2] == 255).all() and cells[2, 2] < cells[2, 1] < cells[2, 0] == 255
     shutil.rmtree(tmp_path / "pictures")
-    flags = ["--split", "test", "--task.data", tmp_path]
+    flags = ["--split", "test", "--task.data", tmp_path, "--task.overlap", "keep"]
     assert last_json(script(project, "evaluate.py", moved / "copy", *flags)) == found
 
 

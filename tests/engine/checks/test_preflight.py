@@ -36,10 +36,10 @@ def test_all_problems_are_listed_at_once(images, run, tmp_path):
     flags = [*TINY, "--check", "--output_dir", run, "--task.data", data]
 
     result = start([*flags, "--unreadable", "stop", "--task.model", "resnet81"]).wait()
-    listed = result.expect_mistake("6 problem(s)").output.partition("error:")[2]
+    listed = result.expect_mistake("5 problem(s)").output.partition("error:")[2]
     for words in ["too few for 8 devices", "red/1.png", "red/2.png", "gone.png", "'resnet81'"]:
         assert words in listed
-    assert f"both train and val: {data}/train/red/5.png and {data}/val/red/twin.png" in listed
+    assert f"{data}/val/red/twin.png in {data}/train/red/5.png" in result.output
 
     (data / "val/red/gone.png").unlink()
     (data / "val/red/twin.png").unlink()
@@ -84,10 +84,10 @@ def test_every_broken_line_and_leak_of_a_corpus_is_listed(train_text, run, tmp_p
     data = write_lines(tmp_path / "a.jsonl", records)
     flags = [*TINY_GPT, "--check", "--task.data", data]
     train_text(run, *flags).expect_clean()
-    write_lines(data, [*records, {"text": 1}, [], *records[:1]])
     held = write_lines(tmp_path / "b.jsonl", records[4:5])
-    result = train_text(run, *flags, "--task.val_data", held)
-    result.expect_mistake("3 problem(s)", "line 10", "line 11", "1 text(s) are in both")
+    train_text(run, *flags, "--task.val_data", held).expect_mistake("1 of the 1 val records")
+    write_lines(data, [*records, {"text": 1}, []])
+    train_text(run, *flags).expect_mistake("2 problem(s)", "line 10", "line 11")
 
 
 def _print_setting_of_cublas():

@@ -81,7 +81,7 @@ def test_any_number_of_processes_makes_the_same_updates(train, resume, tmp_path)
 @pytest.mark.parametrize("counts", [{"red": 1}, {"red": 5, "green": 1, "blue": 7}], ids=str)
 def test_evaluation_is_exact_on_three_ranks(train, images, tmp_path, counts):
     data = shutil.copytree(images / "train", tmp_path / "data/train").parent
-    write_images(data / "val", counts)
+    write_images(data / "val", counts, seed=1)
     flags = [
         *TINY,
         "--task.data",

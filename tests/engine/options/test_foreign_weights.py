@@ -28,15 +28,13 @@ def numbered(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "compact_cnn"])
-def test_a_head_without_names_meets_numbered_classes(numbered, tmp_path, caplog, name):
+def test_a_head_without_names_meets_numbered_classes(numbered, tmp_path, name):
     torch.save(timm.create_model(name, num_classes=12).state_dict(), tmp_path / "w.pth")
-    load(numbered, tmp_path / "w.pth", model=name)
-    assert "'10' comes before '2'" in caplog.text and "--task.class_order natural" in caplog.text
-    caplog.clear()
+    with pytest.raises(UsageError, match=r"(?s)'10' may come.*order natural.*order text"):
+        load(numbered, tmp_path / "w.pth", model=name)
     task, _ = load(numbered, tmp_path / "w.pth", model=name, class_order="natural")
     assert task.classes == list(timm.data.ImageDataset(str(numbered)).reader.class_to_idx)
     assert load(numbered, tmp_path / "w.pth", model=name, class_order="text")[0].classes[2] == "10"
-    assert "comes before" not in caplog.text
 
 
 def test_a_runs_head_follows_its_classes(train, numbered, run, tmp_path):

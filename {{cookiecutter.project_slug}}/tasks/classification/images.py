@@ -137,6 +137,8 @@ def read_excerpt(file: Path, start: int = 0, size: int | None = None) -> bytes:
             length = min(size, EXCERPT_BYTES)
             offsets = np.linspace(start, start + size - length, 3, dtype=int).tolist()
             return b"%d" % size + b"".join(os.pread(opened.fileno(), length, at) for at in offsets)
+    except FileNotFoundError:  # the loader names it, and --check beside all other problems
+        return b""
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}.") from error
 

@@ -54,10 +54,8 @@ def _without_copies(train: Selection, name: str, held: Selection, settings: Sett
     is_many = leaks.are_many(held.sizes[has_copy].sum(), held.sizes.sum())
     is_many &= has_copy.sum() >= min(3, len(has_copy))
     may_drop = settings.reading_rules > 2 and not is_copy.all()
-    if settings.is_new_run and (not may_drop or (is_many and settings.overlap != "drop")):
-        cure = "To train without those copies, add --task.overlap drop."
-        cure = cure if may_drop else "Give it other text to hold out."
-        raise UsageError(f"{finding}. {cure} {leaks.KEEP_OVERLAP}")
+    if settings.is_new_run:
+        leaks.check_copies(finding, is_many, may_drop, settings.overlap)
     log.info("%s. Training leaves those copies out.", finding)
     return train.select(~is_copy)
 

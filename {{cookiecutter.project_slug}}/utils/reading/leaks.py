@@ -44,6 +44,15 @@ def are_many(copies: int, held_out: float) -> bool:
     return copies > FEW_COPIES * held_out and copies >= min(3, held_out)
 
 
+def check_copies(finding: str, is_many: bool, may_drop: bool, overlap: str) -> None:
+    """For a new run whose training data has copies of held-out samples."""
+    if not may_drop:
+        raise UsageError(f"{finding}. Give it other data to hold out. {KEEP_OVERLAP}")
+    if is_many and overlap != "drop":
+        cure = "To train without those copies, add --task.overlap drop."
+        raise UsageError(f"{finding}. {cure} {KEEP_OVERLAP}")
+
+
 def sketch(*ids: np.ndarray) -> np.ndarray:
     """The lowest ids. They are a random sample, and the same one of any set that has them."""
     return np.unique(np.concatenate([np.empty(0, np.uint64), *ids]))[:MOST_IDS_KEPT]

@@ -15,7 +15,7 @@ from tasks.classification.settings import Settings
 from utils.errors import UsageError
 from utils.files import short_hash, write_atomically
 from utils.reading.caching import build_once
-from utils.reading.leaks import KEEP_OVERLAP, are_many
+from utils.reading.leaks import KEEP_OVERLAP, are_many, check_copies
 from utils.reading.scanning import scan
 
 log = logging.getLogger(__name__)
@@ -47,10 +47,8 @@ def mark_copies(splits: dict[str, Split], settings: Settings) -> np.ndarray:
         may_drop = settings.reading_rules > 1 and keeps_classes and copies.estimate < len(train)
         is_many = are_many(copies.estimate, len(held)) and count >= min(3, len(held))
         finding = describe_copies(splits, name, copies)
-        if settings.is_new_run and (not may_drop or (is_many and not drops_all)):
-            cure = "To train without those copies, add --task.overlap drop."
-            cure = cure if may_drop else "Give it other images to hold out."
-            raise UsageError(f"{finding}. {cure} {KEEP_OVERLAP}")
+        if settings.is_new_run:
+            check_copies(finding, is_many, may_drop, settings.overlap)
         log.info("%s. Training leaves those copies out.", finding)
     return is_copy
 
