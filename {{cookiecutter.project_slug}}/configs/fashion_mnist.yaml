@@ -15,6 +15,7 @@ scheduler:
 
 task:
   data: fashion_mnist
+  overlap: drop  # a few test images have a copy in training
   model: compact_cnn
   crop: none  # in so few epochs, augmentation costs more than it gains
   hflip: 0

@@ -111,7 +111,7 @@ class Split:
         return labels.tobytes() + (b"" if self.ids is None else self.ids.tobytes())
 
     def fingerprint(self) -> str:
-        """All labels, ids and relative paths, and the start of a few images, but no location."""
+        """All labels, relative paths and ids, or for want of ids the start of a few images."""
         digest = hashlib.sha256(self.labels_and_ids())
         if self.root is None:
             digest.update(self.images[self.spread(32)].tobytes())
@@ -120,7 +120,7 @@ class Split:
         if names.view(np.uint8).max() > 127:  # a copy from another system may spell them otherwise
             names = np.array([os.fsencode(normal_name(os.fsdecode(name))) for name in names])
         digest.update(names.data)
-        for index in self.spread(32):
+        for index in self.spread(32) if self.ids is None else []:
             try:
                 with self.path(index).open("rb") as file:
                     digest.update(file.read(1 << 16))

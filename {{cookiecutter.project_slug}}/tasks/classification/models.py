@@ -141,7 +141,9 @@ def save_to_folder(
     config |= {"multi_label": True} if settings.is_multi_label else {}
     config |= {"pixel_range": settings.pixel_range} if settings.pixel_range else {}
     save_for_hf(model, str(folder), config, safe_serialization=True, data_config=inputs)
-    return timm.create_model(f"local-dir:{folder}", pretrained=True)
+    loaded = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    loaded.register_forward_hook(_only_logits_in_eval_mode)
+    return loaded
 
 
 def _arguments(settings: Settings, facts: dict[str, Any], size: Size) -> dict[str, Any]:

@@ -20,6 +20,8 @@ def stamp_files(paths: Iterable[Path]) -> str:
     for path in paths:
         try:
             facts = path.stat()
+        except FileNotFoundError:  # its reader names it
+            continue
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}.") from error
         digest.update(repr((path, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)).encode())
