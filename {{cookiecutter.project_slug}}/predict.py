@@ -5,6 +5,8 @@ python predict.py runs/run_1 'Once upon a time'
 python predict.py runs/run_1 'What is a tensor?' --chat
 """
 
+from argparse import BooleanOptionalAction, Namespace
+
 from engine.after.command_line import parse_run_command, positive, run_parser
 
 if __name__ == "__main__":
@@ -14,13 +16,16 @@ if __name__ == "__main__":
     parser.add_argument("--top_k", type=positive, default=5, help="labels an image, in .jsonl")
     parser.add_argument("--length", type=positive, default=200, help="tokens to write at most")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
-    parser.add_argument("--chat", action="store_true", help="answer each input as a user's turn")
+    parser.add_argument(
+        "--chat",
+        action=BooleanOptionalAction,
+        help="answer each input as a user's turn; default: if the run was trained on chats",
+    )
     arguments, config = parse_run_command(parser)
 
 import json
 import logging
 import sys
-from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -75,7 +80,7 @@ def main(arguments: Namespace, cfg: Config) -> int:
     with torch.no_grad(), run.autocast():
         rows = without_failures(run.task.predict(run.model, request))
         if arguments.output is None:
-            write(rows, sys.stdout, run.task.console_format, "\n" if arguments.chat else "")
+            write(rows, sys.stdout, run.task.console_format, "\n" if request.chat else "")
         else:
             with (
                 new_output(Path(arguments.output)) as path,

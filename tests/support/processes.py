@@ -28,7 +28,7 @@ SERVER.set_forkserver_preload(
         *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.utils.tensorboard"),
         *("timm", "fvcore.nn", "transformers.models.llama.modeling_llama", "pytest"),
         *("transformers.models.auto.tokenization_auto", "jsonargparse", "docstring_parser"),
-        *("peft", "loky", "clevercsv", "bs4", "ijson", "torch.distributed.checkpoint"),
+        *("peft", "loky", "clevercsv", "bs4", "torch.distributed.checkpoint"),
         *("attrs", "xopen", "simplejpeg", "torchvision.transforms.v2", "PIL.PngImagePlugin"),
         *(
             "tensorboard.plugins.hparams.metadata",

@@ -18,7 +18,7 @@ from engine.settings.load import as_words, load_config
 from utils.errors import UsageError
 from utils.launcher import find_launcher
 from utils.runs.folder import read_rows
-from utils.runs.signals import StopRequest
+from utils.runs.signals import Stopped, StopRequest
 
 Main = Callable[[Config, StopRequest], int]
 
@@ -78,8 +78,12 @@ def _train_or_check(main: Main, cfg: Config, stop: StopRequest) -> int:
 
 
 def _train(main: Main, cfg: Config, stop: StopRequest) -> int:
+    StopRequest.current = stop
     try:
         return main(cfg, stop)
+    except Stopped as stopped:
+        print("Stopped before the first step. The same command goes on.", file=sys.stderr)
+        return stopped.args[0]
     except ValueError as error:  # only a forward pass shows this mistake
         if "Expected more than 1 value per channel" not in str(error):
             raise
@@ -87,3 +91,5 @@ def _train(main: Main, cfg: Config, stop: StopRequest) -> int:
             "a BatchNorm layer got one value for each channel, and cannot take statistics of that. "
             "Raise --micro_batch_size to 2 or more, or add --batch_norm frozen."
         ) from error
+    finally:
+        StopRequest.current = None

@@ -354,7 +354,8 @@ class Request:
     top_k: int
     length: int
     temperature: float
-    chat: bool = False
+    chat: bool | None = None
+    """None leaves it to the task."""
 
 
 @dataclass

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tasks.language_model.answers import characters_kept
 from tasks.language_model.encoding import Encoder, Piece
 from tasks.language_model.fields import choose_fields
 from tasks.language_model.passages import Notes, Reader, read_passages
@@ -20,7 +21,7 @@ from utils.errors import UsageError
 from utils.files import short_hash, synced_file, write_atomically
 from utils.reading.caching import MappedArray, build_once, stamp_files
 
-CACHE_VERSION = 3  # raise it when you change how text becomes tokens
+CACHE_VERSION = 4  # raise it when you change how text becomes tokens
 
 
 class Corpus:
@@ -35,14 +36,18 @@ class Corpus:
         identity: list[object] = [tokenizer.identity]
         if self.kind == "chats":  # a template that cannot serve is refused here, before any work
             identity += [tokenizer.chat.identity, tokenizer.chat.end_of_turn]
+            identity += [settings.context_length, settings.lossy_chats == "drop"]
+        elif self.kind == "pairs":
+            identity.append(characters_kept(settings.context_length))
         rules = _rules(settings, self.fields, identity)
-        encoder = Encoder(tokenizer, settings.reading_rules)
+        encoder = Encoder(tokenizer, settings)
 
         def build(folder: Path) -> str:
             reader = Reader(settings, self.fields)
             may_grow = len(files) > 1 or os.path.isdir(settings.data or "")
             home = settings.cache_folder / "pieces" / rules
-            digest = _join(Pieces(files, reader, encoder, home, may_grow), encoder, folder)
+            pieces = Pieces(files, reader, encoder, home, may_grow)
+            digest = _join(pieces, encoder, folder, reader.notes)
             write_atomically(folder / "notes.json", json.dumps(asdict(reader.notes)))
             with (folder / "records").open("rb") as records:
                 rest = [asdict(reader.notes), hashlib.file_digest(records, "sha256").hexdigest()]
@@ -107,7 +112,8 @@ def find_alphabet(files: list[Path], settings: Settings) -> str:
 
 def _rules(settings: Settings, fields: object, identity: object) -> str:
     """A hash of all that the tokens depend on, beside the files."""
-    of_the_files = [settings.reading_rules, settings.encoding, settings.split_field]
+    of_the_files = [settings.reading_rules, settings.encoding]
+    of_the_files += [settings.split_field, settings.label_field]
     return short_hash([CACHE_VERSION, *of_the_files, fields, identity])
 
 
@@ -115,7 +121,7 @@ def _home(files: list[Path], settings: Settings, rules: str) -> Path:
     return settings.cache_folder / "tokens" / f"{files[0].name[:40]}-{short_hash([files, rules])}"
 
 
-def _join(pieces: Iterable[Piece], encoder: Encoder, folder: Path) -> str:
+def _join(pieces: Iterable[Piece], encoder: Encoder, folder: Path, notes: Notes) -> str:
     """Write them end to end, and return their digest, which a resume compares."""
     digest, written = hashlib.sha256(), 0
     last = np.empty(0, encoder.dtype)
@@ -126,6 +132,9 @@ def _join(pieces: Iterable[Piece], encoder: Encoder, folder: Path) -> str:
         synced_file(folder / "records") as record_file,
     ):
         for piece in pieces:
+            for loss, origin in piece.losses.tolist():
+                count, first = notes.losses.get(loss, (0, origin))
+                notes.losses[loss] = (count + 1, first)
             tokens, documents = _with_separators(piece, last, encoder)
             pairs = piece.pairs + written
             starts = pairs[:, 0] if len(pairs) else documents + written

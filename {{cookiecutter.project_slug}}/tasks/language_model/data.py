@@ -5,12 +5,14 @@ import itertools
 import logging
 
 from tasks.language_model.corpus import AnyCorpus, open_corpus
-from tasks.language_model.datasets import Pairs, Windows, make_splits
+from tasks.language_model.data_checks import check_all_is_read
+from tasks.language_model.datasets import Chats, Pairs, Windows, make_splits
+from tasks.language_model.encoding import identify_passages
 from tasks.language_model.fields import check_fields_have_a_file
 from tasks.language_model.mixture import HeldOutMixture, Mixture, samples_in_a_pass
 from tasks.language_model.overlap import leave_out_copies
 from tasks.language_model.passages import read_passages
-from tasks.language_model.report import check_all_is_read, report_corpus
+from tasks.language_model.report import report_corpus
 from tasks.language_model.settings import FIELD_SETTINGS, Settings, corpora_of_mixture
 from tasks.language_model.sources import find_files
 from tasks.language_model.splitting import Selections, select_splits
@@ -34,7 +36,7 @@ def select_records(settings: Settings, tokenizer: Tokenizer) -> dict[str, Select
     for name, own in (each or {"": settings}).items():
         corpora = open_corpora(own, tokenizer)
         for corpus in corpora.values() if settings.is_new_run else []:
-            check_all_is_read(corpus, own, tokenizer)
+            check_all_is_read(corpus, own)
         selections[name] = select_splits(corpora, own)
     leave_out_copies(list(selections.values()), settings)
     return selections
@@ -91,22 +93,30 @@ def parts_of(split: Split) -> list[Windows | Pairs]:
     return list(split.parts.values()) if isinstance(split, Mixture) else [split]
 
 
+def find_form(parts: list[Windows | Pairs]) -> str:
+    """Of a mixture, the most particular one."""
+    chats = [part.corpus for part in parts if isinstance(part, Chats)]
+    if chats:
+        return "chats with thoughts" if any(each.notes.with_thoughts for each in chats) else "chats"
+    return "pairs" if all(isinstance(part, Pairs) for part in parts) else "text"
+
+
 def locate(split: Split, indices: list[int], settings: Settings, tokenizer: Tokenizer) -> list[str]:
     """Where these training samples come from. The cache does not know, so files are read again."""
     corpora = corpora_of_mixture(settings)
 
     @functools.cache
-    def origins(name: str) -> list[str]:
+    def origins(name: str) -> dict[int, str]:
         own = corpora[name].settings if name else settings
         passages = read_passages(find_files(own)["train"], own, "Looking into")
-        return [passage.origin for passage in passages]
+        return {int(identify_passages([each])[0]): each.origin for each in passages}
 
     found = []
     for index in indices:
         name, own_index = split.locate(index) if isinstance(split, Mixture) else ("", index)
         part = split.parts[name] if isinstance(split, Mixture) else split
         if isinstance(part, Pairs):
-            found.append(origins(name)[part.span[own_index]])
+            found.append(origins(name)[part.corpus.records[part.span[own_index], 1]])
         else:
             start = tokenizer.decode(part[own_index][0][:40].tolist())
             found.append(f"the text that begins with {start!r}")

@@ -188,7 +188,7 @@ def _report_cuts(split: str, records: Windows | Pairs) -> None:
         return
     log.info(
         "%d of %d %s %s are cut to fit task.context_length %d, and lose %d of all %d tokens. "
-        "The longest needs %d.",
+        "The longest needs %d or more.",
         *(np.count_nonzero(excess), len(records), split, kind, records.context),
         *(excess.sum(), (end - start).sum(), needed.max()),
     )

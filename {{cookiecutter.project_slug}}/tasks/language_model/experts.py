@@ -1,4 +1,4 @@
-"""Let the experts of a mixture of experts follow autocast, as every other linear layer does."""
+"""For a mixture of experts: its balancing loss, and autocast as for any other linear layer."""
 
 import functools
 from typing import Any
@@ -10,6 +10,25 @@ from torch import Tensor
 # torch's product of each token with its expert's matrix, and what transformers compiles instead.
 GROUPED_PRODUCTS = [("aten", "_grouped_mm"), ("transformers", "grouped_mm_fallback")]
 WIDTH_MULTIPLE = 8  # the 16-bit kernels take no other
+
+
+def balancing_weight(configuration: Any) -> float:
+    """0 if it has none. transformers adds the loss only with `output_router_logits`."""
+    text = configuration.get_text_config()
+    return getattr(text, "router_aux_loss_coef", None) or getattr(text, "aux_loss_coef", None) or 0
+
+
+def balancing_loss(configuration: Any, router_logits: list[Tensor], is_target: Tensor) -> Tensor:
+    """Switch Transformer's, over a micro-batch without its padding, times the targets' number."""
+    is_real = is_target.flip(1).cumsum(1).flip(1).flatten() > 0  # padding follows the last target
+    probabilities = torch.stack([each.flatten(0, -2) for each in router_logits]).float().softmax(-1)
+    chosen = probabilities.topk(configuration.get_text_config().num_experts_per_tok).indices
+    loads = torch.zeros_like(probabilities).scatter(-1, chosen, 1)
+    shares = (is_real / is_real.sum().clamp(min=1))[:, None]
+    load, probability = ((each.mean(0) * shares).sum(0) for each in (loads, probabilities))
+    return (
+        balancing_weight(configuration) * len(load) * (load * probability).sum() * is_target.sum()
+    )
 
 
 def autocast_experts() -> None:

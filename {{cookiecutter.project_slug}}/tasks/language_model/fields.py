@@ -5,14 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tasks.language_model.messages import are_turns, as_list, read_turn
 from tasks.language_model.settings import FIELD_SETTINGS, Settings
 from utils.errors import UsageError
 from utils.reading.records import CSV, JSON_LINES, PARQUET, Record, stream_records
-
-ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **{"human": "user", "gpt": "assistant"},  # ShareGPT's
-}
 
 BESIDE_AN_INSTRUCTION = ("input", "context")
 """As Alpaca and Dolly have them. A record may lack them."""
@@ -42,6 +38,7 @@ def usual_names(settings: Settings) -> list[str]:
     """The fields that are found in any spelling."""
     named = [getattr(settings, key) for keys in FIELD_SETTINGS.values() for key in keys]
     others = ["conversations", "instruction", "output", *BESIDE_AN_INSTRUCTION, "system"]
+    others += ["tools", "chosen", "rejected", settings.label_field or "label"]
     names = [*others, settings.split_field, *map(str.strip, ",".join(named).split(","))]
     return names if settings.reading_rules > 2 else []
 
@@ -56,13 +53,28 @@ def choose_fields(files: list[Path], settings: Settings) -> Fields:
     if not asked and settings.reading_rules > 2:
         alpaca = replace(settings, prompt_field="instruction", completion_field="output")
         candidates.append(_fields_of("pairs", record, alpaca))
+        if "chosen" in record and "rejected" in record:
+            candidates.insert(1, _fields_of_preferences(record, settings))
     for fields in candidates:
         if all(name in record or name in BESIDE_AN_INSTRUCTION for name in fields.names):
-            has_turns = all(isinstance(record.get(name), list) for name in fields.names)
+            values = [record.get(name) for name in fields.names]
+            has_turns = all(isinstance(value, list) for value in values)
+            has_turns |= settings.reading_rules > 2 and any(map(are_turns, values))
             if fields.kind == "pairs" and has_turns:  # as TRL has conversations
                 return Fields("chats", messages=(*fields.prompt, *fields.text))
             return fields
     return candidates[0] if asked else _fields_of("text", record, settings)  # its reading will fail
+
+
+def _fields_of_preferences(record: Record, settings: Settings) -> Fields:
+    """The chosen answer, after whatever field holds its prompt."""
+    names = ["messages", "conversations", "prompt", "instruction", "question", "input"]
+    if prompt := next((name for name in names if name in record), None):
+        chosen = replace(settings, prompt_field=prompt, completion_field="chosen")
+        return _fields_of("pairs", record, chosen)
+    if are_turns(record["chosen"]):
+        return Fields("chats", messages=("chosen",))
+    return Fields("text", ("chosen",))
 
 
 def check_fields_have_a_file(files: list[Path], settings: Settings) -> None:
@@ -135,33 +147,20 @@ def text_of(record: Record, names: tuple[str, ...], origin: str) -> str:
     return "\n\n".join(text for text in texts if text)
 
 
-def messages_of(record: Record, name: str, origin: str) -> list[Record]:
-    """Each with a `role` and a `content`, as chat templates take them."""
-    turns = _value_of(record, name, origin)
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise UsageError(
-            f"{origin}: {name!r} must be a list of turns, each with a role and a content, not "
-            f"{turns!r:.60}."
-        )
-    return [_message_of(turn, f"{origin}, turn {number}") for number, turn in enumerate(turns, 1)]
-
-
-def _message_of(turn: Record, origin: str) -> Record:
-    # Parquet gives each turn the keys of all, with null for those that it lacks.
-    message = {key: value for key, value in turn.items() if value is not None}
-    role = message.pop("role", None) or message.pop("from", None)
-    if not isinstance(role, str) or role not in ROLES:
-        raise UsageError(f"{origin}: the role {role!r} is none of {', '.join(ROLES)}.")
-    content = message.get("content", message.get("value"))
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "".join(part["text"] for part in content)
-    return message | {"role": ROLES[role], "content": _checked(content, "content", origin)}
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
+def messages_of(record: Record, names: tuple[str, ...], rules: int, origin: str) -> list[Record]:
+    """The turns of these fields, joined. Beside others, a field of plain text is one turn."""
+    messages: list[Record] = []
+    for name in names:
+        value = _value_of(record, name, origin)
+        if len(names) > 1 and isinstance(value, str) and not are_turns(value):
+            value = {"role": "assistant" if name == names[-1] else "user", "content": value}
+        for number, turn in enumerate(as_list(value), 1):
+            message = read_turn(turn, f"{origin}, turn {number}")
+            _checked(message["content"], "content", f"{origin}, turn {number}")
+            if (name, number) == ("chosen", 1) and message["role"] != "assistant" and rules > 2:
+                messages = []  # it repeats its prompt
+            messages.append(message)
+    return messages
 
 
 def _value_of(record: Record, name: str, origin: str) -> Any:

@@ -11,6 +11,8 @@ from tasks.language_model.huggingface import position_limit
 
 # Not cuDNN's, which would make a slow plan for each new length, and so for each token.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+GREEDY = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1, "min_length": 0}
+"""In place of the base's own settings for generation."""
 
 
 @torch.no_grad()
@@ -47,6 +49,6 @@ def _with_transformers(
         pad_token_id=ends[0],
         remove_invalid_values=True,  # a run that has diverged says so itself
         do_sample=temperature > 0,
-        **({"temperature": temperature} if temperature else {}),
+        **({"temperature": temperature} if temperature else GREEDY),
     )
     return output[0, prompt.shape[1] :].tolist()

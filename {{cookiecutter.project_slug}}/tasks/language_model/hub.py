@@ -40,14 +40,15 @@ def _with_ends(known: int | list[int] | None, ends: list[int]) -> int | list[int
     return ids[0] if len(ids) == 1 and not isinstance(known, list) else ids
 
 
-def as_peft_model(model: nn.Module, settings: Settings, configuration: Any) -> Any:
+def as_peft_model(model: Any, settings: Settings, configuration: Any) -> Any:
     """A copy in peft's own wrapper, which can save and merge the adapters.
 
     Both get 32 bits, in which a merge loses nothing and their logits can be compared.
     """
     model.float()
-    base = load_model(replace(settings, lora_rank=None), configuration, 0, with_weights=True)
-    adapted = import_peft().get_peft_model(base.float(), lora_configuration(settings))
+    size = model.config.get_text_config().vocab_size
+    base = load_model(replace(settings, lora_rank=None), configuration, size, with_weights=True)
+    adapted = import_peft().get_peft_model(base.float(), lora_configuration(settings, base))
     base.load_state_dict(model.state_dict(), strict=False)
     return adapted
 

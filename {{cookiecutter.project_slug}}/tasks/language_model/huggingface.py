@@ -1,6 +1,7 @@
 """Hugging Face models and tokenizers. transformers is imported only when one is asked for."""
 
 import contextlib
+import copy
 import json
 import os
 import sys
@@ -48,17 +49,17 @@ def _load_and_keep(cls: Any, name: str, kind: str, data_dir: str) -> Any:
     """Keep a copy of these small files, so that a run outlives the hub's cache on offline nodes."""
     if os.path.isdir(name):
         return load_hf(cls, name)
-    copy = Path(data_dir, "hub", name.replace("/", "--"), kind).expanduser()
+    kept = Path(data_dir, "hub", name.replace("/", "--"), kind).expanduser()
     try:
         loaded = load_hf(cls, name)
     except UsageError:
-        if not copy.is_dir():
+        if not kept.is_dir():
             raise
-        return load_hf(cls, str(copy))
-    if not copy.is_dir():
-        with contextlib.suppress(OSError), private_folder(copy.parent) as private:
+        return load_hf(cls, str(kept))
+    if not kept.is_dir():
+        with contextlib.suppress(OSError), private_folder(kept.parent) as private:
             loaded.save_pretrained(private)
-            publish(private, copy)
+            publish(private, kept)
     return loaded
 
 
@@ -100,22 +101,22 @@ def load_configuration(settings: Settings) -> Any:
 def load_model(
     settings: Settings, configuration: Any, vocabulary: int, with_weights: bool
 ) -> nn.Module:
+    configuration = copy.deepcopy(configuration)
     text = configuration.get_text_config()
+    if not with_weights:
+        text.vocab_size = max(text.vocab_size, vocabulary)
     if settings.pretrained is False:
         text.vocab_size = vocabulary
         for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
             if isinstance(token := getattr(text, name, None), int) and token >= vocabulary:
                 setattr(text, name, None)
-    elif text.vocab_size < vocabulary:
-        raise UsageError(
-            f"the tokenizer has {vocabulary} tokens, but {settings.model} only {text.vocab_size}."
-        )
     # Published weights often have 16 bits, in which small updates round to nothing.
     dtype = torch.bfloat16 if settings.base_dtype == "bf16" else torch.float32
     if with_weights:
         # Its threads would read all weights ahead, while a sharded start keeps only some rows.
         with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
             model = _load_pretrained(settings.model, config=configuration, dtype=dtype)
+        _add_rows(model, text.vocab_size, vocabulary)
     else:
         model = _transformers().AutoModelForCausalLM.from_config(configuration, dtype=dtype)
     autocast_experts()
@@ -129,6 +130,27 @@ def load_model(
         except ValueError as error:
             raise UsageError(f"no task.activation_checkpointing: {error}") from error
     return model
+
+
+@torch.no_grad()
+def _add_rows(model: Any, before: int, vocabulary: int) -> None:
+    """For added tokens. As the mean of the others, they hardly change the model's output."""
+    if vocabulary > before:
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            layer.weight[before:] = layer.weight[:before].mean(0, dtype=torch.float64)
+
+
+def load_output_rows(name: str, configuration: Any) -> torch.Tensor:
+    """The output layer's weight, without the memory that the whole model would take."""
+    configuration, logs = copy.deepcopy(configuration), _transformers().logging
+    configuration.get_text_config().num_hidden_layers = 1
+    verbosity = logs.get_verbosity()
+    logs.set_verbosity_error()  # it would list the other layers as unexpected
+    try:
+        return _load_pretrained(name, config=configuration).get_output_embeddings().weight.data
+    finally:
+        logs.set_verbosity(verbosity)
 
 
 def _load_pretrained(name: str, **options: Any) -> Any:

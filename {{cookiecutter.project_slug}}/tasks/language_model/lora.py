@@ -23,8 +23,13 @@ def add_adapters(model: nn.Module, settings: Settings) -> None:
     for target in settings.lora_targets or []:  # peft is content if one of them matches
         if not any(name == target or name.endswith(f".{target}") for name in names):
             raise unknown("layer in task.lora_targets", target, _kinds_of_layers(model))
+    if settings.lora_dropout and _find_experts(model, settings):
+        raise UsageError(
+            "peft has no dropout for adapters on experts. Leave out --task.lora_dropout, or keep "
+            "the experts frozen with --task.lora_experts false."
+        )
     try:
-        import_peft().inject_adapter_in_model(lora_configuration(settings), model)
+        import_peft().inject_adapter_in_model(lora_configuration(settings, model), model)
     except ValueError as error:
         raise UsageError(f"peft cannot adapt {settings.model}: {error}") from error
     for parameter in model.parameters():
@@ -32,15 +37,31 @@ def add_adapters(model: nn.Module, settings: Settings) -> None:
             parameter.data = parameter.data.float()
 
 
-def lora_configuration(settings: Settings) -> Any:
-    rank = settings.lora_rank or 0
+def lora_configuration(settings: Settings, model: Any) -> Any:
+    rank, tokens = settings.lora_rank or 0, settings.lora_tokens
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = ends[: 1 if ends[0].weight is ends[1].weight else 2]  # peft keeps them tied
+    rows = {name: tokens for name, module in model.named_modules() if module in ends}
     return import_peft().LoraConfig(
         r=rank,
         lora_alpha=settings.lora_alpha or 2 * rank,
         lora_dropout=settings.lora_dropout,
         target_modules=settings.lora_targets or "all-linear",
+        target_parameters=_find_experts(model, settings) or None,
+        trainable_token_indices=rows if tokens else None,
         task_type="CAUSAL_LM",
     )
+
+
+def _find_experts(model: nn.Module, settings: Settings) -> list[str]:
+    """Those that are joined in one tensor, and so are no linear layers."""
+    names = {
+        f"{path.rpartition('.')[2]}.{name}"
+        for path, module in model.named_modules()
+        for name, value in module.named_parameters(recurse=False)
+        if value.ndim == 3 and min(value.shape) > 1 and not isinstance(module, nn.Conv1d)
+    }
+    return sorted(names) if settings.lora_experts and not settings.lora_targets else []
 
 
 def _kinds_of_layers(model: nn.Module) -> list[str]:

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tasks.language_model.datasets import IGNORED
+from tasks.language_model.experts import balancing_loss
 from tasks.language_model.head_loss import head_loss
 from tasks.language_model.network import GPT
 from utils.modules import eval_mode
@@ -18,7 +20,7 @@ from utils.wrappers import unwrap_model
 
 log = logging.getLogger(__name__)
 
-HIDDEN_STATES_ONLY = {"output_hidden_states": True, "logits_to_keep": 1, "use_cache": False}
+HIDDEN_STATES_ONLY = {"output_hidden_states": True, "logits_to_keep": 1}
 LARGE_LOGITS = 64  # a factor on the weight that makes any cap show
 
 
@@ -29,6 +31,7 @@ def offer_targets(model: Any, logits_of: Callable[[Tensor], Tensor]) -> None:
     if not is_gpt:
         model.register_forward_hook(_loss_in_place_of_output, with_kwargs=True)
     is_plain = type(head) in (nn.Linear, nn.Embedding)  # and so has no adapter
+    model.takes_targets = True  # for the trial
     model.takes_targets = is_plain and _gives_the_same_loss(model, head.weight, logits_of)
     if not model.takes_targets:
         cause = "are made in a way of their own" if is_plain else "come from no plain linear layer"
@@ -40,12 +43,21 @@ def takes_targets(model: nn.Module) -> bool:
 
 
 def loss_in_model(
-    model: nn.Module, inputs: Tensor, targets: Tensor, positions: Tensor | None = None
+    model: nn.Module,
+    inputs: Tensor,
+    targets: Tensor,
+    positions: Tensor | None = None,
+    balances: bool = False,
 ) -> Tensor:
+    """The summed cross-entropy and, if it `balances`, the balancing loss after it."""
     if isinstance(unwrap_model(model), GPT):
-        return model(inputs, positions, targets).sum()
-    options = {} if positions is None else {"position_ids": positions}
-    return model(inputs, targets=targets, **HIDDEN_STATES_ONLY, **options).sum()
+        return model(inputs, positions, targets).sum()[None]
+    options: dict[str, Any] = {"use_cache": False} | (
+        HIDDEN_STATES_ONLY if takes_targets(model) else {}
+    )
+    options |= {} if positions is None else {"position_ids": positions}
+    losses = model(inputs, targets=targets, **options)
+    return losses.sum(0)[: 1 + balances]  # DataParallel gives a row for each device
 
 
 def _loss_in_place_of_output(
@@ -55,11 +67,18 @@ def _loss_in_place_of_output(
     if "targets" not in options:
         return None
     head, configuration = model.get_output_embeddings(), model.config.get_text_config()
-    scale = getattr(configuration, "logit_scale", None) or 1.0
-    scale /= getattr(configuration, "logits_scaling", None) or 1.0
-    cap = getattr(configuration, "final_logit_softcapping", None)
-    hidden = output.hidden_states[-1]
-    return head_loss(hidden, head.weight, options["targets"], head.bias, scale, cap)
+    targets = options["targets"]
+    if model.takes_targets:
+        scale = getattr(configuration, "logit_scale", None) or 1.0
+        scale /= getattr(configuration, "logits_scaling", None) or 1.0
+        cap = getattr(configuration, "final_logit_softcapping", None)
+        losses = [head_loss(output.hidden_states[-1], head.weight, targets, head.bias, scale, cap)]
+    else:
+        logits = output.logits.flatten(0, 1).float()
+        losses = [F.cross_entropy(logits, targets.flatten(), reduction="none").sum()]
+    if router_logits := getattr(output, "router_logits", None):
+        losses.append(balancing_loss(configuration, router_logits, targets != IGNORED))
+    return torch.hstack(losses)[None]
 
 
 @torch.no_grad()

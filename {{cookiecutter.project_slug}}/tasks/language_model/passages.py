@@ -1,7 +1,6 @@
 """Read files as a stream of passages: documents, pairs or chats."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,18 +14,21 @@ from tasks.language_model.fields import (
     text_of,
     usual_names,
 )
+from tasks.language_model.messages import THOUGHTS, has_thoughts, in_one_form, is_trained
 from tasks.language_model.progress import reading_progress
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError
 from utils.reading.listing import split_in_name
-from utils.reading.records import Advance, Record, stream_records
+from utils.reading.records import PARQUET, Advance, Record, stream_records
 from utils.reading.tables import OnError
 from utils.textfiles import BLOCK_BYTES, read_blocks, stop
 
 # No usual tokenizer joins anything across the start of a space between two words.
 LAST_SAFE_CUT = re.compile(r".*\S(?= \S)", re.DOTALL)
 MOST_FIELDS_NOTED = 100
-THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+MARKS = ("label", "kto_tag", "desirable", "correct", "is_correct")
+"""Fields that may say whether an answer is good."""
+TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 PART_OF_A_PROMPT = re.compile(
     "(input|context|system|instruction|passage|question|query|sentence|text|premise|hypothesis"
     "|choice|option|document|article|history|schema|table)s?(_?(prompt|text|message|\\d))?",
@@ -62,14 +64,21 @@ class Notes:
     first_dropped: str = ""
     unread: dict[str, int] = field(default_factory=dict)
     """For each field that was not read, the number of records in which that is a loss."""
+    marks: dict[str, int] = field(default_factory=dict)
+    """Records by a mark's name and value, as `label False`. Other values count as None."""
+    losses: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """For each thing that the chat template loses: in how many chats, and the first of them."""
+    with_thoughts: int = 0
+    with_calls: int = 0
 
     def add(self, other: "Notes") -> None:
         self.records += other.records
         self.dropped += other.dropped
+        self.with_thoughts += other.with_thoughts
+        self.with_calls += other.with_calls
         self.first_dropped = self.first_dropped or other.first_dropped
-        totals = Counter(self.unread)
-        totals.update(other.unread)
-        self.unread = dict(totals)
+        for totals, counts in [(self.unread, other.unread), (self.marks, other.marks)]:
+            totals.update({key: totals.get(key, 0) + count for key, count in counts.items()})
 
 
 def read_passages(
@@ -107,11 +116,13 @@ class Reader:
             file, names, settings.encoding, self.on_error, self.advance
         ):
             try:
-                passage = self._passage_of(record, origin)
+                if self._is_marked_bad(record, origin):
+                    continue
+                passage = self._passage_of(record, origin, bool(PARQUET.search(file.name)))
             except UsageError as error:
                 self.on_error(error)
                 continue
-            self._note(record | _thoughts(passage), passage)
+            self._note(record, passage)
             split = split_in_name(str(record.get(settings.split_field)))
             if passage is None:
                 self.notes.dropped += 1
@@ -124,15 +135,29 @@ class Reader:
             else:
                 yield passage._replace(split=split)
 
-    def _passage_of(self, record: Record, origin: str) -> Passage | None:
+    def _is_marked_bad(self, record: Record, origin: str) -> bool:
+        label, marks = self.settings.label_field, self.notes.marks
+        for name in record.keys() & ([label] if label else MARKS):
+            key = f"{name} {TRUTH.get(str(record[name]).strip().lower())}"
+            marks[key] = marks.get(key, 0) + 1
+        if label in (None, "none"):
+            return False
+        if (is_good := TRUTH.get(str(record.get(label)).strip().lower())) is None:
+            raise UsageError(f"{origin}: {label!r} must be true or false.")
+        return not is_good
+
+    def _passage_of(self, record: Record, origin: str, is_parquet: bool) -> Passage | None:
         """None if there is nothing to learn from it."""
         fields = self.fields
         if fields.messages:
-            turns = [turn for name in fields.messages for turn in messages_of(record, name, origin)]
-            system = record.get("system") if self.settings.reading_rules > 2 else None
+            turns = messages_of(record, fields.messages, self.settings.reading_rules, origin)
+            if self.settings.reading_rules < 3:
+                return _chat(turns, record.get("tools"), origin)
+            system = record.get("system")
             if system and isinstance(system, str) and all(t["role"] != "system" for t in turns):
                 turns.insert(0, {"role": "system", "content": system})
-            return _chat(turns, record.get("tools"), origin)
+            tools = record.get("tools") or record.get("functions")
+            return _chat(*in_one_form(turns, tools, is_parquet, origin), origin)
         text = text_of(record, fields.text, origin)
         if fields.kind == "text":
             return Passage(text, origin=origin) if text else None
@@ -144,16 +169,14 @@ class Reader:
 
     def _note(self, record: Record, passage: Passage | None) -> None:
         self.notes.records += 1
-        unread, used = self.notes.unread, [*self.fields.names, "tools"]
+        turns = (passage and passage.messages) or []
+        self.notes.with_thoughts += any(map(has_thoughts, turns))
+        self.notes.with_calls += any(turn.get("tool_calls") for turn in turns)
+        unread, used = self.notes.unread, [*self.fields.names, "tools", "functions"]
         for name, value in record.items():
             if name not in used and (name in unread or len(unread) < MOST_FIELDS_NOTED):
                 is_lost = passage is not None and _is_lost(name, value, passage, self.fields)
                 unread[name] = unread.get(name, 0) + is_lost
-
-
-def is_trained(message: Record) -> bool:
-    """OpenAI's format leaves a turn out by a weight of 0."""
-    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def _chat(messages: list[Record], tools: Any, origin: str) -> Passage | None:
@@ -161,13 +184,6 @@ def _chat(messages: list[Record], tools: Any, origin: str) -> Passage | None:
         return None
     text = "\n".join(message["content"] for message in messages)
     return Passage(text, origin=origin, messages=messages, tools=tools or None)
-
-
-def _thoughts(passage: Passage | None) -> Record:
-    """They count as unread, unless the report finds that the chat template writes them."""
-    if passage is None or passage.messages is None:
-        return {}
-    return {name: turn[name] for turn in passage.messages for name in THOUGHTS if turn.get(name)}
 
 
 def _is_lost(name: str, value: object, passage: Passage, fields: Fields) -> bool:

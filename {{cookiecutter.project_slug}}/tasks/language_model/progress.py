@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from utils.runs.signals import raise_if_stopped
+
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 10
@@ -27,6 +29,8 @@ def reading_progress(purpose: str, files: list[Path]) -> Iterator[Callable[[int]
         done += size
         bar.update(size)
         now = time.monotonic()
+        if now - started > 1:  # a short reading is finished, and its run saved
+            raise_if_stopped()
         # The lines grow rarer, so that a day of reading does not fill the log.
         if bar.disable and now - last_line > max(SECONDS_BETWEEN_LINES, (now - started) / 10):
             last_line = now

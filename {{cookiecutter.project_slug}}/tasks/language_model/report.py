@@ -1,26 +1,23 @@
-"""Say what was read of a corpus, for the run's data_report.txt, and stop if much was not."""
+"""Say what was read of a corpus, for the run's data_report.txt."""
 
 import itertools
 import logging
 import random
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
 from tasks.language_model.corpus import AnyCorpus, Corpus
+from tasks.language_model.data_checks import PREFERENCES
 from tasks.language_model.datasets import IGNORED, Pairs, Sample, Windows
 from tasks.language_model.packing import plan_rows, real_share
-from tasks.language_model.passages import THOUGHTS
 from tasks.language_model.settings import Settings
 from tasks.language_model.tokenizer import Tokenizer
-from utils.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 MOST_FILES_NAMED = 20
 MOST_CHARACTERS_SHOWN = 1200
 RECORDS_TO_MEASURE = 2048
-FEW_LOST, MANY_DROPPED = 0.02, 0.25
 
 
 def report_corpus(
@@ -32,7 +29,7 @@ def report_corpus(
             log.info("Files for %s: none, so it is a part of the training files.", split)
         else:
             log.info("Files for %s: %s", split, _name_files(corpus.files))
-            report_fields(corpus, tokenizer)
+            report_fields(corpus, settings)
     kind = train.kind
     if kind == "tokens" and settings.tokenizer is None and settings.model == "gpt":
         log.info(
@@ -47,7 +44,7 @@ def report_corpus(
     )
 
 
-def report_fields(corpus: AnyCorpus, tokenizer: Tokenizer) -> None:
+def report_fields(corpus: AnyCorpus, settings: Settings) -> None:
     if not isinstance(corpus, Corpus) or not corpus.fields.names:
         return
     fields, notes = corpus.fields, corpus.notes
@@ -57,41 +54,17 @@ def report_fields(corpus: AnyCorpus, tokenizer: Tokenizer) -> None:
     log.info(
         "  %s record(s) of %s, %s dropped. Fields used: %s. Left unread: %s.",
         *(f"{notes.records:,}", corpus.kind, f"{notes.dropped:,}", used),
-        ", ".join(_unread(corpus, tokenizer)) or "none",
+        ", ".join(notes.unread) or "none",
     )
     if notes.dropped:
         why = "are empty" if corpus.kind == "text" else "have no turn of the assistant to train on"
         log.info("  Those dropped %s. The first is %s.", why, notes.first_dropped)
-
-
-def check_all_is_read(corpus: AnyCorpus, settings: Settings, tokenizer: Tokenizer) -> None:
-    if not isinstance(corpus, Corpus) or corpus.kind == "text":
-        return
-    fields, notes, lines = corpus.fields, corpus.notes, []
-    lost = {k: n for k, n in _unread(corpus, tokenizer).items() if n > FEW_LOST * notes.records}
-    if lost and "fields" not in settings.as_is:
-        name, counts = "fields", ", ".join(f"{key!r} in {n:,}" for key, n in lost.items())
-        lines.append(f"of {notes.records:,} records in {corpus.source}, {counts} would be unread.")
-        if fields.prompt:
-            flag = shlex.join(["--task.prompt_field", ",".join([*fields.prompt, *lost])])
-            lines.append(f"  To have it in the prompt: {flag}")
-        else:
-            lines.append("  Thoughts are trained only under a chat template that writes them.")
-    elif notes.dropped > MANY_DROPPED * notes.records and "dropped" not in settings.as_is:
-        name = "dropped"
-        lines.append(
-            f"{notes.dropped:,} of {notes.records:,} chats have no turn of the assistant to train "
-            f"on. The first is {notes.first_dropped}."
-        )
-    if lines:
-        flag = f"--task.as_is {','.join([*settings.as_is, name])}"
-        raise UsageError("\n".join([*lines, f"  To train on it as it is: {flag}"]))
-
-
-def _unread(corpus: Corpus, tokenizer: Tokenizer) -> dict[str, int]:
-    template = tokenizer.chat.tokenizer.get_chat_template() if corpus.fields.messages else ""
-    written = [name for name in THOUGHTS if name in template]
-    return {name: count for name, count in corpus.notes.unread.items() if name not in written}
+    for loss, (count, first) in notes.losses.items():
+        log.info("  Left out of %s chat(s): %s. The first is %s.", f"{count:,}", loss, first)
+    if marked := notes.marks.get(f"{settings.label_field} False"):
+        log.info("  %s more are marked as bad, and left out.", f"{marked:,}")
+    if "chosen" in fields.names and "rejected" in notes.unread:
+        log.info("  Only the chosen answers are trained. %s", PREFERENCES)
 
 
 def _name_files(files: list[Path]) -> str:

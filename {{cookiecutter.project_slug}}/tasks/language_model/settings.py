@@ -20,7 +20,7 @@ FIELD_SETTINGS = {
 }
 """For each kind of record, the settings that name its fields."""
 SETTINGS_OF_A_CORPUS = (
-    *("val_data", "files", "encoding", "records", "split_field"),
+    *("val_data", "files", "encoding", "records", "split_field", "label_field"),
     *("text_field", "prompt_field", "completion_field", "messages_field"),
 )
 
@@ -31,14 +31,20 @@ class Settings(TaskSettings):
 
     INHERITED = (
         *("tokenizer", "alphabet", "chat_template"),
-        *("lora_rank", "lora_alpha", "lora_targets", "base_dtype"),
+        *("lora_rank", "lora_alpha", "lora_targets", "lora_tokens", "base_dtype"),
     )
     FIXED = (
         *("model", "tokenizer", "val_fraction", "reading_rules"),
-        *("lora_rank", "lora_alpha", "lora_targets", "base_dtype"),
+        *("lora_rank", "lora_alpha", "lora_targets", "lora_experts", "lora_tokens", "base_dtype"),
     )
-    TRAINING_ONLY = ("activation_checkpointing", "sample_prompt", "sample_length", "lora_dropout")
-    BEFORE_THEY_EXISTED = (("reading_rules", 1), ("packing", False))
+    TRAINING_ONLY = (
+        *("activation_checkpointing", "balancing_loss", "lora_dropout"),
+        *("sample_prompt", "sample_length"),
+    )
+    BEFORE_THEY_EXISTED = (
+        *(("reading_rules", 1), ("packing", False), ("balancing_loss", False)),
+        *(("lora_experts", False), ("lora_tokens", [])),
+    )
 
     model: str = "gpt"
     """gpt, the compact model in network.py; or a Hugging Face causal model, by name or folder."""
@@ -52,6 +58,8 @@ class Settings(TaskSettings):
     """The tokens that the model sees at once."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, to save memory."""
+    balancing_loss: bool = True
+    """Add the balancing loss of a mixture of experts, if its configuration asks for that."""
     packing: bool = True
     """Let a micro-batch's pairs or chats share rows, in place of padding. None sees another."""
     tokenizer: str | None = None
@@ -70,6 +78,11 @@ class Settings(TaskSettings):
     """Dropout on the adapters' inputs."""
     lora_targets: list[str] | None = None
     """The layers that get an adapter, such as q_proj,v_proj. null: all linear ones but the head."""
+    lora_experts: bool = True
+    """Without lora_targets, the experts of a mixture of experts get adapters too."""
+    lora_tokens: list[Index] | None = None
+    """The ids whose embeddings train beside the adapters. null: those that the tokenizer adds,
+    and special tokens of the data that the model has never learnt."""
     base_dtype: Literal["fp32", "bf16"] | None = None
     """How LoRA keeps the frozen weights. bf16 takes half the memory. null: fp32."""
 
@@ -88,11 +101,16 @@ class Settings(TaskSettings):
     """The most that is held out, however large the data."""
     split_field: str = "split"
     """The field that says train, val or test, if records have it. none: train on all."""
+    label_field: str | None = None
+    """Train only on the records in which this field is true. none: on all, whatever they say."""
+    lossy_chats: Literal["stop", "drop", "keep"] = "stop"
+    """For chats of which the template would lose something, such as thoughts or tools: stop the
+    run, leave them out, or train on what it writes."""
     overlap: Literal["auto", "drop", "keep"] = "auto"
     """For copies of held-out records in training. auto: leave out a few, and stop for many. drop:
     leave out all. keep: they are meant."""
-    as_is: list[Literal["fields", "file_names", "dropped"]] = field(default_factory=list)
-    """Checks of the data to leave out, if one stops a run on data that you know to be right."""
+    as_is: list[Literal["fields", "file_names", "dropped", "loss"]] = field(default_factory=list)
+    """Checks to leave out, if one stops a run on data or a model that you know to be right."""
     files: str | None = None
     """Which files of a folder to read, such as '*.txt'. null: those of its main kind."""
     encoding: str | None = None
@@ -123,6 +141,10 @@ class Settings(TaskSettings):
     sample_length: Index = 120
     """Its length in tokens. 0: none."""
 
+    def __post_init__(self) -> None:
+        self.names_fields = False
+        """Whether this very command does, and not only the run that it reads."""
+
     @property
     def cache_folder(self) -> Path:
         return Path(self.data_dir).expanduser().absolute()
@@ -146,6 +168,7 @@ class Settings(TaskSettings):
 
     def follow_flags(self, given: Collection[str]) -> None:
         kinds = [kind for kind, names in FIELD_SETTINGS.items() if set(names) & set(given)]
+        self.names_fields = bool(kinds)
         if len(kinds) == 1 and "records" not in given and self.reading_rules > 1:
             self.records = kinds[0]  # type: ignore[assignment]
         # Either one replaces the other, as --steps does --epochs.
@@ -183,7 +206,7 @@ class Settings(TaskSettings):
     def check_lora(self) -> None:
         """Apart from `check`, because the rank may come later, with the weights of --init_from."""
         if self.lora_rank is None:
-            for name in ("lora_alpha", "lora_dropout", "lora_targets", "base_dtype"):
+            for name in ("lora_alpha", "lora_dropout", "lora_targets", "lora_tokens", "base_dtype"):
                 if getattr(self, name):
                     raise UsageError(f"task.{name} is for LoRA, which needs --task.lora_rank.")
         elif self.model == "gpt" or self.pretrained is False:

@@ -72,7 +72,8 @@ def _hold_out(records: Selection, settings: Settings) -> tuple[Selection, Select
     # The lowest draw is always held out, and the highest never as a whole.
     is_drawn = (draws < share) & (is_long | (draws < draws.max())) | (draws == draws.min())
     order = np.flatnonzero(is_drawn)[np.argsort(draws[is_drawn], kind="stable")]
-    is_drawn[order[1:][held[order].cumsum()[1:] > most]] = False
+    too_many = draws[order][held[order].cumsum() > most]  # a chat's samples have one draw
+    is_drawn &= (draws < too_many.min(initial=1)) | (draws == draws.min())
     if not len(corpus.pairs) and not 2 < held[is_drawn].sum() <= max(share, 0.5) * sizes.sum():
         return _hold_out_the_end(records, settings)  # as a few documents are too unequal
     return _cut(records, records.ends - held * is_drawn)

@@ -20,12 +20,14 @@ from tasks.language_model.chats import read_template
 from tasks.language_model.corpus import find_alphabet
 from tasks.language_model.data import (
     Split,
+    find_form,
     locate,
     mix_corpora,
     open_corpora,
     parts_of,
     select_records,
 )
+from tasks.language_model.data_checks import check_all_is_read
 from tasks.language_model.datasets import (
     IGNORED,
     Chats,
@@ -35,6 +37,7 @@ from tasks.language_model.datasets import (
     make_splits,
 )
 from tasks.language_model.encoding import Encoder
+from tasks.language_model.experts import balancing_weight
 from tasks.language_model.fields import check_fields_have_a_file
 from tasks.language_model.flops import count_flops
 from tasks.language_model.generation import generate
@@ -42,6 +45,7 @@ from tasks.language_model.huggingface import (
     LogitsOnly,
     load_configuration,
     load_model,
+    load_output_rows,
     position_limit,
     read_as_transformers_does,
 )
@@ -49,6 +53,7 @@ from tasks.language_model.loss_in_model import loss_in_model, offer_targets, tak
 from tasks.language_model.mixture import Mixture
 from tasks.language_model.network import GPT
 from tasks.language_model.packing import WIDEST_ROW, Packed, keeps_records_apart, pack
+from tasks.language_model.probes import find_untrained_tokens, probe_model
 from tasks.language_model.report import report_corpus, report_fields, report_padding
 from tasks.language_model.settings import Settings, corpora_of_mixture, settings_of_each_corpus
 from tasks.language_model.shuffling import Shuffled
@@ -60,6 +65,7 @@ from utils.errors import UsageError
 from utils.frozen_base import leave_base_out
 from utils.reading import leaks
 from utils.reading.listing import pick_split_to_score
+from utils.seeding import preserve_rng
 from utils.sharding import runnable
 
 log = logging.getLogger(__name__)
@@ -82,6 +88,10 @@ class LanguageModel(Task):
         self.configuration: Any = None if self.is_gpt else load_configuration(settings)
         self.tokenizer_name = settings.tokenizer or ("bytes" if self.is_gpt else settings.model)
         self.tokenizer = self.choose_tokenizer()
+        self.balances = not self.is_gpt and self.choose_balancing()
+        self.grows = self.is_pretrained and self.check_vocabulary()
+        self.form: str | None = None
+        """What the run was trained on: `text`, `pairs`, `chats` or `chats with thoughts`."""
         self.sample_prompt = self.encode_prompt(settings.sample_prompt or "")
         self.records: list[Pairs] = []
         """The training data's pairs and chats, once it has been read."""
@@ -109,6 +119,26 @@ class LanguageModel(Task):
             settings.alphabet = "".join(sorted(set("".join(alphabets))))
         return Characters(settings.alphabet)
 
+    def choose_balancing(self) -> bool:
+        if not (self.settings.balancing_loss and balancing_weight(self.configuration)):
+            return False
+        is_asked = getattr(self.configuration.get_text_config(), "output_router_logits", False)
+        if not is_asked and self.settings.is_new_run:
+            log.info(
+                "To balance the experts, add --task.model_args '{output_router_logits: true}'."
+            )
+        return is_asked
+
+    def check_vocabulary(self) -> bool:
+        """Whether the tokenizer adds tokens that the model has no rows for."""
+        rows, size = self.configuration.get_text_config().vocab_size, self.tokenizer.size
+        if set(range(rows, size)) - set(self.tokenizer.added):
+            raise UsageError(
+                f"the tokenizer has {size} tokens, but {self.settings.model} only {rows}. Take the "
+                "model's own, and add tokens to that."
+            )
+        return size > rows
+
     @property
     def is_pretrained(self) -> bool:
         return not self.is_gpt and self.settings.pretrained is not False
@@ -132,7 +162,17 @@ class LanguageModel(Task):
         if self.settings.is_new_run and self.settings.reading_rules > 2:
             self.trained_on = overlap.trained_on([*self.selections.values()], self.settings)
         self.records = [part for part in parts if isinstance(part, Pairs)]
+        self.form = self.form or find_form(parts)
+        if self.settings.lora_rank and self.settings.lora_tokens is None:
+            self.choose_lora_tokens([part.corpus for part in parts])
         return splits
+
+    def choose_lora_tokens(self, corpora: list[Any]) -> None:
+        with preserve_rng():
+            rows = load_output_rows(self.settings.model, self.configuration)
+        self.settings.lora_tokens = find_untrained_tokens(rows, self.tokenizer.added, corpora)
+        if tokens := self.settings.lora_tokens:
+            log.info("These tokens train beside the adapters: %.200s", self.tokenizer.show(tokens))
 
     def setup(self, device: torch.device) -> None:
         self.device = device
@@ -158,6 +198,10 @@ class LanguageModel(Task):
             leave_base_out(model, self.settings.model)
         with runnable(model):
             offer_targets(model, partial(self.logits, model))
+            if self.settings.is_new_run and not self.is_gpt and not self.has_own_batches():
+                compares = "loss" not in self.settings.as_is and self.settings.balancing_loss
+                loss_of = partial(self.loss, model, step=0)
+                probe_model(model, loss_of, compares, is_whole=self.building != "empty")
             if self.records and not self.is_reopened:
                 self.widest_row = self.choose_widest_row(model)
                 report_padding(self.records, self.widest_row)
@@ -165,7 +209,12 @@ class LanguageModel(Task):
 
     def can_start_sharded(self) -> bool:
         """A subclass that builds its own model must say so itself."""
-        return not (self.overrides("build_model") or self.overrides("build_gpt"))
+        needs_rows = self.grows or self.settings.lora_tokens  # which are made from others
+        return not (self.overrides("build_model") or self.overrides("build_gpt") or needs_rows)
+
+    def has_own_batches(self) -> str | None:
+        """The first method of a subclass that sees them."""
+        return next(filter(self.overrides, METHODS_THAT_SEE_BATCHES), None)
 
     def overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(LanguageModel, method)
@@ -183,10 +232,9 @@ class LanguageModel(Task):
     def choose_widest_row(self, model: Any) -> int | None:
         if not self.settings.packing:
             return None
-        for name in METHODS_THAT_SEE_BATCHES:  # a subclass's own may know nothing of positions
-            if self.overrides(name):
-                log.info("%s has its own %s(), so records are padded.", type(self).__name__, name)
-                return None
+        if name := self.has_own_batches():  # it may know nothing of positions
+            log.info("%s has its own %s(), so records are padded.", type(self).__name__, name)
+            return None
         embedding = model.embedding if self.is_gpt else model.get_input_embeddings()
         if not keeps_records_apart(model, embedding, partial(self.logits, model)):
             log.warning("This model cannot keep records in one row apart, so they are padded.")
@@ -299,14 +347,18 @@ class LanguageModel(Task):
     def loss(self, model: nn.Module, batch: Batch, step: int) -> tuple[Tensor, dict[str, Tensor]]:
         inputs, targets = batch[:2]
         positions = batch.positions if isinstance(batch, Packed) else None
+        if self.balances:
+            loss, balancing = loss_in_model(model, inputs, targets, positions, balances=True)
+            return loss + balancing, {"balancing_loss": balancing}
         if takes_targets(model):
-            return loss_in_model(model, inputs, targets, positions), {}
+            return loss_in_model(model, inputs, targets, positions)[0], {}
         logits = self.logits(model, inputs, positions)
         losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
         return losses.sum(), {}
 
     def evaluate(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": self.loss(model, batch, 0)[0]}
+        loss, terms = self.loss(model, batch, 0)
+        return {"loss": loss - terms.get("balancing_loss", 0)}
 
     def summarize(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
         loss = totals["loss"].double() / totals["count"]
@@ -321,6 +373,7 @@ class LanguageModel(Task):
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"widest_row": self.widest_row} if self.widest_row else {}
+        state |= {"form": self.form} if self.form else {}
         if self.trained_on:
             state["trained_on"] = {k: leaks.as_text(ids) for k, ids in self.trained_on.items()}
         return state
@@ -330,7 +383,10 @@ class LanguageModel(Task):
 
     def encode_prompt(self, text: str) -> list[int]:
         ids = self.tokenizer.encode([text])[0]
-        return Encoder(self.tokenizer, self.settings.reading_rules).with_start(ids).tolist()
+        return Encoder(self.tokenizer, self.settings).with_start(ids).tolist()
+
+    def encode_question(self, text: str) -> list[int]:
+        return self.tokenizer.chat.encode_question(text, self.form == "chats with thoughts")
 
     def complete(
         self,
@@ -362,7 +418,7 @@ class LanguageModel(Task):
             first_trained = int((targets != IGNORED).nonzero()[0])
             prompt = inputs[: first_trained + 1 if isinstance(val, Pairs) else 16].tolist()
         elif is_chat:
-            prompt = self.tokenizer.chat.encode_question(settings.sample_prompt)
+            prompt = self.encode_question(settings.sample_prompt)
         else:
             prompt = self.sample_prompt
         start = self.tokenizer.decode([token for token in prompt if token != self.tokenizer.end])
@@ -373,18 +429,31 @@ class LanguageModel(Task):
     # ---- After training ----
 
     def reopen(self, state: dict[str, Any]) -> None:
-        self.is_reopened = True
+        self.is_reopened, self.form = True, state.get("form")
         self.widest_row = state.get("widest_row") if self.settings.packing else None
 
     def build_other_dataset(self) -> Split:
         corpora = open_corpora(self.settings, self.tokenizer)
         part = pick_split_to_score(find_splits(corpora, self.settings))
-        report_fields(part.corpus, self.tokenizer)
+        if self.settings.names_fields:
+            check_fields_have_a_file(part.corpus.files, self.settings)
+        check_all_is_read(part.corpus, self.settings)
+        report_fields(part.corpus, self.settings)
         overlap.check_unseen(part, self.trained_on, "scored", self.settings)
         return make_splits({"scored": part}, self.settings)["scored"]
 
     def predict(self, model: nn.Module, request: Request) -> Iterator[dict[str, Any] | Exception]:
-        encode = self.tokenizer.chat.encode_question if request.chat else self.encode_prompt
+        if request.chat and self.form == "pairs":
+            raise UsageError(
+                "this run learnt its pairs without the chat template, so leave out --chat. For a "
+                "chat model, train with --task.pairs_as_chats."
+            )
+        if request.chat is None:
+            request.chat = (self.form or "").startswith("chats")
+        return self.answer(model, request)
+
+    def answer(self, model: nn.Module, request: Request) -> Iterator[dict[str, Any] | Exception]:
+        encode = self.encode_question if request.chat else self.encode_prompt
         for text in request.inputs:
             try:
                 text.encode()  # a shell can pass bytes that are no text
@@ -393,7 +462,7 @@ class LanguageModel(Task):
                 yield UsageError(f"the prompt {text!r:.40}: {error}")
             else:
                 completion = self.complete(
-                    model, prompt, request.length, request.temperature, request.chat
+                    model, prompt, request.length, request.temperature, bool(request.chat)
                 )
                 yield {"prompt": text, "completion": completion}
 
@@ -430,5 +499,7 @@ class LanguageModel(Task):
                 "Load its base with from_pretrained(%r, **%r), or export with --format hub.",
                 *(self.settings.model, self.settings.model_args),
             )
+        if self.grows:
+            log.info("Before peft loads it, call resize_token_embeddings(%d).", self.tokenizer.size)
         adapted = hub.as_peft_model(model, self.settings, self.configuration)
         return hub.save_adapter(adapted, self.tokenizer, folder)

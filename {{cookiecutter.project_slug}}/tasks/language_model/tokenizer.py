@@ -26,6 +26,8 @@ class Tokenizer(ABC):
     """Differs when the ids would."""
     line_break: tuple[int, ...] = ()
     """Its id, where it may follow an end token that a text brings along."""
+    added: Sequence[int] = ()
+    """The ids of its special and added tokens."""
     has_chat_template = False
 
     @abstractmethod
@@ -110,7 +112,7 @@ class HuggingFace(Tokenizer):
             self.start = (inner.bos_token_id,)
         self.line_break = tuple(self.encode(["\n"])[0][-1:].tolist())
         vocabulary = inner.get_vocab()
-        self.size = max(vocabulary.values()) + 1
+        self.size, self.added = max(vocabulary.values()) + 1, [*inner.get_added_vocab().values()]
         backend = getattr(inner, "backend_tokenizer", None)
         rules = backend.to_str() if backend else sorted(vocabulary.items())
         self.identity = short_hash([rules, self.start, self.end])

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
@@ -9,16 +10,17 @@ from typing import Any
 
 from ..errors import UsageError
 from ..files import short_hash
-from ..textfiles import parse_json_lines, read_blocks, split_lines, stop
+from ..textfiles import LONGEST_LINE, parse_json_lines, read_blocks, split_lines, stop
 from . import tables
-from .missing import import_optional
 from .tables import COMPRESSED, OnError, plain_name
 
 JSON_LINES = re.compile(rf"\.(jsonl|ndjson|json){COMPRESSED}$", re.IGNORECASE)
 JSON = re.compile(rf"\.json{COMPRESSED}$", re.IGNORECASE)
 CSV = re.compile(rf"\.(csv|tsv){COMPRESSED}$", re.IGNORECASE)
 PARQUET = re.compile(r"\.parquet$", re.IGNORECASE)
+FIRST_ITEM, NEXT_ITEM = re.compile(r"\s*\[\s*"), re.compile(r"\s*,\s*")
 ROWS_AT_ONCE = 256
+MOST_LEVELS = 100
 
 Record = dict[str, Any]
 Records = Iterator[tuple[str, Record]]
@@ -115,27 +117,45 @@ def _read_csv(
 
 
 def _read_json_array(file: Path, blocks: Iterable[str], on_error: OnError) -> Records:
-    """The parser is fed a line at a time, as it counts no lines itself."""
-    ijson = import_optional("ijson", f"to read {file}")
-    finished = ijson.sendable_list()
-    parser = ijson.items_coro(finished, "item", use_float=True)
-    line, number = 1, 0
-    try:
-        for part in (part for block in blocks for part in re.findall(r".+\n?|\n", block)):
-            parser.send(part.encode())
-            for record in finished:
-                number += 1
-                origin = f"{file}, line {line} (the end of record {number})"
-                if isinstance(record, dict):
-                    yield origin, record
-                else:
-                    on_error(UsageError(f"{origin}: each item of the array must be an object."))
-            finished.clear()
-            line += part.endswith("\n")
-        parser.close()
-    except (ijson.JSONError, UnicodeError) as error:
-        reason = str(error).partition("\n")[0].rstrip(".")
-        raise UsageError(f"{file}, line {line}: not valid JSON ({reason}).") from error
+    """A record at a time, so that memory follows the longest one."""
+    decoder, text, line, number, unfinished = json.JSONDecoder(), "", 1, 0, 0
+    for block in itertools.chain(blocks, [None]):
+        text += block or ""
+        if block is not None and len(text) < min(2 * unfinished, LONGEST_LINE):
+            continue  # or a long record would be parsed again for each block
+        place, fault = 0, json.JSONDecodeError("Expecting ',' or ']'", text, len(text))
+        while opening := (NEXT_ITEM if number else FIRST_ITEM).match(text, place):
+            try:
+                record, end = decoder.raw_decode(text, opening.end())
+                _check_depth(record)
+            except json.JSONDecodeError as error:
+                fault = error
+                break
+            except (ValueError, RecursionError) as error:
+                raise UsageError(
+                    f"{file}, record {number + 1}: nested more than {MOST_LEVELS} levels deep, or "
+                    "a number is too long."
+                ) from error
+            line, place, number = line + text.count("\n", place, end), end, number + 1
+            origin = f"{file}, line {line} (the end of record {number})"
+            if isinstance(record, dict):
+                yield origin, record
+            else:
+                on_error(UsageError(f"{origin}: each item of the array must be an object."))
+        faulty_line = line + text.count("\n", place, fault.pos)
+        text, unfinished = text[place:], len(text) - place
+        is_closed = re.fullmatch(r"\s*\]\s*" if number else r"\s*\[\s*\]\s*", text)
+        if unfinished >= LONGEST_LINE or (block is None and not is_closed):
+            limit = f", or a record of over {LONGEST_LINE:,} characters" * (block is not None)
+            raise UsageError(f"{file}, line {faulty_line}: not valid JSON ({fault.msg}){limit}.")
+
+
+def _check_depth(value: Any, levels: int = MOST_LEVELS) -> None:
+    if isinstance(value, dict | list):
+        if not levels:
+            raise RecursionError
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_depth(each, levels - 1)
 
 
 def _read_parquet(file: Path, advance: Advance | None) -> Records:
