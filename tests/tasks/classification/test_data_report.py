@@ -291,6 +291,7 @@ def test_an_official_split_beside_the_data_is_taken(read_data, tmp_path, data, u
 
 
 TEST = {f"x{n}": "ab"[n % 2] for n in range(4)}
+SPLITS, ALL = {"train": TRAIN, "val": VAL, "test": TEST}, TRAIN | VAL | TEST
 
 
 def assert_official_splits(data):
@@ -492,3 +493,29 @@ def test_the_report_is_kept_with_the_run(train, resume, run, tmp_path):
     assert "Augmentation: RandomCrop, RandomHorizontalFlip with p=0.5" in report
     resume(run, "--steps", 2, "--logger_rank", 0).expect()
     assert (run / "data_report.txt").read_text() == report
+
+
+def test_a_table_of_numbered_splits_beside_class_folders(read_data, tmp_path):
+    parts = {key: 0 if key in TRAIN else 1 if key in VAL else 2 for key in TRAIN | VAL | TEST}
+    lines = [f"{v}/{k}.png,{k[0]},{n % 3},{parts[k]}" for n, (k, v) in enumerate(ALL.items())]
+    put(tmp_path, paths("{label}/{id}.png", ALL) | {"metadata.csv": ["file,u,w,split", *lines]})
+    assert_official_splits(read_data.stops(tmp_path, says="these images splits").follow("folder_1"))
+
+
+def test_lists_of_the_splits_one_folder_up(read_data, tmp_path):
+    lists = {f"sat-{name}.txt": [f"{k}.png" for k in each] for name, each in SPLITS.items()}
+    put(tmp_path, paths("2750/{label}/{id}.png", ALL) | lists)
+    assert_official_splits(read_data.stops(tmp_path / "2750", says="official split").follow())
+
+
+def test_a_column_with_train_and_an_unknown_value(read_columns):
+    stop = read_columns(stage=lambda n: "holdout" if n % 5 == 0 else "train", says="like a split")
+    assert stop.follow().sizes == {"train": 192, "val": 48}
+
+
+def test_no_advice_makes_a_class_of_unlabelled_images(read_data, tmp_path):
+    files = paths("seg_train/seg_train/{label}/{id}.png", TRAIN)
+    files |= paths("seg_test/seg_test/{label}/{id}.png", VAL)
+    put(tmp_path, files | paths("seg_pred/seg_pred/{id}.png", TEST))
+    data = read_data.stops(tmp_path, says="count as the classes").follow()
+    assert data.classes == ["a", "b"] and data.labels("test") == VAL

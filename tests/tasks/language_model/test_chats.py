@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from support.texts import CHAT_TEMPLATE, chat, label_by_hand, tokens, unequal_chats, write_lines
+from tasks.language_model.chats import ChatTemplate
 from tasks.language_model.report import show_sample
 from utils.errors import UsageError
 
@@ -23,8 +24,8 @@ def read_chats(read_text, chat_model, tmp_path):
     return read_chats
 
 
-def shown(task):
-    return show_sample(task.splits["train"][0], task.tokenizer)
+def shown(task, number=0):
+    return show_sample(task.splits["train"][number], task.tokenizer)
 
 
 def test_each_answer_counts_with_its_end_and_nothing_else(read_chats):
@@ -60,12 +61,11 @@ TEMPLATES = {
             "{{ turn.content }}<done>",
         )
         + ASK,
-        "<turn>user:hi<done><turn>assistant:⟦one<done>⟧"
-        "<turn>user:and<done><turn>assistant:⟦(hm)two<done>⟧",
+        "<turn>user:hi<done><turn>assistant:⟦(hm)one<done>⟧",
     ),
     "today's date": (
         "{{ strftime_now('%d %b %Y') }}" + LOOP.replace("BODY", "|{{ turn.content }}<done>"),
-        "01 Jan 2025|hi<done>|⟦one<done>⟧|and<done>|⟦two<done>⟧",
+        "01 Jan 2025|hi<done>⟦|one<done>⟧|and<done>⟦|two<done>⟧",
     ),
 }
 
@@ -76,20 +76,9 @@ def test_the_turns_are_found_in_any_template(read_chats, name):
     assert shown(read_chats({"messages": TWO_ANSWERS}, chat_template=template)) == expected
 
 
-@pytest.mark.parametrize(
-    ("template", "reason"),
-    [
-        (LOOP.replace("BODY", "{{ turn.content }}\n"), "no token of its own ends"),
-        ("{{ messages[-1].content }}<done>", "does not write each turn exactly once"),
-        (
-            "{{ messages[-1].content | length }}" + LOOP.replace("BODY", "{{ turn.content }}</s>"),
-            "changes what is written before it",
-        ),
-    ],
-    ids=["no end", "last turn only", "looks ahead"],
-)
-def test_a_template_without_clear_turns_is_refused(read_chats, template, reason):
-    with pytest.raises(UsageError, match=rf"told apart .* task\.chat_template, .*{reason}"):
+def test_a_template_that_ends_no_answer_is_refused(read_chats):
+    template = LOOP.replace("BODY", "{{ turn.content }}\n")
+    with pytest.raises(UsageError, match=r"told apart .* task\.chat_template, .*no token of its"):
         shown(read_chats({"messages": TWO_ANSWERS}, chat_template=template))
 
 
@@ -127,7 +116,7 @@ def test_a_call_of_a_tool_is_trained_and_its_result_is_not(read_chats):
         "<turn>{{ turn.role }}:{{ turn.content }}"
         "{% for call in turn.tool_calls or [] %}{{ call.function.name }}(){% endfor %}<done>"
     )
-    template = "{{ tools[0].name if tools }}" + LOOP.replace("BODY", body) + ASK
+    template = "{{ tools[0].function.name if tools }}" + LOOP.replace("BODY", body) + ASK
     messages = [
         {"role": "user", "content": "hi"},
         {"role": "assistant", "tool_calls": [{"function": {"name": "add"}}]},
@@ -141,29 +130,30 @@ def test_a_call_of_a_tool_is_trained_and_its_result_is_not(read_chats):
     )
 
 
-@pytest.mark.parametrize("field", ["tools", "tool_calls"])
-def test_tools_that_the_template_would_drop_are_refused(read_chats, field):
-    record = {"messages": chat("hi", "three"), "tools": [{"name": "add"}]}
-    if field == "tool_calls":
-        record["messages"][1]["tool_calls"] = record.pop("tools")
-    with pytest.raises(UsageError, match=f"line 1.* does not write .*'{field}'"):
-        shown(read_chats(record))
+CALL = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"a": "seven"}}]}
 
 
-@pytest.mark.parametrize("thoughts", ["", "{{ turn.reasoning_content }}"])
-def test_thoughts_that_the_template_drops_stop_the_run(read_chats, thoughts):
-    messages = chat("hi", "three")
-    messages[1]["reasoning_content"] = "count"
-    body = "<turn>{{ turn.role }}:" + thoughts + "{{ turn.content }}<done>"
-    read = partial(
-        read_chats, {"messages": messages}, chat_template=LOOP.replace("BODY", body) + ASK
-    )
-    if thoughts:
-        assert "count" in shown(read())
-    else:
-        with pytest.raises(UsageError, match=r"(?s)'reasoning_content' in 10 .*as_is fields"):
-            shown(read())
-        assert "count" not in shown(read(as_is=["fields"]))
+@pytest.mark.parametrize(
+    ("lost", "record"),
+    [
+        ("the tools", {"messages": chat("x", "y"), "tools": [{"name": "add"}]}),
+        ("a call", {"messages": [*chat("x"), CALL]}),
+        ("thoughts", {"messages": [*chat("x"), {**chat("", "y")[1], "thinking": "y"}]}),
+        ("the system text", {"messages": chat("x", "y"), "system": "Be brief."}),
+    ],
+)
+def test_what_the_template_would_lose_stops_the_run(read_chats, lost, record):
+    template = CHAT_TEMPLATE.replace("in messages", "in messages if turn.role != 'system'")
+    read = partial(read_chats, {"messages": TWO_ANSWERS}, record, chat_template=template)
+    with pytest.raises(UsageError, match=rf"(?s)of 20 chats.*{lost} in 10, .*line 2.*drop.*keep"):
+        shown(read())
+    for choice, count in {"drop": 10, "keep": 20}.items():
+        assert sum(map(len, read(lossy_chats=choice).splits.values())) == count
+
+
+def test_a_new_run_is_warned_off_the_first_rules(read_chats):
+    with pytest.raises(UsageError, match=r"--task\.reading_rules 3"):
+        shown(read_chats({"messages": [*chat("x"), CALL]}, reading_rules=2))
 
 
 def test_a_prompt_and_a_completion_of_turns_are_one_chat(read_chats):
@@ -192,7 +182,7 @@ def test_a_chat_that_the_template_rejects_is_named_with_its_line(read_chats):
     strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
     system = [{"role": "system", "content": "a"}, *TWO_ANSWERS]
     records = {"messages": TWO_ANSWERS}, {"messages": system}
-    with pytest.raises(UsageError, match=r"chats\.jsonl, line 2: .* fails: no system"):
+    with pytest.raises(UsageError, match=r"\(no system\) in 10, .*chats\.jsonl, line 2"):
         shown(read_chats(*records, chat_template=strict + CHAT_TEMPLATE))
 
 
@@ -212,3 +202,25 @@ def test_what_is_dropped_or_cut_is_counted(read_chats, caplog):
     )
     assert "20 record(s) of chats, 10 dropped" in caplog.text
     assert "chats.jsonl, line 2" in caplog.text
+
+
+def test_the_cost_of_a_chat_follows_what_is_kept(read_chats, monkeypatch, caplog):
+    sizes, render = [], ChatTemplate.render
+
+    def counting(self, messages, *arguments, **options):
+        sizes.append(len(messages))
+        return render(self, messages, *arguments, **options)
+
+    monkeypatch.setattr(ChatTemplate, "render", counting)
+    short, long = (shown(read_chats({"messages": chat(*"ab" * n)})) for n in (20, 2000))
+    assert short == long and max(sizes) < 20
+    assert "Left out of 10 chat(s): answers that begin beyond" in caplog.text
+
+
+@pytest.mark.parametrize("as_chats", [False, True])
+def test_of_a_huge_prompt_only_the_end_is_tokenised(read_chats, as_chats):
+    tasks = [
+        read_chats({"prompt": "the cat " * n, "completion": "a dog"}, pairs_as_chats=as_chats)
+        for n in (200, 100_000)
+    ]
+    assert shown(tasks[0]) == shown(tasks[1]) and len(tokens(tasks[1])) < 10 * 70_000

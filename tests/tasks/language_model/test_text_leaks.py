@@ -104,7 +104,7 @@ def test_a_mixture_does_not_train_on_another_corpuss_val_data(read, tmp_path):
 
 def test_a_running_text_that_repeats_itself(read, tmp_path):
     (file := tmp_path / "a.txt").write_text(prose(2000) * 2)
-    with pytest.raises(UsageError, match="100% of the passages of val"):
+    with pytest.raises(UsageError, match="100% of the val passages"):
         read(file)
     file.write_text("".join(prose(60) + prose(200, seed) for seed in range(1, 21)))
     read(file)
@@ -118,10 +118,29 @@ def test_a_split_field_is_followed(read, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "values"), [("partition", ("train", "eval")), ("is_valid", (False, True))]
+)
+def test_a_split_field_of_another_name(read, tmp_path, name, values):
+    records = pairs(range(30), **{name: values[0]}) + pairs([30], **{name: values[1]})
+    data = write_lines(tmp_path / "a.jsonl", records)
+    with pytest.raises(UsageError, match="looks like a split") as error:
+        read(data)
+    assert texts(read(data, **advice(error, "follow")), "val") == [b"Double 30.60"]
+    assert len(texts(read(data, **advice(error, "as it is")), "val")) > 1
+    with pytest.raises(UsageError, match=r"no record .* has the field 'part'"):
+        read(data, split_field="part")
+    with pytest.raises(UsageError, match="make each value train, val or test"):
+        read(write_lines(data, pairs(range(9), split=0) + pairs([9], split=1)))
+
+
+@pytest.mark.parametrize(
     ("names", "data"),
     [
         (["wiki_train_set.jsonl", "wiki_validation_set.jsonl"], ""),
         (["wiki.jsonl", "wiki_validation_set.jsonl"], ""),
+        (["trainset.jsonl", "devset.jsonl"], ""),
+        (["train.jsonl", "eval.jsonl"], "train.jsonl"),
+        (["training-1.jsonl", "news.heldout-1.jsonl"], ""),
         (["wiki.train.jsonl", "wiki.valid.jsonl"], "wiki.train.jsonl"),
     ],
 )
@@ -129,7 +148,7 @@ def test_a_file_that_is_named_for_validation_is_held_out(read, tmp_path, names, 
     for name in names:
         write_lines(tmp_path / name, [{"text": f"{name} {n}"} for n in range(5)])
     task = read(tmp_path / data)
-    assert b"valid" not in bytes(tokens(task)) and len(texts(task, "val")) == 5
+    assert names[1].encode() not in bytes(tokens(task)) and len(texts(task, "val")) == 5
 
 
 def test_a_folder_of_nothing_but_held_out_files(read, tmp_path):

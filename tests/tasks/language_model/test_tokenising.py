@@ -1,11 +1,14 @@
 """Tokenising shares the work among the cores, and does none of it twice."""
 
+import itertools
 import multiprocessing
 import os
+import signal
+from types import SimpleNamespace
 
 import pytest
 
-from support.texts import prose, tokens, write_lines
+from support.texts import TINY_GPT, prose, tokens, write_lines
 from tasks.language_model import pieces
 from tasks.language_model.encoding import Encoder
 from utils.errors import UsageError
@@ -101,3 +104,24 @@ def test_the_fingerprint_does_not_depend_on_the_pieces(read_text, tmp_path, monk
     monkeypatch.undo()
     task = read_text(write_lines(tmp_path / "b.jsonl", pairs))
     assert task.fingerprint(task.splits["train"]) == in_small_pieces
+
+
+def _signal_during_a_long_reading():
+    from tasks.language_model import progress
+
+    clock, encode = itertools.count(), Encoder.encode
+    progress.time = SimpleNamespace(monotonic=lambda: next(clock))
+
+    def encode_and_signal(self, passages):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return encode(self, passages)
+
+    Encoder.encode = encode_and_signal
+
+
+def test_a_signal_ends_it_and_the_next_start_goes_on(train_text, run, tmp_path):
+    data = write_lines(tmp_path / "a.jsonl", [{"text": prose(2000, seed)} for seed in range(100)])
+    flags = [*TINY_GPT, "--task.data", data, "--steps", 1]
+    stopped = train_text(run, *flags, before=[_signal_during_a_long_reading]).expect(143)
+    assert "Stopped before the first step" in stopped.output and "Data:" not in stopped.output
+    assert "have their tokens already" in train_text(run, *flags).expect().output

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from tasks.language_model.chats import PLACEHOLDER, Arguments, ChatTemplate, Sample
+from tasks.language_model.chats import PLACEHOLDER, ChatTemplate, Sample
 from tasks.language_model.messages import THOUGHT, THOUGHTS, has_thoughts, is_trained
 from utils.errors import UsageError
 from utils.files import short_hash
@@ -103,12 +103,12 @@ class Chat:
             message["tool_call_id"] = self._fit_id(message["tool_call_id"])
         if calls := message.get("tool_calls"):
             message["tool_calls"] = list(map(self._fit_call, calls))
-            if template.wants_no_text_beside_a_call and not message["content"]:
-                message["content"] = None
         return message
 
     def _fit_call(self, call: Record) -> Record:
-        function = call["function"] | {"arguments": Arguments(call["function"]["arguments"])}
+        function = dict(call["function"])
+        if self.template.wants_arguments_as_text:
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
         return call | {"id": self._fit_id(call["id"]), "function": function}
 
     def _fit_id(self, given: Any) -> Any:
@@ -117,7 +117,7 @@ class Chat:
 
     def _write_answer(self, prompt: str, messages: list[Record]) -> str:
         """For the last of the messages, through the token that ends it."""
-        text, content = self._render(messages), messages[-1]["content"] or ""
+        text, content = self._render(messages), messages[-1]["content"]
         goes_on = text.startswith(prompt)
         answer = text[len(prompt) :] if goes_on else self._find_answer(messages)
 
@@ -138,7 +138,7 @@ class Chat:
     def _find_answer(self, messages: list[Record]) -> str:
         """If the template writes the prompt in another way, compare what follows its last turn."""
         *earlier, last, answer = messages
-        marked = [*earlier, last | {"content": (last["content"] or "") + PLACEHOLDER}]
+        marked = [*earlier, last | {"content": last["content"] + PLACEHOLDER}]
         texts = self._render(marked, asks=True), self._render([*marked, answer])
         asked, answered = (UNIT.findall(text.rpartition(PLACEHOLDER)[2]) for text in texts)
         shared = sum(itertools.takewhile(bool, map(operator.eq, asked, answered)))

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import json
 import re
 from functools import cached_property
 from pathlib import Path
@@ -78,25 +77,24 @@ class ChatTemplate:
     @cached_property
     def takes_thoughts(self) -> bool:
         """In a field of their own."""
-        return self._writes({"content": "Hi"} | dict.fromkeys(THOUGHTS, PLACEHOLDER))
+        return PLACEHOLDER in self._try({"content": "Hi"} | dict.fromkeys(THOUGHTS, PLACEHOLDER))
 
     @cached_property
-    def wants_no_text_beside_a_call(self) -> bool:
-        """Some write a call only if its content is None."""
-        call = {"tool_calls": [_call("000000001")]}
-        return not self._writes(call | {"content": ""}) and self._writes(call | {"content": None})
+    def wants_arguments_as_text(self) -> bool:
+        """Some fail on an object, or would write it as Python does."""
+        as_object, as_text = self._try(_call({"a": 1})), self._try(_call('{"a": 1}'))
+        return '{"a": 1}' in as_text and (not as_object or "{'a': 1}" in as_object)
 
     @cached_property
     def wants_short_ids(self) -> bool:
         """Some demand nine digits or letters for a call."""
-        short, other = ({"content": "", "tool_calls": [_call(n)]} for n in ("000000001", "call_1"))
-        return self._writes(short) and not self._writes(other)
+        return bool(self._try(_call({}))) and not self._try(_call({}, "call_1"))
 
-    def _writes(self, answer: Record) -> bool:
+    def _try(self, answer: Record) -> str:
+        """Empty if the template refuses it."""
         with contextlib.suppress(UsageError):
-            chat = [QUESTION, {"role": "assistant", **answer}]
-            return PLACEHOLDER in self.render(chat, thinks=True)
-        return False
+            return self.render([QUESTION, {"role": "assistant", **answer}], thinks=True)
+        return ""
 
     def encode_question(self, text: str, thinks: bool = False) -> list[int]:
         """A user's turn, and the opening of the answer."""
@@ -155,16 +153,7 @@ class ChatTemplate:
         )
 
 
-class Arguments(dict[str, Any]):
-    """Templates take a call's arguments as an object, or as JSON text. This serves for both."""
-
-    def __str__(self) -> str:
-        return json.dumps(self, ensure_ascii=False)
-
-    def __radd__(self, text: str) -> str:
-        return text + str(self)
-
-
-def _call(identifier: str) -> Record:
-    function = {"name": PLACEHOLDER, "arguments": Arguments(a=1)}
-    return {"id": identifier, "type": "function", "function": function}
+def _call(arguments: Record | str, identifier: str = "000000001") -> Record:
+    function = {"name": "f", "arguments": arguments}
+    call = {"id": identifier, "type": "function", "function": function}
+    return {"content": "", "tool_calls": [call]}

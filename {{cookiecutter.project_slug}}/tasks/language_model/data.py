@@ -35,8 +35,8 @@ def select_records(settings: Settings, tokenizer: Tokenizer) -> dict[str, Select
     selections = {}
     for name, own in (each or {"": settings}).items():
         corpora = open_corpora(own, tokenizer)
-        for corpus in corpora.values() if settings.is_new_run else []:
-            check_all_is_read(corpus, own)
+        for split, corpus in corpora.items() if settings.is_new_run else []:
+            check_all_is_read(corpus, own, is_training=split == "train")
         selections[name] = select_splits(corpora, own)
     leave_out_copies(list(selections.values()), settings)
     return selections

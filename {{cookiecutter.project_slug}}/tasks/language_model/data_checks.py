@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tasks.language_model.answers import BEYOND_THE_CONTEXT
 from tasks.language_model.corpus import AnyCorpus, Corpus
-from tasks.language_model.passages import MARKS
+from tasks.language_model.passages import MARKS, split_of
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError
 
@@ -14,11 +14,32 @@ MOST_LOSSES_NAMED = 5
 PREFERENCES = "To learn from bad answers too, see the template's `preference` example."
 
 
-def check_all_is_read(corpus: AnyCorpus, settings: Settings) -> None:
-    if isinstance(corpus, Corpus) and corpus.kind != "text":
-        for find in (_find_bad_answers, _find_losses, _find_unread):
+def check_all_is_read(corpus: AnyCorpus, settings: Settings, is_training: bool = False) -> None:
+    if isinstance(corpus, Corpus):
+        finders = [_find_splits] if is_training else []
+        finders += [_find_bad_answers, _find_losses, _find_unread] * (corpus.kind != "text")
+        for find in finders:
             if lines := list(find(corpus, settings)):
                 raise UsageError("\n".join(lines))
+
+
+def _find_splits(corpus: Corpus, settings: Settings) -> Iterator[str]:
+    named, found = settings.split_field, corpus.notes.splits
+    if named == "none" or settings.reading_rules < 3:
+        return
+    if named not in found and named != Settings.split_field:
+        yield f"no record of {corpus.source} has the field {named!r} of task.split_field."
+    for name, values in ({named: found[named]} if named in found else found).items():
+        meanings = {split_of(name, value) for value in values}
+        is_unclear = name == named and None in meanings and len(values) > 1
+        if is_unclear or (name != named and len(values) > 1 and meanings & {"val", "test"}):
+            yield f"in {corpus.source}, {name!r} looks like a split: {', '.join(values[:6])}."
+            yield (
+                "  To follow it, make each value train, val or test."
+                if None in meanings
+                else f"  To follow it: --task.split_field {shlex.quote(name)}"
+            )
+            yield "  To train on it as it is: --task.split_field none"
 
 
 def _find_bad_answers(corpus: Corpus, settings: Settings) -> Iterator[str]:

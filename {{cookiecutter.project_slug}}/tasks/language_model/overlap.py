@@ -38,7 +38,7 @@ def leave_out_copies(corpora: list[Selections], settings: Settings) -> None:
     if settings.is_new_run:
         seen = trained_on(corpora, settings)
         for name, held in held_out:
-            _check_passages(held, seen, f"of {name} in {held.corpus.source}", settings)
+            _check_passages(held, seen, name, settings)
 
 
 def _without_copies(train: Selection, name: str, held: Selection, settings: Settings) -> Selection:
@@ -76,15 +76,16 @@ def check_unseen(held: Selection, seen: Seen, name: str, settings: Settings) -> 
     if seen:
         counts = leaks.count_seen(held.ids, seen["records"])
         leaks.check_unseen(*counts, f"{name} records", settings.overlap)
-        _check_passages(held, seen, f"of {name} in {held.corpus.source}", settings)
+        _check_passages(held, seen, name, settings)
 
 
-def _check_passages(held: Selection, seen: Seen, where: str, settings: Settings) -> None:
+def _check_passages(held: Selection, seen: Seen, name: str, settings: Settings) -> None:
     count, compared = leaks.count_seen(_passage_ids(held, settings), seen["passages"])
     if count > max(3, MANY_PASSAGES * compared) and settings.overlap != "keep":
         raise UsageError(
-            f"{count / compared:.0%} of the passages {where} are in the training text too, so the "
-            f"loss would be too good. Give other text to score. {leaks.KEEP_OVERLAP}"
+            f"{count / compared:.0%} of the {name} passages of {held.corpus.source} are in the "
+            "training text too, so the loss would be too good. Give other text to score. "
+            + leaks.KEEP_OVERLAP
         )
 
 

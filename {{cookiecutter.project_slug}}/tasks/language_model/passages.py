@@ -1,5 +1,6 @@
 """Read files as a stream of passages: documents, pairs or chats."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from tasks.language_model.messages import THOUGHTS, has_thoughts, in_one_form, i
 from tasks.language_model.progress import reading_progress
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError
-from utils.reading.listing import split_in_name
+from utils.reading.listing import split_in_any_name
 from utils.reading.records import PARQUET, Advance, Record, stream_records
 from utils.reading.tables import OnError
 from utils.textfiles import BLOCK_BYTES, read_blocks, stop
@@ -33,6 +34,9 @@ PART_OF_A_PROMPT = re.compile(
     "(input|context|system|instruction|passage|question|query|sentence|text|premise|hypothesis"
     "|choice|option|document|article|history|schema|table)s?(_?(prompt|text|message|\\d))?",
     re.IGNORECASE,
+)
+NAME_OF_A_SPLIT = re.compile(
+    r"(\w+_)?(split|partition|subset|set|usage|stage)|is_?(test|val\w*|dev)", re.IGNORECASE
 )
 SHORTEST_PROSE = 200  # characters
 
@@ -66,6 +70,8 @@ class Notes:
     """For each field that was not read, the number of records in which that is a loss."""
     marks: dict[str, int] = field(default_factory=dict)
     """Records by a mark's name and value, as `label False`. Other values count as None."""
+    splits: dict[str, list[str]] = field(default_factory=dict)
+    """Some values of each field that is named like a split."""
     losses: dict[str, tuple[int, str]] = field(default_factory=dict)
     """For each thing that the chat template loses: in how many chats, and the first of them."""
     with_thoughts: int = 0
@@ -79,6 +85,11 @@ class Notes:
         self.first_dropped = self.first_dropped or other.first_dropped
         for totals, counts in [(self.unread, other.unread), (self.marks, other.marks)]:
             totals.update({key: totals.get(key, 0) + count for key, count in counts.items()})
+        for name, values in other.splits.items():
+            self.add_splits(name, values)
+
+    def add_splits(self, name: str, values: list[str]) -> None:
+        self.splits[name] = sorted({*self.splits.get(name, []), *values})[:MOST_FIELDS_NOTED]
 
 
 def read_passages(
@@ -123,7 +134,7 @@ class Reader:
                 self.on_error(error)
                 continue
             self._note(record, passage)
-            split = split_in_name(str(record.get(settings.split_field)))
+            split = split_of(settings.split_field, str(record.get(settings.split_field)))
             if passage is None:
                 self.notes.dropped += 1
                 self.notes.first_dropped = self.notes.first_dropped or origin
@@ -173,10 +184,23 @@ class Reader:
         self.notes.with_thoughts += any(map(has_thoughts, turns))
         self.notes.with_calls += any(turn.get("tool_calls") for turn in turns)
         unread, used = self.notes.unread, [*self.fields.names, "tools", "functions"]
+        used += [self.settings.split_field] if self.settings.reading_rules > 2 else []
         for name, value in record.items():
+            is_a_split = name == self.settings.split_field or NAME_OF_A_SPLIT.fullmatch(name)
+            if is_a_split and str(value)[:40] not in self.notes.splits.get(name, []):
+                self.notes.add_splits(name, [str(value)[:40]])
             if name not in used and (name in unread or len(unread) < MOST_FIELDS_NOTED):
                 is_lost = passage is not None and _is_lost(name, value, passage, self.fields)
                 unread[name] = unread.get(name, 0) + is_lost
+
+
+@functools.lru_cache(1024)
+def split_of(name: str, value: str) -> str | None:
+    """What a field's value says. For a field such as `is_test`, its name does."""
+    is_true, named = TRUTH.get(value.lower()), split_in_any_name(name.removeprefix("is"))
+    if is_true is not None and named in ("val", "test"):
+        return named if is_true else "train"
+    return split_in_any_name(value)
 
 
 def _chat(messages: list[Record], tools: Any, origin: str) -> Passage | None:

@@ -54,9 +54,9 @@ def _compare(ours: float, own: Tensor | None, model: Any) -> None:
     rounding = 2e-2 if model.dtype == torch.bfloat16 else 1e-4
     if own is not None and abs(ours - own.item()) > rounding * max(1, ours):
         raise UsageError(
-            f"{type(model).__name__} has a loss of {own.item():.5g} where this task has {ours:.5g}, "
-            "so it may have a term of its own. Add that to `loss` in tasks/language_model/task.py."
-            "\n  To train on the task's loss as it is: --task.as_is loss"
+            f"{type(model).__name__} has a loss of {own.item():.5g}, and this task of {ours:.5g}. "
+            "If it has a term of its own, add that to `loss` in tasks/language_model/task.py.\n"
+            "  To train on the task's loss as it is: --task.as_is loss"
         )
 
 

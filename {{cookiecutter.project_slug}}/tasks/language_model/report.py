@@ -9,6 +9,7 @@ from pathlib import Path
 from tasks.language_model.corpus import AnyCorpus, Corpus
 from tasks.language_model.data_checks import PREFERENCES
 from tasks.language_model.datasets import IGNORED, Pairs, Sample, Windows
+from tasks.language_model.encoding import SPLITS
 from tasks.language_model.packing import plan_rows, real_share
 from tasks.language_model.settings import Settings
 from tasks.language_model.tokenizer import Tokenizer
@@ -26,7 +27,11 @@ def report_corpus(
     train = splits["train"].corpus
     for split, corpus in ((name, data.corpus) for name, data in splits.items()):
         if corpus is train and split != "train":
-            log.info("Files for %s: none, so it is a part of the training files.", split)
+            is_marked = settings.reading_rules > 2 and SPLITS.index(split) in corpus.records[:, 2]
+            by_field = f", by the field {settings.split_field!r}" * is_marked
+            log.info(
+                "Files for %s: none, so it is a part of the training files%s.", split, by_field
+            )
         else:
             log.info("Files for %s: %s", split, _name_files(corpus.files))
             report_fields(corpus, settings)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from tasks.settings import TaskSettings
 from utils.errors import UsageError, check_choice
@@ -41,7 +41,7 @@ class Settings(TaskSettings):
         *("activation_checkpointing", "balancing_loss", "lora_dropout"),
         *("sample_prompt", "sample_length"),
     )
-    BEFORE_THEY_EXISTED = (
+    BEFORE_THEY_EXISTED: ClassVar[tuple[tuple[str, Any], ...]] = (
         *(("reading_rules", 1), ("packing", False), ("balancing_loss", False)),
         *(("lora_experts", False), ("lora_tokens", [])),
     )

@@ -9,7 +9,7 @@ from tasks.language_model.settings import Settings
 from tasks.language_model.token_files import TOKEN_FILE
 from utils.errors import UsageError
 from utils.reading.caching import publish
-from utils.reading.listing import SPLIT_NAMES, split_in_name, walk_files
+from utils.reading.listing import SPLIT_NAMES, split_in_any_name, split_in_name, walk_files
 from utils.reading.records import CSV, JSON_LINES, PARQUET
 from utils.storage.shared_disks import private_folder
 
@@ -58,11 +58,11 @@ def find_files(settings: Settings) -> dict[str, list[Path]]:
 
 def _splits_beside(file: Path) -> dict[str, list[Path]]:
     """As wiki.valid.txt lies beside wiki.train.txt."""
-    if split_in_name(file.name) != "train":
+    if split_in_any_name(file.name) != "train":
         return {}
     twins = {
         file.with_name(re.sub("train(ing)?", word, file.name, flags=re.IGNORECASE)): split
-        for word, split in SPLIT_NAMES.items()
+        for word, split in {"eval": "val", **SPLIT_NAMES}.items()
     }
     return {split: [twin] for twin, split in twins.items() if split != "train" and twin.is_file()}
 
@@ -72,7 +72,7 @@ def _held_out_by_name(files: list[Path], folder: Path) -> list[Path]:
     named = [f for f in files if folder.is_dir() and split_in_path(f, folder) in ("val", "test")]
     are_texts = all(file.suffix in (".txt", ".md", "") for file in named)
     parts = {part for file in named for part in file.relative_to(folder).with_suffix("").parts}
-    is_exact = bool(parts & SPLIT_NAMES.keys())
+    is_exact = bool(parts & {"eval", *SPLIT_NAMES})
     return [] if are_texts and not is_exact and len(named) < len(files) / 20 else named
 
 
@@ -84,7 +84,10 @@ def _split_by_names(files: list[Path], folder: Path, settings: Settings) -> dict
         split_of[file] = SPLIT_NAMES[match[1].lower()] if match else None
     if settings.reading_rules > 1:
         # A word anywhere in a name may be chance, unless the other files are named by split too.
-        loosely = {file: split_of[file] or split_in_path(file, folder) for file in files}
+        loosely = {
+            file: split_of[file] or split_in_path(file, folder, settings.reading_rules)
+            for file in files
+        }
         if _has_train_and_more(split_of) or all(loosely.values()):
             split_of = loosely
     if settings.reading_rules > 2:
@@ -103,10 +106,10 @@ def _split_by_names(files: list[Path], folder: Path, settings: Settings) -> dict
     return splits
 
 
-def split_in_path(file: Path, data: Path) -> str | None:
+def split_in_path(file: Path, data: Path, rules: int = 3) -> str | None:
     """The split that any word of its path speaks of, as in `wiki_validation_set.jsonl`."""
     parts = file.relative_to(data).parts if data in file.parents else [file.name]
-    return next(filter(None, map(split_in_name, parts)), None)
+    return next(filter(None, map(split_in_any_name if rules > 2 else split_in_name, parts)), None)
 
 
 def _has_train_and_more(split_of: dict[Path, str | None]) -> bool:

@@ -39,6 +39,13 @@ def split_in_name(name: str) -> str | None:
     return splits.pop() if len(splits) == 1 else None
 
 
+def split_in_any_name(name: str) -> str | None:
+    """Also for `devset.csv`, `eval.jsonl` and `heldout-00000`."""
+    name = re.sub("(?i)(?<=[a-z]{3})(set|data|split)s?(?![a-z])", "", name)
+    is_held_out = re.search("(?i)(?<![a-z])(eval(uation)?|h[eo]ld.?out)(?![a-z])", name)
+    return split_in_name(name) or ("val" if is_held_out else None)
+
+
 def list_entries(folder: Path | str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:

@@ -14,7 +14,7 @@ from tasks.classification.reading.listings import Listing
 from tasks.classification.reading.path_columns import path_columns
 from tasks.classification.settings import Settings
 from utils.reading.leaks import are_many
-from utils.reading.listing import split_in_name
+from utils.reading.listing import split_in_any_name, split_in_name
 
 Columns = dict[str, np.ndarray]
 
@@ -44,10 +44,11 @@ def doubt_splits(listings: Listings, columns: Columns, settings: Settings) -> It
         meanings = {value: split_in_name(value) for value in counts}
         if "train" in meanings.values() and {"val", "test"} & set(meanings.values()):
             is_safe = all(meanings.values())
-            maps = [{value: "train" for value in counts if not meanings[value]}]
+            unknown = [value for value in counts if not meanings[value]]
+            maps = [{value: split_in_any_name(value) or "train" for value in unknown}]
         elif is_binary(list(counts)) and split_in_name(name):
             is_safe, maps = True, [{}]
-        elif NAME_OF_A_SPLIT.search(name):
+        elif NAME_OF_A_SPLIT.search(name) or (not is_of_the_path and "train" in meanings.values()):
             is_safe, maps = False, guess_split_maps(counts, "val")
         else:
             continue

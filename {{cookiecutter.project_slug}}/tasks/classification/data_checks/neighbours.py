@@ -10,7 +10,7 @@ from pathlib import Path
 from tasks.classification.data_checks.columns import MOST_SPLITS, guess_split_maps
 from tasks.classification.data_checks.doubt import Changes, Doubt, trying
 from tasks.classification.folders import subfolders
-from tasks.classification.reading.columns import FILE_OF_SPLITS
+from tasks.classification.reading.columns import FILE_OF_SPLITS, find_by_name
 from tasks.classification.reading.discovery import has_class_folders, table_files
 from tasks.classification.reading.layouts import Listings, list_named_split
 from tasks.classification.reading.listings import Listing, NoLabels
@@ -54,6 +54,7 @@ def doubt_neighbours(listings: Listings, settings: Settings) -> Iterator[Doubt]:
         for file in tables[:MOST_TRIED]:
             yield from _doubt_table(file, train, settings)
     if len(listings) == 1 and not settings.split_column:
+        yield from _doubt_lists_above(near, train, settings)
         yield from _doubt_by_name(files, settings)
 
 
@@ -63,7 +64,7 @@ def other_readings(data: Path, folders: bool = True) -> list[Changes]:
     with contextlib.suppress(UsageError):
         below = subfolders(data)[: 2 * MOST_TRIED]
         found += [file for folder in [data, *below] for file in table_files(folder)]
-        found += filter(has_class_folders, below if folders else [])
+        found += filter(has_class_folders, map(_unwrap, below) if folders else [])
     found = [path for path in found if split_in_name(path.name) in (None, "train")]
     found.sort(key=lambda path: "train" not in path.name.lower())
     return [{"data": str(path)} for path in found[:MOST_TRIED]]
@@ -94,6 +95,21 @@ def _doubt_split(
     return []
 
 
+def _doubt_lists_above(near: list[Path], train: Listing, settings: Settings) -> Iterator[Doubt]:
+    """The folder above may hold any data, so a list there must name some of these very images."""
+    data = Path(settings.data or "")
+    named: Changes = {}
+    with trying():
+        files = [file for file in table_files(data.parent) if data.is_dir() and file not in near]
+        for split in ("val", "test"):
+            for file in _named_for(split, files, data)[:1]:
+                found = list_named_split(file, split, data, settings, train.labels)
+                named |= {f"{split}_data": str(file)} if found.is_among(train).any() else {}
+    if named:
+        finding = f"{' and '.join(named.values())} may hold the official split."
+        yield Doubt(finding, [named], "unused_files")
+
+
 def _doubt_table(path: Path, train: Listing, settings: Settings) -> list[Doubt]:
     """One that says more of the images in class folders."""
     with trying():
@@ -121,14 +137,24 @@ def _doubt_table(path: Path, train: Listing, settings: Settings) -> list[Doubt]:
 
 
 def _doubt_columns(table: ImageTable, train: Listing) -> list[Doubt]:
-    """No column is known as the label. That matters if the folders are only numbered parts."""
+    """No column is known as the label. That matters if one is a split, or if the folders are only
+    numbered parts.
+    """
     first, *others = {re.sub(r"\d+", "", label) for label in train.labels}
-    if others or not PART_OF_A_DOWNLOAD.search(first) or not table.names_images():
+    are_parts = not others and PART_OF_A_DOWNLOAD.search(first)
+    splits = find_by_name("split", table.table.names, table.settings)
+    if not (are_parts or splits) or not table.names_images():
         return []
-    names = [name for name in table.table.names if name != table.path_column]
+    names = [name for name in table.table.names if name not in (table.path_column, *splits)]
     names.sort(key=lambda name: len(set(table.table[name])))
     finding = f"the class folders look like parts of a download, and {table.file} has {names}."
-    readings = [{"data": str(table.file), "label_column": name} for name in names[:MOST_TRIED]]
+    shared: Changes = {"data": str(table.file)}
+    if splits:
+        finding = f"{table.file} gives these images splits."
+        names, counts = ["folder_1", *names], Counter(table.table[splits[0]])
+        if len(counts) > 1 and not all(map(split_in_name, counts)):
+            shared["split_map"] = guess_split_maps(counts, "val")[0]
+    readings = [shared | {"label_column": name} for name in names[:MOST_TRIED]]
     return [Doubt(finding, readings, "unused_files")]
 
 
@@ -164,23 +190,26 @@ def _list_neighbours(data: Path) -> list[Path]:
         found += _list_files(home)
         if not data.is_dir():
             found += [folder for folder in subfolders(home) if split_in_name(folder.name)]
-        # Unpacking an archive often gives train/train.
         outer = home.parent if home.parent.name == home.name else home
         if split_in_name(home.name) or PART_OF_A_DATA_SET.search(home.name):
             found += _list_files(outer.parent)
             for folder in subfolders(outer.parent):
                 if folder.name.lower() in SPLIT_NAMES or _is_twin(folder, home):
-                    found.append(
-                        folder / folder.name if (folder / folder.name).is_dir() else folder
-                    )
+                    found.append(_unwrap(folder))
                 elif data.is_dir() and folder != outer and not split_in_name(folder.name):
                     found += [file for file in table_files(folder) if split_in_name(file.name)]
     return [path for path in found if path not in (data, home)]
 
 
+def _unwrap(folder: Path) -> Path:
+    """Unpacking an archive often gives train/train."""
+    return folder / folder.name if (folder / folder.name).is_dir() else folder
+
+
 def _list_files(folder: Path) -> list[Path]:
     names = [entry.name for entry in list_entries(folder)]
     others = [name for name in names if TAR_NAME.search(name) or name.endswith(ARRAY_FILES)]
+    others += [name for name in names if name.endswith(".json") and FILE_OF_SPLITS.search(name)]
     return table_files(folder) + [folder / name for name in others]
 
 

@@ -88,7 +88,8 @@ def _name_readings(
         with trying():
             reading = _read(replace(settings, **changes))
             for new in reading.doubts:  # such as a list whose ids lead to masks
-                if new.readings and all(new.finding != old.finding for old in doubts or []):
+                is_new = all(new.finding != old.finding for old in doubts or [])
+                if is_new and new.readings and new.readings[0].get("split_column") != "none":
                     changes = changes | new.readings[0]
                     reading = _read(replace(settings, **changes))
             classes, splits = number_classes(reading.listings, reading.settings)

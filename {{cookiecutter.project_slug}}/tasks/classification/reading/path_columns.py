@@ -8,7 +8,7 @@ import numpy as np
 
 from tasks.classification.reading.listings import Listing
 from tasks.classification.settings import PART_OF_A_PATH, Settings
-from utils.errors import unknown
+from utils.errors import UsageError, unknown
 from utils.reading.listing import normal_name, split_in_name
 
 WORD = re.compile(r"[^\W_]+")
@@ -43,6 +43,9 @@ def use_path_columns(listings: dict[str, Listing], settings: Settings) -> dict[s
         cells = {role: columns[name] for role, name in named.items() if name in columns}
         if "label" in cells:
             labels, places = np.unique(cells["label"], return_inverse=True)
+            if not labels[0]:
+                file = listing.split.describe(int(places.argmin()))
+                raise UsageError(f"{file} has no {named['label']}, and so no label.")
             relabelled = replace(listing.split, labels=places)
             listing = replace(listing, split=relabelled, labels=labels.tolist())
         if "group" in cells:

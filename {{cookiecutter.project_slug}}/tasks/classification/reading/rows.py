@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -156,11 +157,12 @@ class Rows:
         words |= {value.lower(): split for value, split in self.settings.split_map.items()}
         for cell in dict.fromkeys(cells):
             if cell.lower() not in words:
+                counts = [f"{value!r} {n:,} times" for value, n in Counter(cells).most_common(6)]
                 raise UsageError(
                     f"{self.table.where(cells.index(cell))}: "
-                    f"{unknown('split', cell, ['train', 'val', 'test'])} --task.split_map "
-                    f"'{{{cell}: val}}' gives a value its split, and --task.split_column none "
-                    "ignores that column."
+                    f"{unknown('split', cell, ['train', 'val', 'test'])} The column has "
+                    f"{', '.join(counts)}. Give each its split, as in --task.split_map "
+                    "'{0: train, 1: val}', or ignore them with --task.split_column none."
                 )
         return [words[cell.lower()] for cell in cells]
 
