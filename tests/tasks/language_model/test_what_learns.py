@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 
 from support.processes import start_training
 from support.projects import parameter_distance, rows, script, weights
-from support.texts import TINY_HF, chat, unequal_chats, write_lines
+from support.texts import TINY_HF, chat, label_by_hand, unequal_chats, write_lines
 from utils.errors import UsageError
 
 BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 5.0}
@@ -123,9 +123,11 @@ def test_lora_learns_tokens_that_its_base_has_not(
     flags = ["--task.lora_rank", 4, "--task.data", data, "--optimizer.lr", 0.05, "--steps", 40]
     result = tune(run, base, *flags, "--eval_every", 40).expect_clean()
     assert "beside the adapters: <turn><done><sum>" in result.output
-    assert rows(run)[-1]["val/loss"] < 0.1  # with equal rows, the end alone would cost ln 2
     assert max(value.numel() for value in weights(run).values()) < 16 * 16
-    assert_exports_give_the_runs_logits(text_project, run, base, tmp_path)
+    merged = assert_exports_give_the_runs_logits(text_project, run, base, tmp_path)
+    ids, _ = label_by_hand(AutoTokenizer.from_pretrained(base), chat("hi", "a <sum> cat"))
+    chances = merged(torch.tensor([ids[:-2]])).logits[0, -1].softmax(0)
+    assert chances.argmax() == ids[-2] and chances[ids[-2]] > 2 * chances[ids[1]]  # their rows
 
 
 @pytest.mark.slow

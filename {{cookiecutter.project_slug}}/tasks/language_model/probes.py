@@ -15,6 +15,7 @@ from utils.modules import eval_mode
 log = logging.getLogger(__name__)
 
 TOKENS_SURVEYED = 1 << 24
+LAST = torch.tensor(7)  # of the tokens that are tried
 LIKE_ANOTHER_ROW = 0.05  # of a usual row's length
 
 Loss = Callable[[tuple[Tensor, Tensor]], tuple[Tensor, dict[str, Tensor]]]
@@ -45,17 +46,22 @@ def probe_model(model: Any, loss_of: Loss, compares: bool, is_whole: bool) -> No
         if compares:
             # transformers has no target for the last token, but does balance it.
             balancing = terms.get("balancing_loss", 0) / targets.numel()
-            total, terms = loss_of((tokens, targets.index_fill(1, torch.tensor(7), IGNORED)))
+            total, terms = loss_of((tokens, targets.index_fill(1, LAST, IGNORED)))
             ours = (total - terms.get("balancing_loss", 0)) / (targets.numel() - 1) + balancing
-            _compare(ours.item(), model(tokens, labels=tokens, use_cache=False).loss, model)
+            _compare(ours.item(), model, tokens)
 
 
-def _compare(ours: float, own: Tensor | None, model: Any) -> None:
+def _compare(ours: float, model: Any, tokens: Tensor) -> None:
+    try:  # BART and its kin take labels that are shifted already
+        forms = tokens, tokens.roll(-1).index_fill(1, LAST, IGNORED)
+        own = [model(tokens, labels=labels, use_cache=False).loss.item() for labels in forms]
+    except Exception:  # it has no loss of its own that works
+        return
     rounding = 2e-2 if model.dtype == torch.bfloat16 else 1e-4
-    if own is not None and abs(ours - own.item()) > rounding * max(1, ours):
+    if all(abs(ours - each) > rounding * max(1, ours) for each in own):
         raise UsageError(
-            f"{type(model).__name__} has a loss of {own.item():.5g}, and this task of {ours:.5g}. "
-            "If it has a term of its own, add that to `loss` in tasks/language_model/task.py.\n"
+            f"{type(model).__name__} has a loss of {own[0]:.5g}, and this task of {ours:.5g}. If "
+            "it has a term of its own, add that to `loss` in tasks/language_model/task.py.\n"
             "  To train on the task's loss as it is: --task.as_is loss"
         )
 

@@ -17,6 +17,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..sharding import find_blocks
 
+_stand_ins = WeakIdKeyDictionary()
+
 
 @contextlib.contextmanager
 def empty_parameters() -> Iterator[None]:
@@ -27,7 +29,7 @@ def empty_parameters() -> Iterator[None]:
     replacements = WeakIdKeyDictionary()  # so that a parameter of two modules stays one
 
     def replace(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta:
+        if parameter.is_meta or parameter in _stand_ins:  # peft registers some in each pass
             return None
         if parameter not in replacements:
             empty = nn.Parameter(
@@ -61,6 +63,7 @@ def stand_in_weights(model: nn.Module) -> Iterator[None]:
         )
 
     stand_ins = {parameter: stand_in(parameter) for parameter in empty}
+    _stand_ins.update(dict.fromkeys(stand_ins.values()))
     replace_parameters(model, stand_ins)
     try:
         with _skipping_repeats(find_blocks(model)):

@@ -116,4 +116,4 @@ def _is_flat(pixels: np.ndarray) -> bool:
     step = max(1, min(pixels.shape[:2]) // 64)
     colours = pixels[::step, ::step].reshape(-1, pixels.shape[2])
     counts = np.sort(np.unique(colours, axis=0, return_counts=True)[1])
-    return bool(counts[-8:].sum() >= 0.85 * len(colours))
+    return bool(counts[-8:].sum() >= max(32, 0.85 * len(colours)))
