@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, Qwen3MoeConfig
 
+from support.gpus import see_gpus, two_gpus
 from support.processes import start_training
 from support.projects import parameter_distance, rows, script, weights
 from support.texts import TINY_HF, chat, label_by_hand, unequal_chats, write_lines
@@ -40,10 +42,10 @@ def experts(chat_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tune(text_project, data):
-    def tune(run, model, *flags, ranks=None):
+    def tune(run, model, *flags, ranks=None, before=()):
         shared = [*TINY_HF, "--task.model", model, "--task.data", data, "--output_dir", run]
         shared += ["--task.context_length", 128, "--steps", 3, "--task.overlap", "keep"]
-        return start_training(text_project, [*shared, *flags], ranks).wait()
+        return start_training(text_project, [*shared, *flags], ranks, before).wait()
 
     return tune
 
@@ -162,3 +164,15 @@ def test_the_scripts_remember_the_form(tune, text_project, chat_model, run, tmp_
     script(text_project, "predict.py", tmp_path / "pairs", "a", "--chat").expect_mistake(
         "leave out"
     )
+
+
+@pytest.mark.gpu
+@two_gpus
+def test_adapted_experts_train_on_gpus(tune, experts, run):
+    flags = ["--task.lora_rank", 2, "--task.model_args", json.dumps(BALANCED), "--log_every", 1]
+    flags += ["--device", "cuda", "--num_workers", 0, "--micro_batch_size", 6]
+    start = partial(tune, run, experts, *flags, before=[see_gpus(2)])
+    start().expect_mistake("under DataParallel", "torchrun.sh")
+    start(ranks=2).expect()
+    assert 5 < rows(run)[0]["train/balancing_loss"] < 20
+    assert all(value.any() for key, value in weights(run).items() if "experts" in key)

@@ -64,6 +64,14 @@ def _find_experts(model: nn.Module, settings: Settings) -> list[str]:
     return sorted(names) if settings.lora_experts and not settings.lora_targets else []
 
 
+def check_data_parallel(model: nn.Module) -> None:
+    if any(type(module).__name__ == "ParamWrapper" for module in model.modules()):
+        raise UsageError(
+            "peft's adapters on experts do not work under DataParallel. Start the run with "
+            "scripts/torchrun.sh, or add --parallel none for one GPU."
+        )
+
+
 def _kinds_of_layers(model: nn.Module) -> list[str]:
     matrices = (name for name, value in model.named_parameters() if value.ndim == 2)
     return sorted({name.split(".")[-2] for name in matrices if "." in name})

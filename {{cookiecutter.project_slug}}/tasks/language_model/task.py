@@ -347,6 +347,8 @@ class LanguageModel(Task):
     def loss(self, model: nn.Module, batch: Batch, step: int) -> tuple[Tensor, dict[str, Tensor]]:
         inputs, targets = batch[:2]
         positions = batch.positions if isinstance(batch, Packed) else None
+        if isinstance(model, nn.DataParallel):
+            lora.check_data_parallel(model)
         if self.balances:
             loss, balancing = loss_in_model(model, inputs, targets, positions, balances=True)
             return loss + balancing, {"balancing_loss": balancing}
