@@ -16,10 +16,12 @@ from tabulate import tabulate
 
 from engine.after.outputs import new_output, write_csv
 from engine.after.results import Run, find_runs, read_run
+from engine.checks.samples import find_other_samples
 from utils.errors import UsageError
+from utils.files import short_hash
 from utils.reading.missing import missing_path
 
-DATA, LAYERS = "data fingerprint", "layers fingerprint"
+DATA, CODE = "data fingerprint", {"layers": "layers fingerprint", "loss": "loss fingerprint"}
 
 
 def differing(runs: list[Run]) -> list[str]:
@@ -31,7 +33,7 @@ def differing(runs: list[Run]) -> list[str]:
 
 
 def find_groups(runs: list[Run], keys: list[str]) -> list[list[Run]]:
-    """A group's runs have the same data, layers, metric and settings, but for seed and fold."""
+    """A group's runs have the same data, code, metric and settings, but for seed and fold."""
     groups: list[list[Run]] = []
     with_data_first = sorted(runs, key=lambda run: run.data is None)
     for run in (run for run in with_data_first if run.settings):
@@ -46,8 +48,8 @@ def find_groups(runs: list[Run], keys: list[str]) -> list[list[Run]]:
 def are_repeats(first: Run, second: Run, keys: list[str]) -> bool:
     metrics = {run.progress.get("best_metric") for run in (first, second)} - {None}
     same_settings = shared_settings(first, keys) == shared_settings(second, keys)
-    layers = {run.outline.get("layers") for run in (first, second)} - {None}
-    is_alike = len(metrics) <= 1 and len(layers) <= 1
+    code = ({run.outline.get(part) for run in (first, second)} - {None} for part in CODE)
+    is_alike = len(metrics) <= 1 and all(len(digests) <= 1 for digests in code)
     return same_settings and is_alike and have_same_data(first, second)
 
 
@@ -60,7 +62,8 @@ def shared_settings(run: Run, keys: list[str]) -> dict[str, str | None]:
 def have_same_data(first: Run, second: Run) -> bool:
     """As far as their checkpoints tell."""
     if first.fold == second.fold:
-        return len({first.data, second.data} - {None}) <= 1
+        is_other = find_other_samples(first.samples, second.samples)
+        return len({first.data, second.data} - {None}) <= 1 and not is_other
     return len({first.data_before_folds, second.data_before_folds} - {None}) <= 1
 
 
@@ -106,9 +109,12 @@ def name_the_fingerprints(groups: list[list[Run]], keys: list[str]) -> list[str]
         return []
     for group in groups:
         for run in group:
-            run.settings[DATA] = group[0].data_before_folds or group[0].data or ""
-            run.settings[LAYERS] = group[0].outline.get("layers", "")
-    return [key for key in (DATA, LAYERS) if len({group[0].settings[key] for group in groups}) > 1]
+            data = group[0].data_before_folds or group[0].data or ""
+            samples = f", {short_hash(group[0].samples)[:6]}" if group[0].samples else ""
+            run.settings[DATA] = data + samples
+            run.settings |= {key: group[0].outline.get(part, "") for part, key in CODE.items()}
+    keys = [DATA, *CODE.values()]
+    return [key for key in keys if len({group[0].settings[key] for group in groups}) > 1]
 
 
 def list_runs(runs: list[Run], keys: list[str]) -> Iterator[dict[str, Any]]:

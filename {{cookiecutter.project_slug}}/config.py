@@ -184,8 +184,10 @@ class Config:
     .safetensors file. It takes a run's moving average if that was evaluated. Step and optimizer
     start afresh. Ignored once the run has a checkpoint of its own."""
     init_key: str | None = None
-    """Which weights to take if that file holds several, such as state_dict_ema. null: those under
-    model, state_dict or model_state_dict."""
+    """Which weights to take if that file holds several, such as state_dict_ema. null: a moving
+    average if it has one, and else those under model, state_dict or model_state_dict."""
+    init_partly: bool = False
+    """Let init_from load only what fits. A new head and resized position tables always may."""
     weight_init: WeightInit = "default"
     """default keeps the model's own. Pretrained and loaded weights are never overwritten."""
     dropout: Share | None = None
@@ -250,6 +252,8 @@ class Config:
     """Print nothing but warnings and errors. The log files stay complete."""
     stdout_only: bool = False
     """Write no log files. metrics.jsonl and TensorBoard are written all the same."""
+    derived: dict[str, Any] = field(default_factory=dict)
+    """Written by a run: what it worked out. With other settings, a new run does that anew."""
 
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
@@ -257,9 +261,11 @@ class Config:
     tracker: TrackerConfig = field(default_factory=TrackerConfig)
     task: TaskSettings = field(default_factory=TaskSettings)
 
-    # No settings, but what the engine found out: the keys that the user gave, what the run folder
-    # held, the command if it is not this process's, and whether it is a trial of --check.
+    # No settings, but what the engine found out: the keys that the user gave, the values before any
+    # was worked out, what the run folder held, the command if it is not this process's, and whether
+    # it is a trial of --check.
     given: set[str] = field(default_factory=set, init=False, repr=False)
+    asked: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
     saved: dict[str, object] = field(default_factory=dict, init=False, repr=False)
     command: str | None = field(default=None, init=False, repr=False)
     trial: Any = field(default=None, init=False, repr=False)
@@ -286,10 +292,16 @@ WITHOUT_EFFECT = (
     *("device", "parallel", "num_workers", "num_threads", "timeout_minutes", "logger_rank"),
     *("log_every", "save_every", "save_minutes", "keep_checkpoints", "keep_every"),
     *("background_save", "stdout_only", "tracker.name", "tracker.project"),
-    *("branch_from", "nonfinite", "peak_tflops", "skip_checks"),
+    *("branch_from", "nonfinite", "peak_tflops", "skip_checks", "init_partly", "derived"),
     *("checkpoint_format", "shard_size", "sharded_start"),
 )
 
+# Nor do these shape an update, so a finished run takes other values for them too.
+BESIDE_THE_UPDATES = (
+    *("steps", "epochs", "patience", "best_metric", "eval_every", "eval_at_start"),
+    *("eval_batch_size", "compile", "compile_mode", "deterministic", "tf32"),
+    *("find_unused_parameters", "unreadable"),
+)
 
 # These belong to one start, and are left out of the run folder's config.yaml.
 NOT_SAVED = (

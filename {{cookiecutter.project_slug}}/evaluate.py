@@ -26,6 +26,7 @@ from PIL import Image
 
 from config import Config
 from engine.after.restoring import Trained, find_changed_result, open_run
+from engine.checks.samples import find_other_samples, look_at_samples
 from engine.loop.data import open_dataset
 from engine.loop.evaluation import evaluate, split_and_metric
 from engine.loop.loading import create_loaders
@@ -35,6 +36,13 @@ from utils.errors import UsageError, check_choice
 from utils.runs.exits import run_and_exit
 
 log = logging.getLogger("evaluate")
+
+
+def is_the_runs_own(run: Trained, split: str, dataset: Any) -> bool:
+    if run.task.fingerprint(dataset) != run.meta["progress"]["data"].get(split):
+        return False
+    before = run.meta.get("history", {}).get("samples", {})
+    return not (before and find_other_samples(before, look_at_samples(run.task, {split: dataset})))
 
 
 def choose_dataset(run: Trained, cfg: Config, split: str | None) -> tuple[str, Any]:
@@ -49,7 +57,7 @@ def choose_dataset(run: Trained, cfg: Config, split: str | None) -> tuple[str, A
     if cfg.task.is_other_data(names_for_task(cfg.given)):
         with contextlib.suppress(UsageError):
             dataset = task.build_dataset(split)
-            if task.fingerprint(dataset) == run.meta["progress"]["data"].get(split):
+            if is_the_runs_own(run, split, dataset):
                 log.info("This is the run's own data, so its validation split is scored.")
                 return split, dataset
         return "other", task.build_other_dataset()
@@ -64,7 +72,7 @@ def check_for_changes(run: Trained, cfg: Config, split: str, dataset: Any) -> No
     if split not in splits:
         return
     trained_on = run.meta["progress"]["data"].get(split)
-    if run.task.fingerprint(dataset) != trained_on:
+    if not is_the_runs_own(run, split, dataset):
         what = f"The {split} data is no longer what the run had ({trained_on})."
         is_meant = set(names_for_task(cfg.given)) - {*cfg.task.FIXED, *cfg.task.WITHOUT_EFFECT}
         if not (is_meant or cfg.accept_changes):

@@ -12,7 +12,6 @@ from dataclasses import asdict
 from config import Config
 from engine.loop.evaluation import evaluate_splits
 from engine.loop.task import create_task
-from engine.options.init_from import load_weights
 from engine.run import Run
 from utils.clipping import dispatch_clip_grad
 from utils.distributed import init_training
@@ -83,7 +82,7 @@ def main(cfg: Config, stop: StopRequest) -> int:
     if cfg.weight_init != "default" and not run.is_resumed:
         init_modules(map(model.get_submodule, recipe.untrained_parts), cfg.weight_init)
     if cfg.init_from and not run.is_resumed:
-        load_weights(model, cfg.init_from, cfg.init_key, task.adapt_weights)
+        run.load_first_weights(model)  # and tests that they give the model that they came from
     run.after_init(model)  # the task's, which may copy a teacher
 
     # ---- Optimizer, schedule and precision ----

@@ -14,7 +14,7 @@ from engine.checks.watch import Watch
 from engine.folder.opening import conclude, conclude_at_once, open_run_folder
 from engine.folder.reporting import log_banner
 from engine.folder.resuming import find_start, restore_state
-from engine.folder.revising import note_changes, revise_progress
+from engine.folder.revising import check_samples, note_changes, revise_progress
 from engine.folder.saving import Saver, complete_state
 from engine.folder.showing import as_number
 from engine.loop.data import Data
@@ -36,6 +36,7 @@ from engine.loop.task import choose_best_metric
 from engine.loop.training_log import TrainingLog
 from engine.options.profiling import get_profiler
 from engine.process.layout import choose_sharding, fit_batches
+from engine.settings.derived import usual_weight_decay
 from tasks.base import Recipe, Task, as_sum
 from utils.distributed import NoOp, World, distribute_bn
 from utils.errors import UsageError
@@ -69,6 +70,7 @@ class Run:
         self.task, self.best = task, choose_best_metric(task, cfg.best_metric)
         datasets = {"train": train_set, **val_sets}
         progress.check_data(task, datasets)
+        check_samples(cfg, task, datasets, progress.history)
         loaders = create_loaders(cfg, task, self.world, sharded=self.parallel == "fsdp")
         self.data = Data(cfg, task, datasets, loaders, self.plan)
         self.total_steps = self.data.count_steps(progress)
@@ -96,6 +98,11 @@ class Run:
         if self.starts_empty:
             fill_model(self.task, model, self.is_resumed)
 
+    def load_first_weights(self, model: nn.Module) -> None:
+        from engine.options.init_from import start_from_weights
+
+        start_from_weights(self.cfg, self.task, model, self.data)
+
     def after_init(self, model: nn.Module) -> None:
         if self.world.world_size > 1 and self.parallel != "fsdp" and not self.is_resumed:
             # The first weights came after DDP's own broadcast, and adapt_weights may draw some.
@@ -109,6 +116,8 @@ class Run:
             from engine.options.own_optimizer import adopt_optimizer
 
             adopt_optimizer(self.cfg, optimizer, model)
+        elif self.cfg.optimizer.weight_decay is None:
+            self.cfg.optimizer.weight_decay = usual_weight_decay(self.cfg.optimizer.name)
         return optimizer
 
     def scheduler_of_task(self, optimizer: Optimizer) -> Any:

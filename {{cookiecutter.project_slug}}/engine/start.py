@@ -3,10 +3,12 @@
 It imports torch only once that is called, so that `--help` and the signal handlers come first.
 """
 
+import itertools
 import os
 import shlex
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,7 +19,7 @@ from engine.folder.history import is_evaluation, with_nan
 from engine.settings.load import as_words, load_config
 from utils.errors import UsageError
 from utils.launcher import find_launcher
-from utils.runs.folder import read_rows
+from utils.runs.folder import stream_rows
 from utils.runs.signals import Stopped, StopRequest
 
 Main = Callable[[Config, StopRequest], int]
@@ -58,8 +60,8 @@ def run_in_this_process(main: Main, flags: Sequence[object]) -> dict[str, float]
     cfg.command = shlex.join(["python", "train.py", *words])
     with borrowed_process() as stop:
         _train_or_check(main, cfg, stop)
-    rows = read_rows(Path(cfg.output_dir)) if cfg.output_dir else []
-    return with_nan(next((row for row in reversed(rows) if is_evaluation(row)), {}))
+    rows = stream_rows(Path(cfg.output_dir)) if cfg.output_dir else iter([])
+    return with_nan(deque(itertools.chain([{}], filter(is_evaluation, rows)), maxlen=1)[0])
 
 
 def _train_or_check(main: Main, cfg: Config, stop: StopRequest) -> int:

@@ -36,10 +36,15 @@ def quit_on_second_ctrl_c() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def stop_before_the_start(number: int, frame: object) -> None:
+    """Until there are workers, there is nothing to save. An import may swallow exceptions."""
+    os.write(2, f"Stopped by {signal.Signals(number).name} before training began.\n".encode())
+    os._exit(EXIT_STATUS[signal.Signals(number)])
+
+
 def main(torchrun_flags: list[str], train_flags: list[str]) -> int:
-    # Until there are workers, there is nothing to save.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.signal(signal.SIGUSR1, lambda *_: sys.exit(EXIT_STATUS[signal.SIGUSR1]))
+    for number in stop_signals():
+        signal.signal(number, stop_before_the_start)
     script = train_flags.pop(0) if train_flags[:1] == ["evaluate.py"] else "train.py"
     try:
         if script == "train.py" and (PROJECT / "engine/settings").is_dir():  # else workers do

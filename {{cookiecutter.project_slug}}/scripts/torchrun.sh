@@ -10,6 +10,8 @@
 {%- endif %}
 #
 # MASTER_PORT (29500) matters only with several nodes. PYTHON names the interpreter.
+
+trap 'echo "Stopped by SIGTERM before training began." >&2; exit 143' TERM
 {% if cookiecutter.env_setup.strip() %}
 # A function, so that a sourced script does not take train.py's flags for its own.
 # shellcheck disable=SC1090,SC1091

@@ -95,7 +95,10 @@ class Task(ABC):
         return None
 
     def fingerprint(self, dataset: Any) -> str:
-        """Cheap, and different for different data. A resume refuses a change of it."""
+        """Cheap, and different for different data. A resume refuses a change of it.
+
+        Beside this default one, a run compares 16 samples of each split.
+        """
         return "a stream" if is_stream(dataset) else f"{len(dataset)} samples"
 
     def fingerprint_before_folds(self) -> str | None:

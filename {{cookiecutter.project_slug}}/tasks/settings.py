@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from safetensors import SafetensorError, safe_open
 
-from utils.errors import UsageError, check_choice
+from utils.errors import UsageError, check_choice, flag
 
 
 @dataclass
@@ -72,9 +72,12 @@ class TaskSettings:
         model = getattr(self, "model", None)
         if "name" in theirs and theirs.get("model") != model and "model" not in given:
             raise UsageError(
-                f"{weights} was trained with --task.model {theirs.get('model')}. Add that, or "
-                f"--task.model {model} to load what fits into this project's default."
+                f"{weights} was trained with {flag('task.model', theirs.get('model'))}. Add that, "
+                f"or {flag('task.model', model)} --init_partly to load what fits into the default."
             )
+        if hasattr(self, "model_args") and "model_args" in theirs and theirs.get("model") == model:
+            own = vars(self)["model_args"] if "model_args" in given else {}
+            vars(self)["model_args"] = theirs["model_args"] | own
         for name in self.INHERITED:
             if getattr(self, name) is None and name not in given:
                 setattr(self, name, theirs.get(name))

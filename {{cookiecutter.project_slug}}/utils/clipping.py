@@ -6,10 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .errors import check_choice
+from .settings import CLIP_THRESHOLDS
 from .wrappers import is_shard
-
-# AGC's threshold is a gradient's norm as a share of its weight's, so it is far smaller.
-DEFAULT_THRESHOLDS = {"norm": 1.0, "value": 1.0, "agc": 0.02, "none": 0.0}
 
 
 def dispatch_clip_grad(
@@ -22,8 +20,8 @@ def dispatch_clip_grad(
 
     A `value` of None stands for the mode's default, and the mode `none` only measures.
     """
-    check_choice("clipping mode", mode, DEFAULT_THRESHOLDS)
-    value = DEFAULT_THRESHOLDS[mode] if value is None else value
+    check_choice("clipping mode", mode, CLIP_THRESHOLDS)
+    value = CLIP_THRESHOLDS[mode] if value is None else value
     parameters = [parameters] if isinstance(parameters, Tensor) else parameters
     parameters = [p for p in parameters if p.grad is not None]
     if not parameters:

@@ -1,6 +1,7 @@
 """Errors that end a run with one message instead of a traceback."""
 
 import difflib
+import shlex
 from collections.abc import Iterable
 
 MOST_CHOICES_LISTED = 16
@@ -35,3 +36,8 @@ def check_choice(kind: str, name: str, choices: Iterable[str]) -> None:
     choices = list(choices)
     if name not in choices:
         raise unknown(kind, name, choices)
+
+
+def flag(name: str, value: object) -> str:
+    """For a message, as a shell takes it."""
+    return f"--{name} {shlex.quote(str(value))}"

@@ -32,3 +32,5 @@ OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {  # each of timm's optimizers h
     "sgd": {**_ADAM, "momentum": 0.9, "weight_decay": 5e-4},
     "muon": {**_ADAM, "momentum": 0.85, "weight_decay": 0.05},
 }
+# AGC's threshold is a gradient's norm as a share of its weight's, so it is far smaller.
+CLIP_THRESHOLDS = {"norm": 1.0, "value": 1.0, "agc": 0.02, "none": 0.0}

@@ -24,6 +24,7 @@ from support.faults import in_update, kill_in_save, send, zero_some_bytes
 from support.processes import start_training
 from support.projects import files, read_tables, rows, script, tensorboard_steps
 from support.twin import EVAL_EVERY, FLAGS, METHODS, Recipe, twin
+from utils.runs.folder import read_rows
 
 ANY = st.integers(0, 11)
 ENDINGS = st.sampled_from(["finish", "stop_at", "signal", "kill", "kill in a save"])
@@ -71,7 +72,8 @@ class Model:
         metric = newest["settings"]["best_metric"]
         evaluated = [r["step"] for r in rows(self.folder) if "val/loss" in r]
         owed = newest["step"] if newest["progress"]["pending_row"] is not None else None
-        steps = [step for step in evaluated if step in on_disk and step != owed]
+        own = newest["history"]["first_own_step"]
+        steps = [step for step in evaluated if step in on_disk and step != owed and step >= own]
         return metric, min(steps, key=lambda s: twin(self.trail[:s])[1][metric], default=None)
 
 
@@ -135,7 +137,20 @@ class Life(RuleBasedStateMachine):
         recipe = run.asked or (run.trail[-1] if begins_again else run.recipe(max(on_disk)))
         for key, value in changes.items():
             flags = [*flags, {"lr": "--optimizer.lr", "steps": "--steps"}[key], value]
-        self.launch(run, recipe._replace(**changes), flags, max(sound, default=0), ending, when)
+        recipe, step = recipe._replace(**changes), max(sound, default=0)
+        is_evaluated = any(
+            row["step"] == step and "val/loss" in row for row in read_rows(run.folder)
+        )
+        is_finished = step >= recipe.steps and is_evaluated
+        is_finished = is_finished and run.meta(step)["progress"]["pending_row"] is None
+        if is_finished and recipe.lr != run.recipe(step).lr:
+            result = start_training(self.task.project, ["--output_dir", run.folder, *flags])
+            result.wait().expect_mistake("has finished with optimizer.lr")
+            run.damaged = frozenset(run.damaged & run.checkpoints().keys())
+            return
+        was_done = sound and run.meta(step)["progress"]["outcome"]
+        self.launch(run, recipe, flags, step, ending, when)
+        assert not was_done or step in run.checkpoints()  # its result has been reported
 
     # ---- Training ----
 
@@ -186,6 +201,27 @@ class Life(RuleBasedStateMachine):
         self.runs.append(run)
         run.has_all_it_saved = parent.has_all_it_saved and step == max(on_disk)
         self.launch(run, recipe._replace(lr=lr or recipe.lr), flags, step, ending, when)
+        if lr not in (None, recipe.lr) and (newest := max(run.checkpoints())) > step:
+            assert (run.meta(newest)["progress"]["best_step"] or newest) > step  # not the parent's
+
+    @rule(number=ANY, lr=st.none() | RATES)
+    def repeat_from_its_settings(self, number, lr):
+        parent = self.pick(number, "repeat from config.yaml")
+        if parent.asked:
+            self.runs.append(run := Model(self.new_folder(), metrics=parent.metrics))
+            flags = ["--config", parent.folder / "config.yaml", "--branch_from", "null"]
+            flags += ["--optimizer.lr", lr] if lr else []
+            self.launch(run, parent.asked._replace(lr=lr or parent.asked.lr), flags, 0, "finish", 0)
+
+    @rule(number=ANY)
+    def start_from_its_weights(self, number):
+        parent = self.pick(number, "init_from")
+        if parent.checkpoints() and (step := parent.best()[1]) and step not in parent.damaged:
+            flags = ["--task.name", self.task.name, *FLAGS, "--steps", 1, "--eval_at_start"]
+            flags += ["--init_from", parent.folder, "--output_dir", run := self.new_folder()]
+            start_training(self.task.project, flags).wait().expect()
+            assert rows(run)[0]["val/loss"] == parent.score(step, "loss")
+            shutil.rmtree(run)
 
     # ---- What people do to folders ----
 
@@ -331,6 +367,8 @@ def check_folder(run, step):
         assert not os.path.lexists(directory / "best")
     else:
         assert os.readlink(directory / "best") == f"step_{best:08d}"
+    own = run.meta(step)["history"]["first_own_step"]
+    evaluated = {each: row for each, row in evaluated.items() if each >= own}
     if evaluated and run.has_all_it_saved and run.metrics == {metric}:
         assert best == min(evaluated, key=lambda each: evaluated[each][f"val/{metric}"])
 

@@ -1,5 +1,6 @@
 """What compare.py knows of each run: its state, its best, and what it trained with. No torch."""
 
+import math
 import os
 import sys
 from collections import defaultdict
@@ -16,6 +17,7 @@ from engine.folder.history import read_starts
 from engine.folder.ownership import is_run
 from engine.folder.run_dir import is_live
 from engine.folder.saved_run import SavedRun, read_newest
+from engine.settings.derived import with_usual_values
 from engine.settings.parsing import flatten, show
 from engine.settings.saved import settings_to_save
 from tasks.settings import TaskSettings, find_settings_class, task_keys
@@ -33,7 +35,9 @@ class Run:
     """The fingerprints of its splits."""
     data_before_folds: str | None = None
     outline: dict[str, str] = field(default_factory=dict)
-    """Digests of the model's `layers`, and of a few `samples`."""
+    """Digests of the model's `layers`, of the code of the `loss`, and of a few `samples`."""
+    samples: dict[str, Any] = field(default_factory=dict)
+    """As its history has them, unless they may follow from its seed."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -106,6 +110,7 @@ def read_run(folder: Path, root: Path) -> Run:
         data="; ".join(saved.progress["data"].values()),
         data_before_folds=saved.history.data_before_folds,
         outline=saved.meta.get("reference", {}).get("outline", {}),
+        samples={} if saved.history.samples_follow_the_seed else saved.history.samples,
         notes=list(_notes(saved)),
     )
 
@@ -123,7 +128,7 @@ def _settings_of_last_start(folder: Path) -> dict[str, str]:
 def _with_effect(settings: Mapping[str, Any]) -> dict[str, str]:
     """A setting that was added since the run has had its default."""
     defaults = flatten(settings_to_save(Config()))
-    values = defaults | flatten(settings)
+    values = with_usual_values(defaults | flatten(settings))
     left_out = [*WITHOUT_EFFECT, *NOT_SAVED]
     left_out += task_keys(_settings_class(values["task.name"]).WITHOUT_EFFECT)
     return {key: show(value) for key, value in values.items() if key not in left_out}
@@ -151,6 +156,8 @@ def _notes(saved: SavedRun) -> Iterator[str]:
     history = saved.history
     if history.parent:
         yield f"branch of {history.parent['checkpoint']}"
+        if (saved.progress["best_step"] or math.inf) <= history.parent["step"]:
+            yield "its best is its parent's"
     if lost := history.lost_best:
         yield f"step {lost['step']} had {lost['value']:.4g}, but its checkpoint is gone"
     elif saved.progress.get("outcome") and saved.progress["best_value"] is None:

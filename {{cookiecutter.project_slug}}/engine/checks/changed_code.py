@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from config import Config
 from engine.checks.probe import Probe, on_the_side
+from engine.folder.code import digest_loss
 from engine.loop.evaluation import all_in_eval_mode
 from engine.loop.totals import is_list_of_rows
 from tasks.base import Rows, Task, find_curricula
@@ -59,6 +60,8 @@ class Reference:
         self.probe = Probe(task, self.model, datasets)  # which loads each sample only once
         self.repeatable: dict[str, list[str]] = {}
         self.shares_a_pass = False
+        self.loss = ""
+        """A digest of its code, as that was when the run started."""
 
     def measure(self) -> Results:
         results, measured = {}, self._measure_all(self.probe)
@@ -74,7 +77,7 @@ class Reference:
                 results[part] = {"samples": self.samples, "values": values}
                 if gathers_in_bf16(self.model):  # whoever compares in fp32 must allow for that
                     results[part]["rounding"] = self.probe.rounding
-        return results | {"outline": self._outline}
+        return results | {"outline": self.outline}
 
     def _measure_all(self, probe: Probe) -> dict[str, dict[str, list[float]]]:
         def measure(part: str) -> dict[str, list[float]]:
@@ -96,9 +99,9 @@ class Reference:
         return {"model": model, "val": val, "batch": measure("batch")}
 
     @cached_property
-    def _outline(self) -> dict[str, str]:
+    def outline(self) -> dict[str, str]:
         kinds = [type(module).__name__.removeprefix("FSDP") for module in self.model.modules()]
-        outline = {"layers": short_hash(kinds)}
+        outline = {"layers": short_hash(kinds), "loss": self.loss}
         with preserve_rng(), contextlib.suppress(Exception):
             samples = [
                 self.probe.sample(split, n) for split in self.datasets for n in range(MOST_SAMPLES)
@@ -215,4 +218,6 @@ def create_reference(
     if find_curricula(train_set):
         del datasets["train"]  # its samples are meant to change
     batch_size = min(cfg.micro_batch_size, cfg.eval_batch_size or cfg.micro_batch_size)
-    return Reference(task, model, {} if cfg.overfit else datasets, batch_size)
+    reference = Reference(task, model, {} if cfg.overfit else datasets, batch_size)
+    reference.loss = digest_loss()
+    return reference

@@ -1,6 +1,5 @@
 """`--branch_from`: begin a run folder with copies of its parent's checkpoints."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from engine.folder.history import History
 from engine.folder.progress import Progress
 from engine.folder.saved_run import SavedRun
 from utils.files import discard, sync_folder, synced_file
-from utils.storage.checkpoint_files import own_files, read_meta, step_folder
+from utils.storage.checkpoint_files import format_meta, own_files, read_meta, step_folder
 from utils.storage.checkpoint_folder import create_temporary, explaining_failure, update_links
 
 
@@ -44,5 +43,5 @@ def _copy(source: Path, target: Path, history: History, given_as: str) -> None:
     meta["settings"]["branch_from"] = given_as
     meta["history"] = vars(SavedRun(source).history) | {"parent": history.parent}
     with synced_file(target / "meta.json") as file:
-        file.write(json.dumps(meta, indent=2).encode())
+        file.write(format_meta(meta))
     sync_folder(target)

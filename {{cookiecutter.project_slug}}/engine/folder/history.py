@@ -31,11 +31,16 @@ class History:
     skips_in_a_row: int = 0
     data_before_folds: str | None = None
     """A fingerprint that all folds of one data set share."""
+    first_own_step: int = 0
+    """For a branch with other settings: the evaluations before it are its parent's."""
+    samples: dict[str, Any] = field(default_factory=dict)
+    """For a task without a fingerprint of its own: a few numbers of each split's samples."""
+    samples_follow_the_seed: bool = False
 
     @classmethod
     def from_meta(cls, meta: Mapping[str, Any], run_dir: Path | None) -> Self:
         if "history" not in meta:
-            log = read_lines(run_dir / "run.log") if run_dir else []
+            log = read_lines(run_dir / "run.log") if run_dir else iter([])
             return cls(changes=changes_in_log(log, meta["step"]))
         known = {each.name for each in fields(cls)}
         return cls(**{key: value for key, value in meta["history"].items() if key in known})
@@ -43,7 +48,7 @@ class History:
     @property
     def first_comparable_step(self) -> int:
         steps = [change["step"] for change in self.changes if change["key"] == CODE]
-        return max(steps, default=-1) + 1
+        return max(max(steps, default=-1) + 1, self.first_own_step)
 
     def note_change(self, step: int, key: str, old: str, new: str) -> None:
         self.changes.append({"step": step, "key": key, "old": old, "new": new})

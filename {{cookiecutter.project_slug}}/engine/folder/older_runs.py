@@ -31,7 +31,7 @@ def is_of_a_run(entries: list[Entry]) -> bool:
     return keys >= {"logger_rank", "stdout_only", "timeout_minutes", "optimizer.base_batch_size"}
 
 
-def changes_in_log(lines: list[str], last_step: int) -> list[dict[str, Any]]:
+def changes_in_log(lines: Iterable[str], last_step: int) -> list[dict[str, Any]]:
     """For a checkpoint without `history`: the settings that were changed on the way."""
     changes, step = [], 0
     for line in lines:

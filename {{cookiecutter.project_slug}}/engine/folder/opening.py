@@ -6,6 +6,7 @@ from typing import Any
 
 from config import Config
 from engine.folder.branching import copy_checkpoints
+from engine.folder.code import save_code
 from engine.folder.progress import Progress
 from engine.folder.reporting import Reporter
 from engine.folder.revising import is_new_branch
@@ -14,6 +15,7 @@ from engine.folder.saved_run import SavedRun
 from engine.options.tracking import catch_up
 from engine.settings.saved import find_changed_settings, settings_to_save
 from utils.distributed import NoOp, World, run_on_rank
+from utils.errors import flag
 from utils.files import write_atomically
 from utils.logs import init_logger, kept_records
 from utils.runs.exits import agree_on_stop
@@ -36,10 +38,10 @@ def open_run_folder(
         return NoOp()
     if report and not (checkpoint and (run_dir / "data_report.txt").exists()):
         write_atomically(run_dir / "data_report.txt", report.encode(errors="backslashreplace"))
-    record_start(run_dir, settings_to_save(cfg), cfg.command)
+    record_start(run_dir, settings_to_save(cfg), cfg.command, save_code(run_dir, cfg))
     reporter = Reporter(cfg, run_dir, -1 if parent else progress.finished_step, total_steps)
     if parent:
-        reporter.inherit(row for row in parent.rows if row["step"] <= progress.finished_step)
+        reporter.inherit(row for row in parent.rows() if row["step"] <= progress.finished_step)
         copy_checkpoints(parent, progress, run_dir / "checkpoints", str(cfg.branch_from))
     return reporter
 
@@ -74,5 +76,5 @@ def conclude(cfg: Config, progress: Progress, last_step: int, stop: StopRequest)
         best = progress.describe_best()
         log.info("%s: %s. The run is in %s", progress.outcome.capitalize(), best, cfg.output_dir)
         return 0
-    log.info("Stopped at step %d. To go on: --output_dir %s", progress.step, cfg.output_dir)
+    log.info("Stopped at step %d. To go on: %s", progress.step, flag("output_dir", cfg.output_dir))
     return EXIT_STATUS[stop_signal] if stop_signal and progress.finished_step < last_step else 0

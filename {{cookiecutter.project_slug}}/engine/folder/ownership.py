@@ -7,7 +7,7 @@ from pathlib import Path
 from engine.folder.history import read_starts
 from engine.folder.older_runs import has_surely_saved
 from engine.folder.saved_run import checkpoints_by_step, list_copies
-from utils.errors import UsageError
+from utils.errors import UsageError, flag
 from utils.runs.folder import read_rows
 from utils.storage.checkpoint_files import (
     LINKS,
@@ -24,7 +24,13 @@ log = logging.getLogger(__name__)
 WRITTEN_BY_A_RUN = (
     *("config.yaml", "metrics.jsonl", "dropped_metrics.jsonl", "starts.jsonl"),
     *("run.log", "tracker.log", "logs/rank_*.log", "profile/rank_*.json", "tensorboard/*"),
-    *("data_report.txt", "checkpoints/latest", "checkpoints/best", "checkpoints/step_*"),
+    *(
+        "data_report.txt",
+        "code/*.zip",
+        "checkpoints/latest",
+        "checkpoints/best",
+        "checkpoints/step_*",
+    ),
 )
 
 
@@ -62,7 +68,8 @@ def check_output_dir(folder: Path) -> None:
     if has_surely_saved(read_starts(folder), read_rows(folder)):
         raise UsageError(
             f"{folder} has metrics, but its checkpoints are gone, so it cannot go on. Restore "
-            f"them, or train anew with --config {folder / 'config.yaml'} and another --output_dir."
+            f"them, or train anew with {flag('config', folder / 'config.yaml')} and another "
+            "--output_dir."
         )
 
 

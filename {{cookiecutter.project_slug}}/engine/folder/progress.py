@@ -72,6 +72,8 @@ class Progress:
 
     def record(self, metric: str, value: float, direction: str) -> None:
         """Note this step's result. Values of another metric than before are not compared."""
+        if self.step < self.history.first_own_step:
+            return
         self.evaluations_since_best += 1
         if not math.isfinite(value):
             return

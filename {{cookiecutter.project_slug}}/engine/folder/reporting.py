@@ -45,6 +45,9 @@ def log_banner(
     model, optimizer, scheduler = state["model"], state["optimizer"], state["scheduler"]
     peak, of_the_task = float(scheduler.base_lrs[0]), getattr(scheduler, "scheduler", None)
     schedule = cfg.scheduler.name if of_the_task is None else type(of_the_task).__name__
+    schedule += f" after {cfg.scheduler.warmup_steps} of warm-up" * (of_the_task is None)
+    groups, names = optimizer.param_groups, ("weight_decay", "betas", "eps", "momentum")
+    decaying = max(groups, key=lambda group: group.get("weight_decay") or 0)
     per_epoch = data.order.steps_per_epoch
     lines = {
         "torch": torch.__version__,
@@ -55,6 +58,11 @@ def log_banner(
         "steps": f"{steps:,} ({per_epoch:,.1f} an epoch)" if per_epoch else f"{steps:,}",
         "learning rate": f"{peak:g}, {type(optimizer).__name__}, {schedule}",
         "lr scales": cfg.optimizer.lr_scales,
+        "optimizer": ", ".join(f"{name} {decaying[name]}" for name in names if name in decaying),
+        "clipping": "none" if cfg.clip.mode == "none" else f"{cfg.clip.mode} {cfg.clip.threshold}",
+        "moving average": cfg.ema_decay,
+        "dropout": cfg.dropout,
+        "BatchNorm": "frozen" * (cfg.batch_norm == "frozen"),
         "parameters": f"{get_net_params(model, False):,} ({get_net_params(model):,} trainable)",
         "run folder": cfg.output_dir,
     }
@@ -110,7 +118,7 @@ class Reporter:
         for row in rows:
             print(json.dumps(row), file=self.rows, flush=True)
             metrics = {key: value for key, value in with_nan(row).items() if "/" in key}
-            self.unsent.append((row["step"], metrics))
+            add_scalars(self.tensorboard, metrics, row["step"])
         self.flush(0)
 
     def note(self, step: int, epoch: float, name: str, value: Any) -> None:

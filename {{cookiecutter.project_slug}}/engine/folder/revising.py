@@ -1,17 +1,23 @@
 """What a resume or a branch changes: the best, what is left to do, settings, code and data."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from config import WITHOUT_EFFECT, Config
+from config import BESIDE_THE_UPDATES, WITHOUT_EFFECT, Config
 from engine.checks.changed_code import Reference
-from engine.folder.history import CODE, with_nan
+from engine.checks.samples import find_other_samples, look_at_samples
+from engine.folder.history import CODE, History, with_nan
 from engine.folder.progress import Progress
 from engine.folder.saved_run import SavedRun
+from engine.settings.parsing import show
 from engine.settings.saved import find_changed_settings
+from tasks.base import Task
 from tasks.settings import task_keys
 from utils.distributed import run_on_rank
-from utils.errors import UsageError
+from utils.errors import UsageError, flag
+from utils.seeding import has_drawn_since
 from utils.storage.checkpoint_files import read_meta
 
 log = logging.getLogger(__name__)
@@ -19,6 +25,24 @@ log = logging.getLogger(__name__)
 
 def is_new_branch(cfg: Config, checkpoint: Path) -> bool:
     return checkpoint.parent != Path(cfg.output_dir or "", "checkpoints")
+
+
+def check_samples(cfg: Config, task: Task, datasets: Mapping[str, Any], history: History) -> None:
+    """A new run notes them, and a later start refuses others. Call it once the data is built."""
+    if cfg.task.is_new_run:
+        history.samples_follow_the_seed = has_drawn_since(cfg.seed)
+    elif not history.samples:
+        return
+    today = run_on_rank(cfg.logger_rank, lambda: look_at_samples(task, datasets))
+    changed = [key for key in find_changed_settings(cfg, {}) if key.startswith("task.")]
+    is_meant = cfg.accept_changes or any(_has_effect(cfg, key) for key in changed)
+    if (split := find_other_samples(history.samples, today)) and not is_meant:
+        raise UsageError(
+            f"the {split} data has changed since this run began: it has other samples. Undo the "
+            "change to the code or the data, or go on with --accept_changes."
+        )
+    if split or cfg.task.is_new_run:
+        history.samples = today
 
 
 def revise_progress(
@@ -32,16 +56,27 @@ def revise_progress(
         revised = Progress.from_meta(run)
         revised.data = progress.data
         revised.history.data_before_folds = progress.history.data_before_folds
+        revised.history.samples = progress.history.samples
         was_evaluated = revised.outcome or any(row["step"] == run.step for row in run.evaluations)
         if run.step >= total_steps and not was_evaluated and not revised.owes_evaluation:
             revised.request_evaluation(_training_metrics(run))  # a shortened run ends with one too
         revised.judge(total_steps, cfg.patience)
 
+        if (
+            run.progress.get("outcome")
+            and not revised.outcome
+            and not is_new_branch(cfg, checkpoint)
+        ):
+            revised.history.keep(run.step)  # their results have been reported
+            revised.history.keep(revised.best_step)
+        if revised.outcome and not is_new_branch(cfg, checkpoint):
+            _check_nothing_is_changed(cfg, run)
+
         has_new_best = any(
             run.progress[key] != run.meta["progress"][key] for key in ("best_metric", "best_step")
         )
         has_new_outcome = revised.outcome not in (None, run.outcome())
-        was_rolled_back = any(row["step"] > run.step for row in run.rows)
+        was_rolled_back = run.last_logged_step > run.step
         revised.is_revised = has_new_best or has_new_outcome or was_rolled_back
         if is_new_branch(cfg, checkpoint):
             has_changes = any(
@@ -62,8 +97,26 @@ def revise_progress(
     return revised
 
 
+def _check_nothing_is_changed(cfg: Config, run: SavedRun) -> None:
+    """Or its result would pass for that of the new settings."""
+    derived, of_the_machine = run.settings.get("derived", {}), task_keys(cfg.task.OF_THE_MACHINE)
+    for key, (old, new) in find_changed_settings(cfg, run.settings).items():
+        was_asked = show(derived[key]["asked"]) if key in derived else "null" * (not derived)
+        is_repeated = new in (was_asked, "auto")
+        if _shapes_updates(cfg, key) and key not in of_the_machine and not is_repeated:
+            raise UsageError(
+                f"{cfg.output_dir} has finished with {key} {old}, so {new} would change nothing. "
+                f"Go back to {flag(key, old)}, train further with a higher --steps, or use another "
+                "--output_dir."
+            )
+
+
+def _shapes_updates(cfg: Config, key: str) -> bool:
+    return _has_effect(cfg, key) and key not in BESIDE_THE_UPDATES
+
+
 def _training_metrics(run: SavedRun) -> dict[str, float]:
-    row = next((with_nan(row) for row in run.rows if row["step"] == run.step), {})
+    row = next((with_nan(row) for row in run.rows() if row["step"] == run.step), {})
     return {key.removeprefix("train/"): row[key] for key in row if key.startswith("train/")}
 
 
@@ -75,6 +128,14 @@ def note_changes(cfg: Config, checkpoint: Path, progress: Progress, reference: R
         log.warning("Changed setting %s: %s -> %s", key, old, new)
         if _has_effect(cfg, key):
             progress.history.note_change(progress.step, key, old, new)
+    history = progress.history
+    is_a_new_way = any(_shapes_updates(cfg, key) or key in ("steps", "epochs") for key in settings)
+    if is_a_new_way and history.parent and progress.step <= history.parent["step"]:
+        progress.forget_best()  # it is the parent's
+        history.first_own_step = progress.step + 1
+    if meta.get("reference", {}).get("outline", {}).get("loss", reference.loss) != reference.loss:
+        log.warning("The code of the loss has been edited since %s was saved.", checkpoint)
+        history.note_change(progress.step, "loss", "as it began", "edited")
 
     changes = reference.find_changes(meta.get("reference", {}))
     changes = run_on_rank(cfg.logger_rank, lambda: changes)  # all ranks must decide alike

@@ -51,7 +51,9 @@ def is_live(run_dir: Path) -> bool:
     return False
 
 
-def record_start(run_dir: Path, settings: Mapping[str, Any], command: str | None = None) -> None:
+def record_start(
+    run_dir: Path, settings: Mapping[str, Any], command: str | None = None, code: str | None = None
+) -> None:
     """Add this start's command, versions and settings to starts.jsonl, and write config.yaml."""
     start = {
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
@@ -60,6 +62,7 @@ def record_start(run_dir: Path, settings: Mapping[str, Any], command: str | None
         "folder": os.getcwd(),
         "command": command or shlex.join(sys.orig_argv),
         **git_state(),
+        "code": code,
         "versions": {"python": platform.python_version(), **_versions()},
         "settings": settings,
     }

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from engine.folder.history import History, is_evaluation
 from engine.folder.older_runs import direction_of
 from utils.errors import UsageError
 from utils.reading.missing import missing_path
-from utils.runs.folder import Row, read_rows
+from utils.runs.folder import Row, stream_rows
 from utils.storage.checkpoint_files import (
     LINKS,
     damaged,
@@ -77,10 +78,23 @@ class SavedRun:
     def best_checkpoint(self) -> Path | None:
         return self.checkpoints.get(self.progress["best_step"])
 
-    @cached_property
-    def rows(self) -> list[Row]:
+    def rows(self) -> Iterable[Row]:
         """All of metrics.jsonl, also those past this checkpoint."""
-        return read_rows(self.folder) if self.folder else []
+        return stream_rows(self.folder) if self.folder else []
+
+    @cached_property
+    def _summary(self) -> tuple[list[Row], int]:
+        """Of one pass over the rows: the evaluations, and the highest step."""
+        evaluations, last = [], 0
+        for row in self.rows():
+            last = max(last, row["step"])
+            if is_evaluation(row):
+                evaluations.append({k: v for k, v in row.items() if not k.startswith("train/")})
+        return evaluations, last
+
+    @property
+    def last_logged_step(self) -> int:
+        return self._summary[1]
 
     @property
     def evaluations(self) -> list[Row]:
@@ -88,7 +102,7 @@ class SavedRun:
         owes_evaluation = self.progress["pending_row"] is not None
         end = self.step if owes_evaluation else self.step + 1
         steps = range(self.history.first_comparable_step, end)
-        return [row for row in self.rows if row["step"] in steps and is_evaluation(row)]
+        return [row for row in self._summary[0] if row["step"] in steps]
 
     def follow(self, metric: str, direction: str) -> None:
         """Choose the best anew from all evaluations, unless the run follows that metric."""

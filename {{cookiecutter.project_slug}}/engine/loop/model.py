@@ -12,7 +12,7 @@ from tasks.base import Recipe, Task
 from utils.errors import UsageError
 from utils.frozen_base import frozen_base, note_digest
 from utils.seeding import preserve_rng
-from utils.settings import OPTIMIZER_DEFAULTS
+from utils.settings import CLIP_THRESHOLDS, OPTIMIZER_DEFAULTS
 
 
 def build_model(
@@ -92,6 +92,7 @@ def apply_recipe(cfg: Config, task: Task, model: nn.Module, total_steps: int) ->
             )
     lr = given_lr or recipe.lr * (recipe.muon_factor if name == "muon" else 1)
     cfg.optimizer.lr, cfg.optimizer.lr_scales = lr, recipe.lr_scales(lr) | cfg.optimizer.lr_scales
+    cfg.clip.threshold = cfg.clip.threshold or CLIP_THRESHOLDS[cfg.clip.mode] or None
     if cfg.batch_norm == "auto":
         cfg.batch_norm = recipe.batch_norm
     if cfg.scheduler.warmup_steps is None:

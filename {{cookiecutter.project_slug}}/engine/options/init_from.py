@@ -1,6 +1,7 @@
 """Start a new run from the weights of another run, a checkpoint or a state-dict file."""
 
 import argparse
+import contextlib
 import json
 import logging
 import re
@@ -14,10 +15,15 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from config import Config
+from engine.checks.loaded_weights import check_stored_results, find_misfits, report_misfits
 from engine.folder.saved_run import find_weights, hold_checkpoint
+from engine.loop.data import Data
+from tasks.base import Task
+from tasks.settings import find_task_settings
 from utils.errors import UsageError, check_choice
 from utils.parallel import trans_state_dict
-from utils.storage.checkpoint_files import check_checksums
+from utils.storage.checkpoint_files import Damaged, check_checksums, read_meta
 from utils.storage.open_checkpoint import HUB_INDEX, OpenCheckpoint
 from utils.storage.saved_states import StoredTensor, check_together, read_weights
 from utils.wrappers import is_shard, is_sharded, shard_like
@@ -31,41 +37,55 @@ MOVING_AVERAGE = re.compile("(?<![a-z])ema(?![a-z])|averaged", re.IGNORECASE)
 Weights = dict[str, Tensor]
 
 
+def start_from_weights(cfg: Config, task: Task, model: nn.Module, data: Data) -> None:
+    path = Path(cfg.init_from or "")
+    is_whole = load_weights(model, path, cfg.init_key, task.adapt_weights, cfg.init_partly)
+    file = find_weights(path)
+    if not (is_whole and find_task_settings(file).get("name") == cfg.task.name):
+        return
+    with contextlib.suppress(Damaged):  # an export has no meta.json, and no results
+        meta = read_meta(file.parent)
+        took_average = "ema" in meta["contents"] and file != path and cfg.init_key != "model"
+        if took_average:  # the stored results are those of the raw weights
+            _copy_into(model, read_weights(hold_checkpoint(file.parent), "model", check=False))
+        check_stored_results(cfg, task, model, data, meta)
+        if took_average:
+            _copy_into(model, read_weights(hold_checkpoint(file.parent), "ema", check=False))
+
+
 def load_weights(
     model: nn.Module,
     path: Path | str,
     key: str | None = None,
     adapt: Callable[[nn.Module, Weights, Path], Weights] | None = None,
-) -> None:
-    """Load the tensors that fit by name and shape, and report the rest. A run gives its best.
+    partly: bool = False,
+) -> bool:
+    """Load by name and shape, and say whether all were taken as they are. A run gives its best.
 
     `key` picks one of several sets of weights in a file. `adapt` may change them first.
     For a sharded model, every rank must call it.
     """
     own = model.state_dict(keep_vars=True)
     file, tensors = _read_weights(Path(path), key, on_all_ranks=is_sharded(model))
-    found = _match_prefix(tensors, own, file)
-    found = {name: _read_needed_rows(value, own.get(name)) for name, value in found.items()}
-    if adapt:
-        found = adapt(model, found, file)
+    stored = _match_prefix(tensors, own, file)
+    stored = {name: _read_needed_rows(value, own.get(name)) for name, value in stored.items()}
+    found = adapt(model, dict(stored), file) if adapt else stored
     fitting = {k: v for k, v in found.items() if k in own and own[k].shape == v.shape}
     if not any(value.ndim for value in fitting.values()):
         example = f" It has names like {next(iter(found))}." if found else ""
         raise UsageError(f"no weight in {file} fits this model by name and shape.{example}")
-    model.load_state_dict({k: shard_like(v, own[k]) for k, v in fitting.items()}, strict=False)
+    misfits = find_misfits(model, own, found, fitting)
+    report_misfits(misfits, file, partly)
+    _copy_into(model, fitting)
     log.info("Loaded %d of the model's %d tensors from %s", len(fitting), len(own), file)
-
-    loaded = {id(own[name]) for name in fitting}  # a file may hold tied weights only once
-    left = {name for name, value in own.items() if id(value) not in loaded}
-    _report("Of another shape there, so they start afresh", left & found.keys())
-    _report("Missing there, so left as they were", left - found.keys())
-    _report("Not in the model, so ignored", found.keys() - own.keys())
+    is_adapted = any(found.get(name) is not value for name, value in stored.items())
+    return not (misfits or is_adapted)
 
 
-def _report(what: str, keys: Collection[str]) -> None:
-    if keys:
-        more = f" and {len(keys) - 6} more" if len(keys) > 6 else ""
-        log.warning("%s: %s%s", what, ", ".join(sorted(keys)[:6]), more)
+def _copy_into(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    own = model.state_dict(keep_vars=True)
+    shards = {k: shard_like(_read_needed_rows(v, own[k]), own[k]) for k, v in weights.items()}
+    model.load_state_dict(shards, strict=False)
 
 
 def _read_needed_rows(value: Any, own: Tensor | None) -> Tensor:
@@ -165,11 +185,9 @@ def _pick_tensors(content: Any, key: str | None, file: Path) -> Weights:
     if key:
         log.info("Taking the weights under %s in %s", key, file)
     elif average := _find_moving_average(everything, len(tensors)):
-        log.warning(
-            "%s also holds a moving average, which is often what was evaluated. Taking the raw "
-            "weights%s; --init_key %s takes the average.",
-            *(file, f", under {place[:-1]}" if place else "", average),
-        )
+        raw = f"--init_key {place[:-1]}" if place else "--init_key with their own key"
+        log.info("%s holds a moving average, which is taken. %s takes the raw weights.", file, raw)
+        return _pick_tensors(everything, average, file)
     return trans_state_dict(tensors)
 
 

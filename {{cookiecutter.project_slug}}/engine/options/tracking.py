@@ -88,8 +88,10 @@ def follow(name: str, project: str, folder: str) -> None:
         write_atomically(state_file, json.dumps(state))
         while not is_over:
             is_over = bool(select.select([sys.stdin], [], [], SECONDS_BETWEEN_LOOKS)[0])
-            *lines, unfinished = (unfinished + rows.read()).split(b"\n")
-            for row in map(json.loads, lines):
+            for line in rows:
+                if not (unfinished := unfinished + line).endswith(b"\n"):
+                    break
+                row, unfinished = json.loads(unfinished), b""
                 if (step := row.pop("step")) > state["step"]:  # a resume makes some steps again
                     tracker.log(
                         step, {key: value for key, value in row.items() if value is not None}

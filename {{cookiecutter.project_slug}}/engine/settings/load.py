@@ -11,9 +11,10 @@ from config import NOT_SAVED, Config
 from engine.folder.older_runs import is_of_a_run, with_older_values
 from engine.folder.run_dir import folder_of_job
 from engine.folder.saved_run import SavedRun, checkpoints_by_step, pick_checkpoint
-from engine.settings.parsing import Entry, as_entries, show, split_file, split_flags
+from engine.settings.derived import CAUSES, digest_causes, still_derived
+from engine.settings.parsing import Entry, as_entries, as_flow, flatten, split_file, split_flags
 from engine.settings.rules import check_branch_settings, check_resumed_settings, check_settings
-from engine.settings.saved import read_run_folder
+from engine.settings.saved import read_run_folder, settings_to_save
 from engine.settings.schema import Schema
 from tasks.settings import find_settings_class, names_for_task
 from utils.errors import UsageError
@@ -24,6 +25,7 @@ GROUPS: dict[str, Any] = {
     for field in dataclasses.fields(Config)
     if dataclasses.is_dataclass(field.type)
 }
+FILLED_AT_ONCE = ("optimizer.betas", "optimizer.eps", "optimizer.momentum")
 SBATCH_OPTIONS = ("array", "nodes", "partition", "gpus_per_node", "cpus_per_task")
 DESCRIPTION = """Train a model. Later wins: configs/default.yaml, the run's settings on a resume or
 a branch, each --config FILE, flags. In a file, --optimizer.lr is `lr` nested under `optimizer`."""
@@ -33,7 +35,7 @@ def as_words(flags: Sequence[object]) -> list[str]:
     if isinstance(flags, str):
         raise UsageError(f"flags are a list of words, such as {flags.split()}, and not one string.")
     is_yaml = dict | list | tuple | None
-    return [show(flag) if isinstance(flag, is_yaml) else str(flag) for flag in flags]
+    return [as_flow(flag) if isinstance(flag, is_yaml) else str(flag) for flag in flags]
 
 
 def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config:
@@ -59,15 +61,15 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
     _explain_foreign_flags([entry.key for entry in given[-1] if entry.key not in schema.hints])
     default_values, *given_values = map(schema.read, [defaults, *given])
     saved_values, edited_values = _read_run(schema, saved, edited, given_values)
-    config: Config = schema.build(
-        _merge(default_values, saved_values, edited_values, *given_values)
-    )
+    values = _merge(default_values, saved_values, edited_values, *given_values)
+    anew = _derive_anew(schema.build(values), given_values, saved_values)
+    config: Config = schema.build(values := values | anew)
     if {"-h", "--help"} & set(arguments):
         print(schema.help(DESCRIPTION, schema.values(config)))
         sys.exit(0)
 
     config.output_dir = str(run_dir) if run_dir else None
-    config.given = {key for values in given_values for key in values}
+    config.given = {key for layer in given_values for key in layer} - anew.keys()
     has_checkpoint = run_dir and checkpoints_by_step(run_dir / "checkpoints")
     config.task.is_new_run = not (parent or has_checkpoint)
     config.task.is_overfitting = bool(config.overfit)
@@ -82,12 +84,29 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
         config.given.add("batch_size")
         if config.accumulation_steps is None:
             config.given.add("micro_batch_size")
+    left_open = {key: None for key in FILLED_AT_ONCE if values.get(key) is None}
+    config.asked = flatten(settings_to_save(config)) | left_open
     check_settings(config)
     if parent:
         check_branch_settings(config, schema.values(config))
     elif saved:
         check_resumed_settings(config, schema.values(config))
     return config
+
+
+def _derive_anew(
+    config: Config, given: list[dict[str, Any]], saved: dict[str, Any]
+) -> dict[str, Any]:
+    """What had been asked for, in place of the derived values whose causes have changed."""
+    values = flatten(settings_to_save(config))
+    place = max((n for n, layer in enumerate(given) if "derived" in layer), default=-1)
+    told = {key for layer in given[place + 1 :] for key in layer}
+    keys = [key for key in still_derived(config.derived, values) if key not in told]
+    if saved:  # a run keeps its own, but a threshold means nothing under another mode
+        keys = [k for k in keys if k == "clip.threshold" and config.clip.mode != saved["clip.mode"]]
+    elif digest_causes(config, values, keys) == config.derived.get(CAUSES):
+        return {}
+    return {key: config.derived[key].get("asked") for key in keys}
 
 
 def _read_run(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,19 @@ MOST_BYTES = 500_000
 MOST_NESTING = 20
 MOST_VALUES = 20_000
 """With each alias counted as all that it stands for."""
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+"""As people write them. YAML itself takes 1e-3 for text."""
+
+
+class _Dumper(yaml.SafeDumper):
+    """It quotes all text that would come back as something else."""
+
+    def represent_str(self, text: str) -> yaml.ScalarNode:
+        is_plain = text.isprintable() and not NUMBER.fullmatch(text)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
 
 
 class Entry(NamedTuple):
@@ -157,7 +171,7 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Saved settings by their dotted keys. A map inside a group stays one value."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        is_group = isinstance(value, dict)
+        is_group = isinstance(value, dict) and key != "derived"
         flat |= (
             {f"{key}.{name}": item for name, item in value.items()} if is_group else {key: value}
         )
@@ -165,13 +179,32 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_yaml(settings: Mapping[str, Any]) -> str:
-    return yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+    return yaml.dump(dict(settings), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def as_flow(value: Any) -> str:
+    """On one line, as in a flag."""
+    plain = json.loads(json.dumps(value, default=str))
+    text = yaml.dump(plain, Dumper=_Dumper, default_flow_style=True, sort_keys=False)
+    return text.removesuffix("...\n").strip()
+
+
+def as_plain(node: yaml.Node) -> Any:
+    """For a value of any type: what JSON can hold. What stands in quotes is text."""
+    if isinstance(node, yaml.MappingNode):
+        return {key.value: as_plain(value) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return list(map(as_plain, node.value))
+    if not node.style and NUMBER.fullmatch(node.value):  # type: ignore[attr-defined]
+        return float(node.value)
+    is_text = node.tag.rpartition(":")[2] not in ("null", "bool", "int", "float")
+    return node.value if is_text or ":" in node.value else yaml.safe_load(node.value)
 
 
 def as_entries(settings: Mapping[str, Any], source: Path | str) -> list[Entry]:
     entries = []
     for key, value in flatten(settings).items():
         is_nested = isinstance(value, list | dict)
-        text = yaml.safe_dump(value, default_flow_style=True) if is_nested else show(value)
+        text = as_flow(value) if is_nested else show(value)
         entries.append(Entry(key, [text], f"{source}: "))
     return entries

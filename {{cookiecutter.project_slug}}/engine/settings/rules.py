@@ -7,9 +7,10 @@ from typing import Any
 from config import FIXED_FOR_A_RUN, Config
 from engine.folder.saved_run import find_weights
 from engine.options.tracking import list_trackers
-from engine.settings.parsing import show
+from engine.settings.parsing import flatten, show
+from engine.settings.saved import settings_to_save
 from tasks.settings import find_task_settings, names_for_task, task_keys
-from utils.errors import UsageError, check_choice
+from utils.errors import UsageError, check_choice, flag
 from utils.reading.missing import missing_path
 
 
@@ -24,6 +25,7 @@ def check_settings(config: Config) -> None:
         raise UsageError("--shard_size needs --parallel fsdp.")
     check_choice("tracker.name", config.tracker.name, ["none", *list_trackers()])
     config.task.check()
+    config.asked |= flatten({"task": settings_to_save(config)["task"]})  # with its paths resolved
     if config.init_key and not config.init_from:
         raise UsageError("--init_key names a part of the file in --init_from, which is not given.")
     if config.init_from:
@@ -52,7 +54,7 @@ def check_resumed_settings(config: Config, values: dict[str, Any]) -> None:
             raise UsageError(
                 f"{config.output_dir} holds a run with {key} {show(config.saved[key])}, not "
                 f"{show(values.get(key))}. {undo} to resume it, or use another --output_dir for a "
-                f"new run (--init_from {config.output_dir} starts it from these weights)."
+                f"new run ({flag('init_from', config.output_dir)} starts it from these weights)."
             )
 
 

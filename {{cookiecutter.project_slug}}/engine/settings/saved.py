@@ -12,6 +12,7 @@ from config import NOT_SAVED, Config
 from engine.folder.history import read_starts
 from engine.folder.ownership import check_output_dir, is_run
 from engine.folder.saved_run import SavedRun, checkpoints_by_step
+from engine.settings.derived import note_derived, with_usual_values
 from engine.settings.parsing import Entry, as_entries, as_yaml, flatten, show, split_file
 from utils.errors import UsageError
 from utils.storage.checkpoint_files import SHARD_INDEX, Damaged
@@ -22,16 +23,17 @@ def settings_to_save(config: Config) -> dict[str, Any]:
     names = [each.name for each in fields(config) if each.init and each.name not in NOT_SAVED]
     values = {name: getattr(config, name) for name in names}
     plain = {k: asdict(value) if is_dataclass(value) else value for k, value in values.items()}  # type: ignore[arg-type]
-    return json.loads(json.dumps(plain, default=str))
+    settings = json.loads(json.dumps(plain, default=str))
+    return settings | {"derived": note_derived(config, flatten(settings))}
 
 
 def find_changed_settings(config: Config, stored: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
     """The old and the new value of each. One that is not `stored` has had its default."""
-    before = json.loads(json.dumps(config.saved, default=str)) | flatten(stored)
+    before = with_usual_values(json.loads(json.dumps(config.saved, default=str)) | flatten(stored))
     return {
         key: (show(before[key]), show(value))
-        for key, value in flatten(settings_to_save(config)).items()
-        if before.get(key, value) != value and key != "branch_from"
+        for key, value in with_usual_values(flatten(settings_to_save(config))).items()
+        if before.get(key, value) != value and key not in ("branch_from", "derived")
     }
 
 

@@ -14,7 +14,7 @@ import docstring_parser
 import jsonargparse
 import yaml
 
-from engine.settings.parsing import Entry, parse_yaml, show
+from engine.settings.parsing import Entry, as_plain, parse_yaml, show
 from utils.errors import UsageError, unknown
 
 WORDING = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
@@ -97,8 +97,11 @@ class Schema:
             return None
         if str in _options(hint) and text != "null":
             return text
+        node = parse_yaml(text, key)
+        if dict[str, Any] in _options(hint) and isinstance(node, yaml.MappingNode):
+            return as_plain(node)
         try:
-            value = _parser(hint).parse_args([f"--value={_disambiguate(key, text, hint)}"]).value
+            value = _parser(hint).parse_args([f"--value={_disambiguate(node, text, hint)}"]).value
             if _in_bounds(value, hint):
                 return value
         except jsonargparse.ArgumentError:
@@ -131,19 +134,20 @@ def _join(key: str, words: list[str], options: tuple[Any, ...]) -> str:
         takes_a_scalar = any(get_origin(option) in (Annotated, Literal) for option in options)
         if text == "null" or text.startswith(("[", "- ", "{")) or (is_one_word and takes_a_scalar):
             return text
-        if list[str] in options and (len(words) > 1 or "," in text):  # a name may hold spaces
+        if list[str] in options:  # a name may hold spaces
             items = [item.strip() for word in words for item in word.split(",")]
-        else:
-            items = text.replace(",", " ").split()
-        return f"[{', '.join(filter(None, items))}]"
+            return yaml.safe_dump(
+                [*filter(None, items)], default_style='"', default_flow_style=True
+            )
+        return f"[{', '.join(text.replace(',', ' ').split())}]"
     if len(words) > 1 and str in options:
         raise UsageError(f"{key} takes one value, but got {words}. Put quotes around spaces.")
     return text
 
 
-def _disambiguate(key: str, text: str, hint: Any) -> str:
+def _disambiguate(node: yaml.Node | None, text: str, hint: Any) -> str:
     """YAML alone would take the names in `[0, 1.10]` for numbers, and `1:30` for 90."""
-    node, kind = parse_yaml(text, key), _options(hint)[0]
+    kind = _options(hint)[0]
     if isinstance(node, yaml.ScalarNode):
         if re.fullmatch(r"\d(\.\d+)?[eE]\+?\d", text) and float(text).is_integer():
             return str(int(float(text)))

@@ -1,13 +1,12 @@
 """Stop a new run that would train on something else than its records say."""
 
-import shlex
 from collections.abc import Iterator
 
 from tasks.language_model.answers import BEYOND_THE_CONTEXT
 from tasks.language_model.corpus import AnyCorpus, Corpus
 from tasks.language_model.passages import MARKS, split_of
 from tasks.language_model.settings import Settings
-from utils.errors import UsageError
+from utils.errors import UsageError, flag
 
 FEW_LOST, MANY_DROPPED = 0.02, 0.25
 MOST_LOSSES_NAMED = 5
@@ -37,7 +36,7 @@ def _find_splits(corpus: Corpus, settings: Settings) -> Iterator[str]:
             yield (
                 "  To follow it, make each value train, val or test."
                 if None in meanings
-                else f"  To follow it: --task.split_field {shlex.quote(name)}"
+                else f"  To follow it: {flag('task.split_field', name)}"
             )
             yield "  To train on it as it is: --task.split_field none"
 
@@ -78,8 +77,8 @@ def _find_unread(corpus: Corpus, settings: Settings) -> Iterator[str]:
         name, counts = "fields", ", ".join(f"{key!r} in {n:,}" for key, n in lost.items())
         yield f"of {notes.records:,} records in {corpus.source}, {counts} would be unread."
         if fields.prompt:
-            flag = shlex.join(["--task.prompt_field", ",".join([*fields.prompt, *lost])])
-            yield f"  To have it in the prompt: {flag}"
+            joined = ",".join([*fields.prompt, *lost])
+            yield f"  To have it in the prompt: {flag('task.prompt_field', joined)}"
     elif notes.dropped > MANY_DROPPED * notes.records and "dropped" not in settings.as_is:
         name = "dropped"
         yield (

@@ -7,7 +7,7 @@ from typing import Any
 
 from tasks.language_model.messages import are_turns, as_list, read_turn
 from tasks.language_model.settings import FIELD_SETTINGS, Settings
-from utils.errors import UsageError
+from utils.errors import UsageError, flag
 from utils.reading.records import CSV, JSON_LINES, PARQUET, Record, stream_records
 
 BESIDE_AN_INSTRUCTION = ("input", "context")
@@ -174,7 +174,11 @@ def _value_of(record: Record, name: str, origin: str) -> Any:
 
 def _checked(text: object, name: str, origin: str) -> str:
     if not isinstance(text, str):
-        advice = f" For a chat, use --task.messages_field {name}." if isinstance(text, list) else ""
+        advice = (
+            f" For a chat, use {flag('task.messages_field', name)}."
+            if isinstance(text, list)
+            else ""
+        )
         advice = "" if name == "content" else advice
         raise UsageError(f"{origin}: {name!r} must be text, not {text!r:.60}.{advice}")
     try:

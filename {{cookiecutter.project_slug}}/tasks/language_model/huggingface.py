@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -139,6 +140,18 @@ def _add_rows(model: Any, before: int, vocabulary: int) -> None:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
             layer.weight[before:] = layer.weight[:before].mean(0, dtype=torch.float64)
+
+
+def with_rows_for_added_tokens(
+    model: nn.Module, weights: dict[str, torch.Tensor], added: Sequence[int]
+) -> dict[str, torch.Tensor]:
+    """For --init_from, if the tokenizer has added tokens since."""
+    for name, own in model.state_dict().items():
+        old = weights.get(name, own)
+        is_shorter = old.ndim == 2 and old.shape[1:] == own.shape[1:] and len(old) < len(own)
+        if is_shorter and set(range(len(old), len(own))) <= set(added):
+            weights[name] = torch.cat([old, old.mean(0).expand(len(own) - len(old), -1)])
+    return weights
 
 
 def load_output_rows(name: str, configuration: Any) -> torch.Tensor:

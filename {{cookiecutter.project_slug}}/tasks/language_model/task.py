@@ -48,6 +48,7 @@ from tasks.language_model.huggingface import (
     load_output_rows,
     position_limit,
     read_as_transformers_does,
+    with_rows_for_added_tokens,
 )
 from tasks.language_model.loss_in_model import loss_in_model, offer_targets, takes_targets
 from tasks.language_model.mixture import Mixture
@@ -250,8 +251,8 @@ class LanguageModel(Task):
         if self.settings.lora_rank:
             lora.check_adapters_fit(model, weights, file)
         elif not self.is_gpt and weights.keys() - model.state_dict().keys():
-            return read_as_transformers_does(file, self.configuration) or weights
-        return weights
+            weights = read_as_transformers_does(file, self.configuration) or weights
+        return with_rows_for_added_tokens(model, weights, self.tokenizer.added)
 
     def check_first_weights(self, file: Path) -> None:
         theirs = overlap.read_seen(leaks.read_task_state(file))

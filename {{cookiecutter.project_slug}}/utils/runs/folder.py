@@ -7,12 +7,12 @@ import json
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..files import write_atomically
+from ..files import sync_folder, synced_file
 
 log = logging.getLogger(__name__)
 
@@ -75,27 +75,37 @@ def format_row(step: int, epoch: float, metrics: Mapping[str, float]) -> str:
 
 
 def read_rows(run_dir: Path) -> list[Row]:
+    return list(stream_rows(run_dir))
+
+
+def stream_rows(run_dir: Path) -> Iterator[Row]:
     """Those of metrics.jsonl, without a line that a kill has cut short."""
     rows = map(parse_row, read_lines(run_dir / "metrics.jsonl"))
-    return [row for row in rows if isinstance(row.get("step"), int)]
+    return (row for row in rows if isinstance(row.get("step"), int))
 
 
 def drop_rows_after(step: int, run_dir: Path) -> None:
     """Move them to dropped_metrics.jsonl: after a rollback they may never be made again."""
-    kept: list[str] = []
-    dropped: list[str] = []
-    for line in read_lines(run_dir / "metrics.jsonl"):
-        row_step = parse_row(line).get("step")
-        is_kept = isinstance(row_step, int) and row_step <= step
-        (kept if is_kept else dropped).append(line + "\n")
-    if dropped:
-        with (run_dir / "dropped_metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.writelines(dropped)
-    write_atomically(run_dir / "metrics.jsonl", "".join(kept))
+    file, draft = run_dir / "metrics.jsonl", run_dir / ".metrics.jsonl.tmp"
+    with synced_file(draft) as kept, contextlib.ExitStack() as stack:
+        dropped = None
+        for line in read_lines(file):
+            row_step = parse_row(line).get("step")
+            if isinstance(row_step, int) and row_step <= step:
+                kept.write(f"{line}\n".encode())
+            else:
+                dropped = dropped or stack.enter_context(
+                    (run_dir / "dropped_metrics.jsonl").open("ab")
+                )
+                dropped.write(f"{line}\n".encode())
+    draft.replace(file)
+    sync_folder(run_dir)
 
 
-def read_lines(path: Path) -> list[str]:
-    return path.read_text("utf-8", errors="replace").splitlines() if path.is_file() else []
+def read_lines(path: Path) -> Iterator[str]:
+    if path.is_file():
+        with path.open(encoding="utf-8", errors="replace") as file:
+            yield from (line.removesuffix("\n") for line in file)
 
 
 def parse_row(line: str) -> Row:

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..errors import UsageError
+from ..errors import UsageError, flag
 
 T = TypeVar("T")
 
@@ -54,8 +54,8 @@ def step_of(folder: Path) -> int:
 
 def list_checkpoints(directory: Path) -> list[Path]:
     """Oldest first."""
-    found = [path for path in directory.glob("step_*") if STEP_NAME.fullmatch(path.name)]
-    return sorted(found, key=step_of)
+    names = filter(STEP_NAME.fullmatch, os.listdir(directory) if directory.is_dir() else [])
+    return [directory / name for name in sorted(names, key=lambda name: (len(name), name))]
 
 
 def is_link(path: Path) -> bool:
@@ -88,6 +88,10 @@ def read_meta(folder: Path) -> dict[str, Any]:
         if not is_too_new:
             int(meta["step"])
             _check_names_of_shards(meta)
+            if "sha256" in meta and meta.pop("sha256") != _digest(meta):
+                raise damaged(file, "wrong checksum")
+    except Damaged:
+        raise
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise damaged(file, repr(error)) from error
     if is_too_new:
@@ -96,6 +100,15 @@ def read_meta(folder: Path) -> dict[str, Any]:
             f"{PARTIAL_FORMAT_VERSION}. Use the newer code that wrote it."
         )
     return meta
+
+
+def format_meta(meta: Mapping[str, Any]) -> bytes:
+    """The content of a meta.json, with a checksum of all else in it."""
+    return json.dumps({**meta, "sha256": _digest(meta)}, indent=2).encode()
+
+
+def _digest(meta: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(meta).encode()).hexdigest()
 
 
 def _check_names_of_shards(meta: dict[str, Any]) -> None:
@@ -184,6 +197,6 @@ def pick_newest_sound(
         found = "; ".join(f"{folder.name}: {damage}" for folder, damage in faults.items())
         raise UsageError(
             f"every checkpoint in {directory} is damaged ({found}). Restore one, or train anew "
-            f"with --config {directory.with_name('config.yaml')} and another --output_dir."
+            f"with {flag('config', directory.with_name('config.yaml'))} and another --output_dir."
         )
     return None, {}

@@ -2,7 +2,6 @@
 
 import contextlib
 import filecmp
-import json
 import logging
 import os
 import tempfile
@@ -14,6 +13,7 @@ from typing import Any
 from ..errors import RunError
 from ..files import discard, sync_folder, synced_file, write_atomically
 from .checkpoint_files import (
+    format_meta,
     is_link,
     list_checkpoints,
     own_files,
@@ -57,7 +57,7 @@ def write_folder(
                     f"a state_dict() holds {unsafe[0]}; use tensors and plain values"
                 )
         with synced_file(temporary / "meta.json") as file:
-            file.write(json.dumps(meta, indent=2).encode())
+            file.write(format_meta(meta))
         sync_folder(temporary)
         if folder.exists():  # a rename cannot replace a folder; a resume mends a crash in between
             if replaced.exists():
@@ -123,9 +123,9 @@ def prune(newest: Path, keep: int, spared: Container[int] = ()) -> None:
     """Delete all but the last `keep`, the best, the `spared` steps, and any with a user's file."""
     best = resolve_checkpoint(newest.with_name("best"))
     for folder in list_checkpoints(newest.parent)[: -keep or None]:
-        is_wanted = folder == newest or folder.resolve() == best or step_of(folder) in spared
-        is_only_ours = folder.is_dir() and not folder.is_symlink() and not users_files(folder)
-        if is_only_ours and not is_wanted:
+        if step_of(folder) in spared or folder == newest or folder.resolve() == best:
+            continue
+        if folder.is_dir() and not folder.is_symlink() and not users_files(folder):
             discard(folder)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from tasks.classification.decoding import EXTENSIONS
 from tasks.classification.reading.columns import Table
 from tasks.classification.settings import Settings
-from utils.errors import UsageError
+from utils.errors import UsageError, flag
 
 LONGEST_LABEL = 1 << 16
 
@@ -45,7 +45,7 @@ def index_tar(file: Path, settings: Settings) -> tuple[Table, np.ndarray]:
                 if f".{label}" not in parts and (not images or _belongs_to_another(key, samples)):
                     continue
                 if len(images) != 1:
-                    flags = " or ".join(f"--task.path_column {end[1:]}" for end in images)
+                    flags = " or ".join(flag("task.path_column", end[1:]) for end in images)
                     advice = f" Name one kind, with {flags}" if images else ""
                     raise UsageError(f"{file}: the sample {key} has {len(images)} images.{advice}")
                 if label in others and f".{label}" not in parts:
