@@ -1,5 +1,6 @@
 """What passes from one run to the next stays true: settings, weights and results."""
 
+import itertools
 import json
 import shlex
 import zipfile
@@ -177,7 +178,7 @@ def test_loaded_weights_are_held_against_their_stored_results(own_task, run, tmp
 
 
 def network(*widths):
-    return nn.Sequential(*(nn.Linear(a, b) for a, b in zip(widths, widths[1:], strict=False)))
+    return nn.Sequential(*(nn.Linear(a, b) for a, b in itertools.pairwise(widths)))
 
 
 def test_only_a_new_head_may_be_left_out_unasked(tmp_path):

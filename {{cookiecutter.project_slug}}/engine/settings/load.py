@@ -102,11 +102,12 @@ def _derive_anew(
     place = max((n for n, layer in enumerate(given) if "derived" in layer), default=-1)
     told = {key for layer in given[place + 1 :] for key in layer}
     keys = [key for key in still_derived(config.derived, values) if key not in told]
+    derived = {key: config.derived[key] for key in keys}
     if saved:  # a run keeps its own, but a threshold means nothing under another mode
         keys = [k for k in keys if k == "clip.threshold" and config.clip.mode != saved["clip.mode"]]
     elif digest_causes(config, values, keys) == config.derived.get(CAUSES):
-        return {}
-    return {key: config.derived[key].get("asked") for key in keys}
+        keys = []
+    return {key: derived[key].get("asked") for key in keys} | {"derived": derived}
 
 
 def _read_run(
