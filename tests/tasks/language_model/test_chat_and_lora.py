@@ -158,7 +158,7 @@ def test_an_export_gives_the_runs_own_loss_and_answer(
     ]
     script(text_project, "predict.py", latest, *flags).expect()
     answer = json.loads((tmp_path / "a.jsonl").read_text())["completion"]
-    assert answer == tokenizer.decode(written, skip_special_tokens=True).strip() != ""
+    assert answer == tokenizer.decode(written).strip() != ""
 
 
 def test_a_new_run_starts_from_the_adapters(tune, adapted, run, tmp_path):

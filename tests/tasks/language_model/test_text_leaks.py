@@ -41,8 +41,9 @@ def read(read_text):
 def advice(error, words):
     """As settings."""
     line = next(line for line in str(error.value).splitlines()[1:] if words in line)
-    flag, value = shlex.split(line[line.index(": --task.") + 2 :])
-    return {flag.removeprefix("--task."): value.split(",") if "as_is" in flag else value}
+    words = shlex.split(line[line.index(": --task.") + 2 :])
+    flags = zip((word.removeprefix("--task.") for word in words[::2]), words[1::2], strict=True)
+    return {name: value.split(",") if name == "as_is" else value for name, value in flags}
 
 
 @pytest.mark.parametrize("make", [documents, pairs])
@@ -255,3 +256,12 @@ def test_the_weights_of_a_released_run_keep_their_hold_out(train_text, run, tmp_
     more = ["--task.val_fraction", 0.5, "--task.max_val_tokens", 9999]
     train_text(run, *flags, *more).expect_mistake("was validated on other samples")
     train_text(run, *flags).expect()
+
+
+def test_the_advice_for_a_system_text_and_a_history_works(read, tmp_path):
+    more = {"system": "Be brief.", "history": [["Hi.", "Hello."]], "input": ""}
+    records = [{"instruction": f"Say {n}.", "output": f"{n}", **more} for n in range(9)]
+    with pytest.raises(UsageError, match="would be unread") as error:
+        read(data := write_lines(tmp_path / "a.jsonl", records))
+    task = read(data, **advice(error, "in the prompt"))
+    assert b"Be brief.\n\nHi.\nHello.\n\nSay 3.3" in bytes(tokens(task))

@@ -224,6 +224,7 @@ GOOD, BAD = (chat("Ask.", answer) for answer in ("good", "bad"))
         {"messages": GOOD[:1], "chosen": GOOD[1], "rejected": BAD[1]},
         {"messages": GOOD, "chosen": GOOD, "rejected": BAD},
         {"chosen": GOOD, "rejected": BAD},
+        {"prompt": chat("Hi", "earlier", "Ask."), "chosen": GOOD[1:], "rejected": BAD[1:]},
     ],
 )
 def test_of_preference_pairs_only_the_chosen_answer_is_trained(read, tmp_path, caplog, record):
@@ -245,3 +246,24 @@ def test_answers_that_are_marked_false_stop_the_run(read, tmp_path, marks):
         task = read(file, label_field=field)
         assert ("bad" in task.tokenizer.show(tokens(task))) == trains_bad
     tokens(read(write_lines(file, [*records, {"messages": GOOD, "label": 2}])))  # so it is a class
+
+
+def test_a_records_own_keys_are_followed_or_stop_the_run(read_text, chat_model, tmp_path):
+    def read(**record):
+        template = "{{ persona }}" + PLAIN
+        data = write_lines(tmp_path / "a.jsonl", [record] * 3)
+        task = read_text(data, model=str(chat_model), chat_template=template, context_length=128)
+        return show_sample(task.splits["train"][0], task.tokenizer)
+
+    assert read(messages=GOOD, chat_template_kwargs={"persona": "Pirate"}).startswith("Pirate")
+    assert read(messages=[BAD[0], BAD[1] | {"train": False, "id": "x1"}, *GOOD]).count("⟦") == 1
+    with pytest.raises(UsageError, match="'chat_template_kwargs' in 3"):
+        read(messages=GOOD, chat_template_kwargs={"style": "Pirate"})
+    with pytest.raises(UsageError, match="'function_calls' in 3"):
+        read(messages=[GOOD[0], {"role": "assistant", "content": None, "function_calls": "go()"}])
+
+
+def test_generation_stops_at_the_end_of_a_call(tokenizer):
+    quirks = {name: values[0] for name, values in QUIRKS.items()} | {"call_end": "</s>"}
+    tokenizer.chat_template = write_template(quirks)
+    assert tokenizer.convert_ids_to_tokens(ChatTemplate(tokenizer, "it").ends) == ["<done>", "</s>"]

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from tasks.language_model.chats import PLACEHOLDER, ChatTemplate, Sample
+from tasks.language_model.chats import PLACEHOLDER, THINKING, ChatTemplate, Sample
 from tasks.language_model.messages import THOUGHT, THOUGHTS, has_thoughts, is_trained
 from utils.errors import UsageError
 from utils.files import short_hash
@@ -22,6 +22,7 @@ from utils.reading.records import Record
 EMPTY_THOUGHT = re.compile(r"^\s*(<think>\s*)?(</think>)?\s*")
 WORD = re.compile(r"(?<![/<\w])\w+")  # but no tag, and no switch such as /no_think
 UNIT = re.compile(r"<[^<>\s]*>|\w+|.", re.DOTALL)
+OTHER_KEY = re.compile(r"\w*(thought|reasoning|analysis|calls|function|tools|kwargs)s?|refusal")
 BEYOND_THE_CONTEXT = "answers that begin beyond task.context_length"
 CONTENTS = {"user": "a user's turn", "tool": "a tool's result", "assistant": "an answer"}
 
@@ -36,12 +37,14 @@ class Chat:
     template: ChatTemplate
     messages: list[Record]
     tools: Any
+    options: Record = field(default_factory=dict)
+    """The record's own variables for the template."""
     losses: set[str] = field(default_factory=set)
     """What of the record is in no sample."""
 
     @cached_property
-    def thinks(self) -> bool:
-        return any(map(has_thoughts, self.messages))
+    def variables(self) -> Record:
+        return (THINKING if any(map(has_thoughts, self.messages)) else {}) | self.options
 
     def encode(self, context: int) -> list[Sample]:
         try:
@@ -73,7 +76,12 @@ class Chat:
                 sure_to_fit = len(prompt) + room
             answer = self._write_answer(prompt, messages[: index + 1])
             asked = [m for m in messages[checked:index] if m["role"] != "assistant"]
-            self._check([*asked, {"role": "tools", "tools": self.tools}], prompt)
+            beside = {
+                "role": "",
+                "tools": self.tools,
+                "chat_template_kwargs": [*self.options.values()],
+            }
+            self._check([*asked, beside], prompt)
             self._check([messages[index]], answer)
             checked = index
 
@@ -84,7 +92,7 @@ class Chat:
         return texts
 
     def _render(self, messages: list[Record], asks: bool = False) -> str:
-        return self.template.render(messages, self.tools, asks, self.thinks)
+        return self.template.render(messages, self.tools, asks, **self.variables)
 
     def _fit(self, message: Record) -> Record:
         """In the form that this template takes."""
@@ -163,6 +171,8 @@ def _pieces(message: Record) -> Iterator[tuple[str, str]]:
         function = call["function"]
         yield from (("a call", leaf) for leaf in _leaves([function["name"], function["arguments"]]))
     yield from (("the tools", tool["function"]["name"]) for tool in message.get("tools") or [])
+    for key in filter(OTHER_KEY.fullmatch, message.keys() - {*THOUGHTS, "tool_calls", "tools"}):
+        yield from ((repr(key), leaf) for leaf in _leaves(message[key]))
 
 
 def _leaves(value: Any) -> Iterator[str]:

@@ -21,6 +21,7 @@ PLACEHOLDER = "73055192468017"  # digits, which no filter of a template changes
 DATE = datetime.datetime(2025, 1, 1)
 FILL_IN_THE_DATE = "".join(f"|replace('%{c}', '{DATE.strftime(f'%{c}')}')" for c in "aAbBdmyYHIMSp")
 FIXED_CLOCK = "{% macro strftime_now(form) %}{{ form" + FILL_IN_THE_DATE + " }}{% endmacro %}"
+THINKING: Record = {"enable_thinking": True, "thinking": True}  # the switch has two usual names
 QUESTION = {"role": "user", "content": "Hello"}
 WAY_FORWARD = "Give another in --task.chat_template: a .jinja file, or `plain`."
 
@@ -63,6 +64,13 @@ class ChatTemplate:
         return self.added_tokens[self.find_closing(self._after_an_answer)[1]]
 
     @cached_property
+    def ends(self) -> list[int]:
+        """Also that at which a call stops, which may be another."""
+        call = self._try(_call({})).removesuffix(self.trailer).rstrip()
+        of_a_call = [self.added_tokens[token] for token in self.endings if call.endswith(token)]
+        return [self.end_of_turn, *of_a_call]
+
+    @cached_property
     def trailer(self) -> str:
         """What follows the last answer's end, and is not the model's to write."""
         rest = self._after_an_answer[self.find_closing(self._after_an_answer).end() :]
@@ -93,13 +101,13 @@ class ChatTemplate:
     def _try(self, answer: Record) -> str:
         """Empty if the template refuses it."""
         with contextlib.suppress(UsageError):
-            return self.render([QUESTION, {"role": "assistant", **answer}], thinks=True)
+            return self.render([QUESTION, {"role": "assistant", **answer}], **THINKING)
         return ""
 
     def encode_question(self, text: str, thinks: bool = False) -> list[int]:
         """A user's turn, and the opening of the answer."""
         question = [{"role": "user", "content": text}]
-        return self.tokenize(self.render(question, asks=True, thinks=thinks))
+        return self.tokenize(self.render(question, asks=True, **(THINKING if thinks else {})))
 
     def tokenize(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -131,9 +139,9 @@ class ChatTemplate:
         return closing
 
     def render(
-        self, messages: list[Record], tools: Any = None, asks: bool = False, thinks: bool = False
+        self, messages: list[Record], tools: Any = None, asks: bool = False, **options: Any
     ) -> str:
-        """`asks` adds the generation prompt. `thinks` has the switch's two usual names."""
+        """`asks` adds the generation prompt. `options` are variables for the template."""
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
@@ -141,7 +149,7 @@ class ChatTemplate:
                 tokenize=False,
                 add_generation_prompt=asks,
                 chat_template=FIXED_CLOCK + self.tokenizer.get_chat_template(tools=tools),
-                **({"enable_thinking": True, "thinking": True} if thinks else {}),
+                **options,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise UsageError(f"the chat template of {self.name} fails: {error}") from error

@@ -59,7 +59,7 @@ def _find_losses(corpus: Corpus, settings: Settings) -> Iterator[str]:
         yield f"of {notes.records:,} chats, the chat template would lose:"
         for loss, (count, first) in losses[:MOST_LOSSES_NAMED]:
             yield f"  - {loss} in {count:,}, such as {first}"
-        yield "Give a template that writes it in --task.chat_template, or choose:"
+        yield "Give a template that writes it in --task.chat_template."
         if max(count for _, (count, _) in losses) < notes.records:
             yield "  To leave those chats out: --task.lossy_chats drop"
         if len(corpus.pairs):
@@ -77,8 +77,12 @@ def _find_unread(corpus: Corpus, settings: Settings) -> Iterator[str]:
         name, counts = "fields", ", ".join(f"{key!r} in {n:,}" for key, n in lost.items())
         yield f"of {notes.records:,} records in {corpus.source}, {counts} would be unread."
         if fields.prompt:
-            joined = ",".join([*fields.prompt, *lost])
-            yield f"  To have it in the prompt: {flag('task.prompt_field', joined)}"
+            first = [name for name in ("system", "history") if name in lost]
+            prompt = ",".join(dict.fromkeys([*first, *fields.prompt, *lost]))
+            yield (
+                f"  To have it in the prompt: {flag('task.prompt_field', prompt)} "
+                + flag("task.completion_field", ",".join(fields.text))
+            )
     elif notes.dropped > MANY_DROPPED * notes.records and "dropped" not in settings.as_is:
         name = "dropped"
         yield (

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from tasks.language_model.settings import Settings
 from tasks.language_model.tokenizer import Tokenizer
 from utils.errors import UsageError
 from utils.reading.leaks import identify
-from utils.reading.records import Record
 
 CHARACTERS_AT_ONCE = 1 << 18  # a tokenizer needs a hundred times a text's memory
 CHARACTERS_IN_AN_ID = 1 << 15
@@ -99,7 +98,7 @@ class Encoder:
     def _encode_batch(self, batch: list[Passage]) -> list[Encoded]:
         tokenizer, texts = self.tokenizer, [passage.text for passage in batch]
         if batch[0].messages:
-            return [self._encode_chat(each.messages or [], each.tools) for each in batch]
+            return list(map(self._encode_chat, batch))
         if batch[0].prompt is None:
             encoded = zip(batch, tokenizer.encode(texts), strict=True)
             started = (ids if each.continues else self.with_start(ids) for each, ids in encoded)
@@ -114,10 +113,11 @@ class Encoder:
             pairs = tokenizer.encode_pairs(prompts, texts)
         return [Encoded([self._join_pair(prompt, completion)]) for prompt, completion in pairs]
 
-    def _encode_chat(self, messages: list[Record], tools: Any) -> Encoded:
+    def _encode_chat(self, passage: Passage) -> Encoded:
+        messages, tools = passage.messages or [], passage.tools
         if self.reading_rules < 3:
             return Encoded([encode_whole_chat(self.tokenizer.chat, messages, tools)])
-        chat = Chat(self.tokenizer.chat, messages, tools)
+        chat = Chat(self.tokenizer.chat, messages, tools, passage.options or {})
         samples = chat.encode(self.settings.context_length)
         is_dropped = self.settings.lossy_chats == "drop" and chat.losses - {BEYOND_THE_CONTEXT}
         return Encoded([] if is_dropped else [*samples], chat.losses)

@@ -139,12 +139,20 @@ def _fields_of(kind: str, record: Record, settings: Settings) -> Fields:
 
 def text_of(record: Record, names: tuple[str, ...], origin: str) -> str:
     """Several fields are joined by a blank line. Some of those may be empty or null."""
-    optional = BESIDE_AN_INSTRUCTION if len(names) > 1 else ()
+    optional = (*BESIDE_AN_INSTRUCTION, "system", "history") if len(names) > 1 else ()
     values = [record.get(n) if n in optional else _value_of(record, n, origin) for n in names]
     if len(names) > 1:
-        values = ["" if value is None else value for value in values]
+        values = list(map(_as_lines, values))
     texts = [_checked(value, name, origin) for name, value in zip(names, values, strict=True)]
     return "\n\n".join(text for text in texts if text)
+
+
+def _as_lines(value: Any) -> Any:
+    """A list of texts, such as choices, has a line for each."""
+    parts = (
+        list(map(_as_lines, value)) if isinstance(value, list) else ["" if value is None else value]
+    )
+    return "\n".join(parts) if all(isinstance(part, str) for part in parts) else value
 
 
 def messages_of(record: Record, names: tuple[str, ...], rules: int, origin: str) -> list[Record]:
@@ -160,6 +168,9 @@ def messages_of(record: Record, names: tuple[str, ...], rules: int, origin: str)
             if (name, number) == ("chosen", 1) and message["role"] != "assistant" and rules > 2:
                 messages = []  # it repeats its prompt
             messages.append(message)
+    if names[-1] == "chosen" and rules > 2:  # earlier answers are a part of its prompt
+        asked = max((n for n, turn in enumerate(messages) if turn["role"] == "user"), default=0)
+        messages[:asked] = [turn | {"weight": 0} for turn in messages[:asked]]
     return messages
 
 

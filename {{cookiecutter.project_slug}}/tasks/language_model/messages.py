@@ -53,8 +53,11 @@ def are_turns(value: Any) -> bool:
 
 def read_turn(turn: Any, origin: str) -> Record:
     """With a `role`, and text as its `content`."""
-    if not isinstance(turn, dict):
-        raise UsageError(f"{origin}: a chat must be a list of turns, not of {turn!r:.60}.")
+    if not isinstance(turn, dict) or not turn.keys() & {"role", "from"}:
+        raise UsageError(
+            f"{origin}: a chat must be a list of turns, each with a role, not of {turn!r:.60}. "
+            'From pandas, save it with to_json(orient="records", lines=True).'
+        )
     # Parquet gives each turn the keys of all, with null for those that it lacks.
     message = {key: value for key, value in turn.items() if value is not None}
     role = message.pop("role", None) or message.pop("from", None)
@@ -64,7 +67,7 @@ def read_turn(turn: Any, origin: str) -> Record:
     if role == "function_call" and isinstance(content, str):  # ShareGPT's, perhaps after thoughts
         thought, closing, message["tool_calls"] = content.rpartition("</think>")
         content = thought + closing
-    elif content is None and message.keys() & {"tool_calls", "function_call"}:
+    elif content is None and any("call" in key for key in message):
         content = ""
     elif isinstance(content, list) and all(isinstance(_text_of(part), str) for part in content):
         if thoughts := [part for part in content if _is_a_thought(part)]:
@@ -101,6 +104,10 @@ def in_one_form(
     waiting: list[Record] = []
     numbers = itertools.count(1)
     for turn in map(dict, turns):
+        if any(
+            turn.get(key) in (False, "false") for key in ("train", "training", "loss", "loss_mask")
+        ):
+            turn["weight"] = 0
         thoughts = [turn.pop(name, None) for name in THOUGHTS]
         if thought := next(filter(None, thoughts), None):
             turn[THOUGHTS[0]] = str(thought)

@@ -15,7 +15,7 @@ from tasks.language_model.fields import (
     text_of,
     usual_names,
 )
-from tasks.language_model.messages import THOUGHTS, has_thoughts, in_one_form, is_trained
+from tasks.language_model.messages import THOUGHTS, decoded, has_thoughts, in_one_form, is_trained
 from tasks.language_model.progress import reading_progress
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError
@@ -52,6 +52,8 @@ class Passage(NamedTuple):
     """Its file and line."""
     messages: list[Record] | None = None
     tools: Any = None
+    options: Record | None = None
+    """A chat's variables for the template."""
     split: str | None = None
     """If its record names one."""
     following: str = ""
@@ -162,21 +164,32 @@ class Reader:
         fields = self.fields
         if fields.messages:
             turns = messages_of(record, fields.messages, self.settings.reading_rules, origin)
-            if self.settings.reading_rules < 3:
-                return _chat(turns, record.get("tools"), origin)
-            system = record.get("system")
-            if system and isinstance(system, str) and all(t["role"] != "system" for t in turns):
-                turns.insert(0, {"role": "system", "content": system})
-            tools = record.get("tools") or record.get("functions")
-            return _chat(*in_one_form(turns, tools, is_parquet, origin), origin)
+            return self._chat_of(turns, record, origin, is_parquet)
         text = text_of(record, fields.text, origin)
         if fields.kind == "text":
             return Passage(text, origin=origin) if text else None
         prompt = text_of(record, fields.prompt, origin)
         if self.settings.pairs_as_chats:
             turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]
-            return _chat(turns, None, origin)
+            is_beside = self.settings.reading_rules > 2 and "system" not in fields.prompt
+            return self._chat_of(turns, record if is_beside else {}, origin, is_parquet)
         return Passage(text, prompt, origin=origin)
+
+    def _chat_of(
+        self, turns: list[Record], record: Record, origin: str, is_parquet: bool
+    ) -> Passage | None:
+        tools, options = record.get("tools"), None
+        if self.settings.reading_rules > 2:
+            system = record.get("system")
+            if system and isinstance(system, str) and all(t["role"] != "system" for t in turns):
+                turns.insert(0, {"role": "system", "content": system})
+            turns, tools = in_one_form(turns, tools or record.get("functions"), is_parquet, origin)
+            if isinstance(given := decoded(record.get("chat_template_kwargs")), dict):
+                options = {key: value for key, value in given.items() if value is not None}
+        if not any(map(is_trained, turns)):
+            return None
+        text = "\n".join(turn["content"] for turn in turns)
+        return Passage(text, origin=origin, messages=turns, tools=tools or None, options=options)
 
     def _note(self, record: Record, passage: Passage | None) -> None:
         self.notes.records += 1
@@ -184,6 +197,8 @@ class Reader:
         self.notes.with_thoughts += any(map(has_thoughts, turns))
         self.notes.with_calls += any(turn.get("tool_calls") for turn in turns)
         unread, used = self.notes.unread, [*self.fields.names, "tools", "functions"]
+        used += ["chat_template_kwargs"] if passage and passage.options else []
+        used += ["system"] if turns and turns[0]["content"] == record.get("system") else []
         used += [self.settings.split_field] if self.settings.reading_rules > 2 else []
         for name, value in record.items():
             is_a_split = name == self.settings.split_field or NAME_OF_A_SPLIT.fullmatch(name)
@@ -201,13 +216,6 @@ def split_of(name: str, value: str) -> str | None:
     if is_true is not None and named in ("val", "test"):
         return named if is_true else "train"
     return split_in_any_name(value)
-
-
-def _chat(messages: list[Record], tools: Any, origin: str) -> Passage | None:
-    if not any(is_trained(message) for message in messages):
-        return None
-    text = "\n".join(message["content"] for message in messages)
-    return Passage(text, origin=origin, messages=messages, tools=tools or None)
 
 
 def _is_lost(name: str, value: object, passage: Passage, fields: Fields) -> bool:

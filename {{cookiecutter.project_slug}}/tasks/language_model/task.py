@@ -405,7 +405,7 @@ class LanguageModel(Task):
         ends = self.tokenizer.ends if is_chat else [end]
         written = generate(model, tokens, length, context, ends, temperature)
         if is_chat:
-            return self.tokenizer.decode(written).strip()
+            return self.tokenizer.show(written).strip()  # special tokens set off thoughts and calls
         # Decoded together, as some tokenizers drop a space at the start.
         prompt = [token for token in prompt if token != end]
         return self.tokenizer.decode(prompt + written)[len(self.tokenizer.decode(prompt)) :]
@@ -496,7 +496,7 @@ class LanguageModel(Task):
     def save_adapter(self, model: nn.Module, folder: Path) -> nn.Module:
         if not self.settings.lora_rank or not isinstance(self.tokenizer, HuggingFace):
             return super().save_adapter(model, folder)
-        if self.settings.model_args:
+        if any("router" not in key for key in self.settings.model_args):  # those only train
             log.warning(
                 "The adapter cannot hold task.model_args, and gives other results without them. "
                 "Load its base with from_pretrained(%r, **%r), or export with --format hub.",

@@ -160,5 +160,5 @@ class HuggingFace(Tokenizer):
     @property
     def ends(self) -> list[int]:
         with contextlib.suppress(UsageError):  # only chats need a template that works
-            return list(dict.fromkeys([self.end, self.chat.end_of_turn]))
+            return list(dict.fromkeys([self.end, *self.chat.ends]))
         return [self.end]
