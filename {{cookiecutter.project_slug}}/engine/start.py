@@ -19,8 +19,9 @@ from engine.folder.history import is_evaluation, with_nan
 from engine.settings.load import as_words, load_config
 from utils.errors import UsageError
 from utils.launcher import find_launcher
+from utils.reading.stopping import Stopped, current_stop
 from utils.runs.folder import stream_rows
-from utils.runs.signals import Stopped, StopRequest
+from utils.runs.signals import StopRequest
 
 Main = Callable[[Config, StopRequest], int]
 
@@ -80,7 +81,7 @@ def _train_or_check(main: Main, cfg: Config, stop: StopRequest) -> int:
 
 
 def _train(main: Main, cfg: Config, stop: StopRequest) -> int:
-    StopRequest.current = stop
+    current_stop.set(stop)
     try:
         return main(cfg, stop)
     except Stopped as stopped:
@@ -94,4 +95,4 @@ def _train(main: Main, cfg: Config, stop: StopRequest) -> int:
             "Raise --micro_batch_size to 2 or more, or add --batch_norm frozen."
         ) from error
     finally:
-        StopRequest.current = None
+        current_stop.set(None)

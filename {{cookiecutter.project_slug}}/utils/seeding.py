@@ -70,12 +70,3 @@ def remember_rng() -> Callable[[], None]:
             torch.cuda.set_rng_state(state, gpu)
 
     return rewind
-
-
-def has_drawn_since(seed: int) -> bool:
-    """Whether anything has used the CPU's generators since `set_random_seed(seed)`."""
-    with preserve_rng():
-        next_draws = random.random(), np.random.rand(), torch.rand(()).item()
-        seed_cpu(seed, "rank", 0)
-        torch.default_generator.manual_seed(derive_seed(seed, "rank", 0))
-        return next_draws != (random.random(), np.random.rand(), torch.rand(()).item())

@@ -4,8 +4,6 @@ import json
 import os
 import shutil
 import statistics
-import subprocess
-import sys
 from functools import partial
 from signal import SIGKILL
 
@@ -88,11 +86,10 @@ def test_edits_that_no_setting_tells_of(task, seeds, root):
     task.train(root / "relu", "--seed", 2, before=[partial(_setenv, LAYER="ReLU")]).expect()
     task.train(root / "seed_1_b", "--seed", 1, before=[partial(_setenv, SCALE="2")]).expect()
     _, means = read_tables(task.project, root)
-    assert len({row["layers fingerprint"] for row in means}) == len(means) == 2
-    assert_mean_of_the_seeds(means[1], seeds, copies=1)
-    command = [sys.executable, "compare.py", root]
-    warnings = subprocess.run(command, cwd=task.project, capture_output=True, text=True).stderr
-    assert "has had other samples" in warnings and "but other results" in warnings
+    assert len({row["layers fingerprint"] for row in means}) == 2
+    assert len({row["data fingerprint"] for row in means}) == 2
+    assert_mean_of_the_seeds(means[1], seeds)
+    assert [row["count"] for row in means[::2]] == ["1", "1"]
 
 
 def test_a_seed_without_a_finite_result_is_counted(task, seeds, root):
@@ -125,7 +122,7 @@ def test_folds_of_different_data_are_not_averaged(project, train, tmp_path):
 def test_a_released_run_shows_what_its_log_says_was_changed(task, root):
     for file in root.glob("seed_0/checkpoints/step_*/meta.json"):
         saved = json.loads(file.read_text())
-        del saved["history"], saved["reference"], saved["settings"]["unfreeze_at"]
+        del saved["history"], saved["reference"], saved["sha256"], saved["settings"]["unfreeze_at"]
         file.write_text(json.dumps(saved))
     with (root / "seed_0/run.log").open("a") as log:
         print("2026-01-01 10:00:00 INFO Resuming from a/checkpoints/step_00000004", file=log)

@@ -48,8 +48,13 @@ def test_a_changed_model_is_refused_until_it_is_accepted(own_task, run):
 def test_without_an_example_input_the_samples_show_it(own_task, run, edit):
     task = edited_task(own_task, run, edit)
     words = "a few validation samples give another result"
-    assert words in script(task.project, "evaluate.py", run, "--split", "val").expect().output
-    task.train(run).expect_mistake(words)
+    scored = script(task.project, "evaluate.py", run, "--split", "val")
+    if edit == "targets":
+        scored.expect_mistake("no longer what the run had")
+        task.train(run).expect_mistake("it has other samples")
+    else:
+        assert words in scored.expect().output
+        task.train(run).expect_mistake(words)
 
 
 @pytest.mark.slow
@@ -101,7 +106,7 @@ def test_under_fsdp_a_save_gathers_the_model_once_and_sees_as_much(own_task, run
     edits = {
         ("nn.Tanh()", "nn.GELU()"): "the model gives other outputs",
         ('{"loss": ', '{"loss": 2 * '): "a few validation samples give another result",
-        ("return inputs,", "return inputs + (split == 'train'),"): "training samples give another",
+        ("return inputs,", "return inputs + (split == 'train'),"): "train data has changed",
     }
     for edit, words in edits.items():
         task.file.write_text(code.replace(*edit))

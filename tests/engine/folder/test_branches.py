@@ -60,6 +60,7 @@ def test_flags_go_over_the_checkpoints_settings(branch, resume, parent, run):
     output = branch("--scheduler.name", "linear", "--steps", 16, step=14).expect().output
     assert "Changed setting scheduler.name: cosine -> linear" in output
     changed = {"scheduler": meta(run)["settings"]["scheduler"], "steps": 16}
+    changed["derived"] = meta(run)["settings"]["derived"]
     changed["branch_from"] = str(parent / "checkpoints/step_00000014")
     assert meta(run)["settings"] == meta(parent)["settings"] | changed
     assert logged(run)[:-2] == [row for row in logged(parent) if row["step"] <= 14]

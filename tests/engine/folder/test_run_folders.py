@@ -176,8 +176,8 @@ def test_init_from_takes_the_weights_that_were_evaluated(task, finished, tmp_pat
 def test_a_flag_without_effect_is_named_and_not_recorded(task, originals, stopped):
     output = resume(task, stopped, "--init_from", originals / "unbroken").expect().output
     assert "--init_from is ignored" in output and meta(stopped)["settings"]["init_from"] is None
-    output = resume(task, stopped, "--optimizer.lr", 1).expect().output
-    assert "no effect: optimizer.lr: 0.02 -> 1" in output
+    output = resume(task, stopped, "--log_every", 7).expect().output
+    assert "no effect: log_every: " in output
 
 
 @pytest.mark.parametrize(

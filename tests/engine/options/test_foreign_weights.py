@@ -117,15 +117,15 @@ def test_an_oblong_position_embedding_keeps_its_rows(images, tmp_path):
         ),
     ],
 )
-def test_a_moving_average_in_a_file_is_named_and_can_be_taken(tmp_path, caplog, key, pack):
+def test_a_moving_average_in_a_file_is_taken(tmp_path, caplog, key, pack):
+    caplog.set_level("INFO")
     raw, average, model = (torch.nn.Linear(2, 2) for _ in range(3))
     torch.save(pack(raw.state_dict(), average.state_dict()), tmp_path / "w.pth")
     load_weights(model, tmp_path / "w.pth")
-    assert f"--init_key {key} takes the average" in caplog.text and torch.equal(
-        model.weight, raw.weight
-    )
-    load_weights(model, tmp_path / "w.pth", key)
-    assert torch.equal(model.weight, average.weight)
+    assert f"under {key} in" in caplog.text and torch.equal(model.weight, average.weight)
+    advised = re.search(r"--init_key (\S+) takes the raw", caplog.text)[1]
+    load_weights(model, tmp_path / "w.pth", advised)
+    assert torch.equal(model.weight, raw.weight)
     with pytest.raises(UsageError, match="no tensors under nothing"):
         load_weights(model, tmp_path / "w.pth", "nothing")
 

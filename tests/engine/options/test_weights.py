@@ -30,17 +30,17 @@ def test_any_form_and_prefix(tmp_path, caplog, form, prefix):
         torch.save(state, file, _use_new_zipfile_serialization=form == "bare")
     else:
         torch.save({form: state, "args": argparse.Namespace(lr=1), "loss": torch.ones(())}, file)
-    load_weights(model, file)
+    load_weights(model, file, partly=True)
     assert torch.equal(model[1][0].weight, source[1][0].weight) and torch.equal(
         model[2].weight, head
     )
-    for words in ("afresh: 2.bias, 2.weight", "were: 0.bias", "ignored: extra"):
+    for words in ("shape there: 2.bias, 2.weight", "Missing there: 0.bias", "the model: extra"):
         assert words in caplog.text
 
 
 def test_of_two_copies_only_the_usual_one_is_taken(tmp_path):
     source, model = network(), network()
-    torch.save(named("ema.", network()) | named("model.", source), tmp_path / "a.pt")
+    torch.save(named("old.", network()) | named("model.", source), tmp_path / "a.pt")
     load_weights(model, tmp_path / "a.pt")
     assert torch.equal(model[0].weight, source[0].weight)
     torch.save(named("teacher.", source) | named("student.", source), tmp_path / "a.pt")

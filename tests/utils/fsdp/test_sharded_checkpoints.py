@@ -236,6 +236,7 @@ class _Touch:
 def test_an_index_runs_no_code_and_names_no_other_file(copy, tmp_path):
     folder, stated = copy / "checkpoints/latest", meta(copy)
     (folder / ".metadata").write_bytes(content := pickle.dumps(_Touch(tmp_path / "ran")))
+    del stated["sha256"]
     stated["shards"][".metadata"] = hashlib.sha256(content).hexdigest()
     (folder / "meta.json").write_text(json.dumps(stated))
     with pytest.raises(UsageError, match="mkdir, which could run code"):

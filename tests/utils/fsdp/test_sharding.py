@@ -214,6 +214,7 @@ def test_bf16_gathers_in_bf16_but_a_released_run_keeps_fp32(own_task, run, tmp_p
     for name in ("config.yaml", "checkpoints/latest/meta.json"):
         lines = (released / name).read_text().splitlines(keepends=True)
         (released / name).write_text("".join(x for x in lines if "gather_precision" not in x))
+    (released / name).write_text((released / name).read_text().replace('"sha256"', '"other"'))
     output = task.train(released, *flags, ranks=2).expect().output
     assert "gathered torch.float32" in output and "gathered torch.bfloat16" not in output
     assert "Changed setting" not in output

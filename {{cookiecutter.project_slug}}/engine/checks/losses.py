@@ -85,7 +85,8 @@ def _describe(probe: Probe, method: str, faults: Mapping[str, str], advice: str)
     for key, fault in faults.items():
         name = probe.name(method) if key == method else f"{key!r} of {probe.name(method)}"
         if fault == "undecided":
-            log.info("Note: %s depends on which samples share a micro-batch. %s", name, advice)
+            more = advice * ("balanc" not in key)  # which is meant to be for each micro-batch
+            log.info("Note: %s depends on which samples share a micro-batch. %s", name, more)
         else:
             more = f" {advice}" if advice and fault in ("mean", "grows", "function") else ""
             yield f"{name} {FAULTS[fault]}{more}"

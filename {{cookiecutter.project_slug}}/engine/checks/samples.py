@@ -6,6 +6,7 @@ It imports torch only to load them, as compare.py does without.
 import contextlib
 import math
 import os
+import random
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -48,6 +49,19 @@ def _look(dataset: Any) -> Iterator[list[list[float]]]:
                 chunks = values.flatten().double().nan_to_num().chunk(NUMBERS_OF_A_PART)
                 parts.append([float(f"{chunk.sum():.4g}") for chunk in chunks])
         yield parts
+
+
+def has_drawn_since(seed: int) -> bool:
+    """Whether anything has used the CPU's generators since `set_random_seed(seed)`."""
+    import numpy as np
+    import torch
+
+    from utils.seeding import preserve_rng, set_random_seed
+
+    with preserve_rng():
+        next_draws = random.random(), np.random.rand(), torch.rand(()).item()
+        set_random_seed(seed)
+        return next_draws != (random.random(), np.random.rand(), torch.rand(()).item())
 
 
 def find_other_samples(before: Samples, today: Samples) -> str | None:

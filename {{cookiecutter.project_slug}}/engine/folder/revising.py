@@ -7,7 +7,7 @@ from typing import Any
 
 from config import BESIDE_THE_UPDATES, WITHOUT_EFFECT, Config
 from engine.checks.changed_code import Reference
-from engine.checks.samples import find_other_samples, look_at_samples
+from engine.checks.samples import find_other_samples, has_drawn_since, look_at_samples
 from engine.folder.history import CODE, History, with_nan
 from engine.folder.progress import Progress
 from engine.folder.saved_run import SavedRun
@@ -17,7 +17,6 @@ from tasks.base import Task
 from tasks.settings import task_keys
 from utils.distributed import run_on_rank
 from utils.errors import UsageError, flag
-from utils.seeding import has_drawn_since
 from utils.storage.checkpoint_files import read_meta
 
 log = logging.getLogger(__name__)

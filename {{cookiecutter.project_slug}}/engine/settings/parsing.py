@@ -28,6 +28,9 @@ class _Dumper(yaml.SafeDumper):
         is_plain = text.isprintable() and not NUMBER.fullmatch(text)
         return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else '"')
 
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
 
 _Dumper.add_representer(str, _Dumper.represent_str)
 

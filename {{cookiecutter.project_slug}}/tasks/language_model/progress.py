@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from utils.runs.signals import raise_if_stopped
+from utils.reading.stopping import raise_if_stopped
 
 log = logging.getLogger(__name__)
 

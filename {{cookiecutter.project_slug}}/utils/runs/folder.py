@@ -87,17 +87,14 @@ def stream_rows(run_dir: Path) -> Iterator[Row]:
 def drop_rows_after(step: int, run_dir: Path) -> None:
     """Move them to dropped_metrics.jsonl: after a rollback they may never be made again."""
     file, draft = run_dir / "metrics.jsonl", run_dir / ".metrics.jsonl.tmp"
-    with synced_file(draft) as kept, contextlib.ExitStack() as stack:
-        dropped = None
+    with synced_file(draft) as kept:
         for line in read_lines(file):
             row_step = parse_row(line).get("step")
             if isinstance(row_step, int) and row_step <= step:
                 kept.write(f"{line}\n".encode())
             else:
-                dropped = dropped or stack.enter_context(
-                    (run_dir / "dropped_metrics.jsonl").open("ab")
-                )
-                dropped.write(f"{line}\n".encode())
+                with (run_dir / "dropped_metrics.jsonl").open("a", encoding="utf-8") as dropped:
+                    print(line, file=dropped)
     draft.replace(file)
     sync_folder(run_dir)
 

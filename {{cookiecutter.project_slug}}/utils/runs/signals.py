@@ -20,8 +20,6 @@ def stop_signals() -> list[signal.Signals]:
 class StopRequest:
     """Creating one installs the handlers, if it is to `listen`. `received` has what came."""
 
-    current: "StopRequest | None" = None
-
     def __init__(self, listen: bool = True) -> None:
         self.received: set[signal.Signals] = set()
         if not listen:
@@ -42,16 +40,6 @@ class StopRequest:
             if os.environ.get("LOCAL_RANK", "0") == "0":
                 with contextlib.suppress(OSError):
                     os.write(2, b"\nSaving, then stopping. Press Ctrl-C again to quit at once.\n")
-
-
-class Stopped(BaseException):
-    """A signal has come before there was anything to save. Its argument is the exit status."""
-
-
-def raise_if_stopped() -> None:
-    """For long work before the first step, which the next start takes up again."""
-    if stop := StopRequest.current:
-        raise Stopped(next(status for n, status in EXIT_STATUS.items() if n in stop.received))
 
 
 def _exit_with_parent(parent: int) -> None:

@@ -89,9 +89,7 @@ def read_meta(folder: Path) -> dict[str, Any]:
             int(meta["step"])
             _check_names_of_shards(meta)
             if "sha256" in meta and meta.pop("sha256") != _digest(meta):
-                raise damaged(file, "wrong checksum")
-    except Damaged:
-        raise
+                raise ValueError("wrong checksum")
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise damaged(file, repr(error)) from error
     if is_too_new:
