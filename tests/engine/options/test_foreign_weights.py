@@ -1,5 +1,6 @@
 """Weights from elsewhere meet this run's classes, input size and preprocessing."""
 
+import re
 import shutil
 
 import pytest
