@@ -111,8 +111,8 @@ def test_a_job_that_gets_nowhere_gives_up(tmp_path, images):
     # The warning comes while torch is being imported, as on a slow disk with a short limit.
     project = gated_project(tmp_path)
     warn = 'import os; os.system("scancel --signal USR1 $SLURM_JOB_ID")\n'
-    (project / "engine/options/init_from.py").write_text(
-        warn + (project / "engine/options/init_from.py").read_text()
+    (project / "engine/loop/passes.py").write_text(
+        warn + (project / "engine/loop/passes.py").read_text()
     )
     job = Job(project, [], [*TINY, "--task.data", images])
     assert "made no step" in job.expect("FAILED", restarts=1)

@@ -85,7 +85,7 @@ def test_other_data_is_scored_whole_and_by_class_name(project, moved, tmp_path):
 def test_evaluation_under_torchrun(project, moved):
     command = ["scripts/torchrun.sh", "evaluate.py", moved / "run", "--task.data", moved / "data"]
     output = subprocess.check_output(command, cwd=project, env=os.environ | {"NPROC": "2"})
-    assert json.loads(output)["samples"] == 12
+    assert json.loads(output)["samples"] == rows(moved / "run")[-1]["val/samples"]
 
 
 def test_predictions_go_on_past_a_broken_file_and_stay_text(project, moved, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 
@@ -72,9 +73,12 @@ def test_renamed_classes_and_changed_validation_data(project, train, run, tmp_pa
     train(run, *flags, "--check").expect_mistake("the class 'ant' of this run is 'aphid'")
     assert meta(run)["step"] == 2
 
-    table.write_text(text.replace("images/ant/0.png,ant\n", ""))
-    output = script(project, "evaluate.py", run, "--split", "val").expect().output
-    assert "no longer what the run had" in output and json.loads(output.splitlines()[-1])
+    table.write_text(text)
+    for file in paths:
+        file.write_bytes(file.read_bytes() + b"!")
+    evaluate = partial(script, project, "evaluate.py", run, "--split", "val")
+    evaluate().expect_mistake("no longer what the run had", "--accept_changes")
+    assert json.loads(evaluate("--accept_changes").expect().output.splitlines()[-1])
 
 
 COUNTS_PASSES = """

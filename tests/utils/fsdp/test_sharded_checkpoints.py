@@ -269,7 +269,7 @@ def test_pruning_branches_and_copied_links(resume, unbroken, copy, tmp_path):
     followed = shutil.copytree(copy, tmp_path / "followed")  # which makes folders of the links
     resume(followed, "--steps", 12, "--keep_checkpoints", 1, ranks=2).expect()
     best = meta(followed)["progress"]["best_step"]
-    assert set(saved_steps(followed)) == {4, best, 12}
+    assert set(saved_steps(followed)) == {4, best, 6, 12}  # the run had ended at 6
     assert meta(followed, "best")["step"] == best
     assert len(os.listdir(followed / "checkpoints")) == len(saved_steps(followed)) + 2
     resume(copy / "checkpoints/step_00000006").expect_mistake("is a checkpoint")
