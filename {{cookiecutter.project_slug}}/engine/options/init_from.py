@@ -254,4 +254,7 @@ def _match_prefix(found: Weights, own: Mapping[str, Tensor], file: Path) -> Weig
             "--init_key."
         )
     log.info("Taking the prefix %s off the names in %s", best[0], file)
-    return {key.removeprefix(best[0]): value for key, value in found.items()}
+    # What stands beside it, such as a criterion, is the wrapper's own.
+    return {
+        k.removeprefix(best[0]): v for k, v in found.items() if k.startswith(best[0]) or k in own
+    }
