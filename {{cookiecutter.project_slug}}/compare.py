@@ -74,7 +74,9 @@ def without_copies(group: list[Run]) -> list[Run]:
         twins[tuple(run.settings.get(key) for key in run.repeat_keys)].append(run)
     counted = []
     for runs in twins.values():
-        kept = max(runs, key=lambda run: (run.is_finished, run.progress.get("step", 0)))
+        kept = max(
+            runs, key=lambda run: (run.is_finished, run.progress.get("step", 0), not run.notes)
+        )
         counted.append(kept)
         for run in (run for run in runs if run is not kept):
             run.notes.append(f"repeats {kept.name}, so not in the mean")

@@ -97,7 +97,7 @@ class Task(ABC):
     def fingerprint(self, dataset: Any) -> str:
         """Cheap, and different for different data. A resume refuses a change of it.
 
-        Beside this default one, a run compares 16 samples of each split.
+        Beside this default one, a run compares 64 samples of each split.
         """
         return "a stream" if is_stream(dataset) else f"{len(dataset)} samples"
 

@@ -35,7 +35,10 @@ def test_a_changed_cause_derives_its_values_again(project, tmp_path):
     again = ["--config", tmp_path / "first/config.yaml"]
     assert train("same", *again)[0] == first
     torch.testing.assert_close(weights(tmp_path / "same"), weights(tmp_path / "first"))
-    other, _ = train("other", *again, "--task.data", colour, "--optimizer.name", "sgd")
+    changed = [*again, "--task.data", colour, "--optimizer.name", "sgd", "--steps", 2]
+    train("other", *changed, "--stop_at", 1)
+    assert "Changed setting" not in train("other", *changed)[1]  # as a requeue repeats it
+    other, _ = train("other", *changed)
     assert (other["task"]["channels"], other["task"]["image_size"]) == (3, 16)
     assert (other["optimizer"]["lr"], other["optimizer"]["weight_decay"]) == (0.05, 5e-4)
 
@@ -57,6 +60,7 @@ def test_a_finished_run_refuses_another_recipe_and_keeps_its_result(own_task, tm
     task.train(run, *flags, "--num_threads", 1, "--best_metric", "loss").expect()
     for more in ([], ["--steps", 8]):
         task.train(run, "--optimizer.lr", 0.5, *more).expect_mistake("--optimizer.lr 0.001")
+    task.train(run, "--init_from", run).expect_mistake("has finished with init_from")
     task.train(run, "--steps", 24).expect()
     assert (run / "checkpoints/step_00000012").exists() and meta(run)["step"] == 24
 
@@ -128,7 +132,7 @@ def test_other_samples_of_the_same_number_are_other_data(own_task, tmp_path):
     task.train(tmp_path / "a", "--stop_at", 4).expect()
     edit(task, "* 1.0", "* 1.0001")
     task.train(tmp_path / "a").expect()
-    edit(task, "* 1.0001", "* -1.0")
+    edit(task, "* 1.0001", "* (torch.arange(100)[:, None] < 80)")
     task.train(tmp_path / "a", "--steps", 13).expect_mistake("train data has changed")
     task.train(tmp_path / "b", "--seed", 1).expect()
     assert [row["count"] for row in read_tables(task.project, tmp_path)[1]] == ["1", "1"]

@@ -4,6 +4,7 @@ It imports torch only to load them, as compare.py does without.
 """
 
 import contextlib
+import json
 import math
 import os
 import random
@@ -11,12 +12,12 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-SAMPLES, NUMBERS_OF_A_PART, MOST_PARTS = 16, 4, 4
+SAMPLES, NUMBERS_OF_A_PART, MOST_PARTS = 64, 4, 4
 ROUNDING = 0.01  # another decoder, or another kind of CPU
-MOST_THAT_MAY_DIFFER = 0.25
+MOST_THAT_MAY_DIFFER = 1 / 16  # a rare augmentation may have a generator of its own
 
-Samples = dict[str, list[list[list[float]]]]
-"""By split: for each sample, a few numbers of each of its parts."""
+Samples = dict[str, list[str]]
+"""By split: for each sample, a few numbers of each of its parts, as one line of JSON."""
 
 
 def look_at_samples(task: Any, datasets: Mapping[str, Any]) -> Samples:
@@ -33,7 +34,7 @@ def look_at_samples(task: Any, datasets: Mapping[str, Any]) -> Samples:
     return found
 
 
-def _look(dataset: Any) -> Iterator[list[list[float]]]:
+def _look(dataset: Any) -> Iterator[str]:
     import torch
     from torch.utils._pytree import tree_leaves
 
@@ -48,7 +49,7 @@ def _look(dataset: Any) -> Iterator[list[list[float]]]:
                 values = torch.as_tensor(zlib.crc32(leaf.encode()) if is_text else leaf)
                 chunks = values.flatten().double().nan_to_num().chunk(NUMBERS_OF_A_PART)
                 parts.append([float(f"{chunk.sum():.4g}") for chunk in chunks])
-        yield parts
+        yield json.dumps(parts)
 
 
 def has_drawn_since(seed: int) -> bool:
@@ -68,7 +69,9 @@ def find_other_samples(before: Samples, today: Samples) -> str | None:
     """The first split in which many differ."""
     for split in (split for split in before if split in today):
         pairs = zip(before[split], today[split], strict=False)
-        if sum(not _agree(*pair) for pair in pairs) > MOST_THAT_MAY_DIFFER * len(before[split]):
+        if sum(not _agree(*map(json.loads, pair)) for pair in pairs) > MOST_THAT_MAY_DIFFER * len(
+            before[split]
+        ):
             return split
     return None
 

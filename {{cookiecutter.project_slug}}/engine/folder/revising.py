@@ -1,6 +1,7 @@
 """What a resume or a branch changes: the best, what is left to do, settings, code and data."""
 
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -99,7 +100,12 @@ def revise_progress(
 def _check_nothing_is_changed(cfg: Config, run: SavedRun) -> None:
     """Or its result would pass for that of the new settings."""
     derived, of_the_machine = run.settings.get("derived", {}), task_keys(cfg.task.OF_THE_MACHINE)
-    for key, (old, new) in find_changed_settings(cfg, run.settings).items():
+    changes = find_changed_settings(cfg, run.settings)
+    weights, asked = run.settings["init_from"], cfg.asked.get("init_from")
+    has_moved = weights and not os.path.exists(weights)
+    if asked and os.path.abspath(os.path.expanduser(asked)) != weights and not has_moved:
+        changes["init_from"] = (show(weights), asked)
+    for key, (old, new) in changes.items():
         was_asked = show(derived[key]["asked"]) if key in derived else "null" * (not derived)
         is_repeated = new in (was_asked, "auto")
         if _shapes_updates(cfg, key) and key not in of_the_machine and not is_repeated:

@@ -4,6 +4,7 @@ The setting `derived` has, for each such key, the value that was asked for and t
 found. Under `CAUSES` it has a digest of all other settings.
 """
 
+import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -31,6 +32,12 @@ def still_derived(derived: Values, values: Values) -> list[str]:
     """One that has another value now was set by the user."""
     pairs = ((key, pair) for key, pair in derived.items() if isinstance(pair, dict))
     return [key for key, pair in pairs if key in values and values[key] == pair.get("found")]
+
+
+def without_derived(values: Values) -> dict[str, Any]:
+    plain = json.loads(json.dumps(values, default=str))
+    left_out = ["derived", *still_derived(values.get("derived", {}), plain)]
+    return {key: value for key, value in values.items() if key not in left_out}
 
 
 def digest_causes(config: Config, values: Values, derived: Collection[str]) -> str:

@@ -11,7 +11,7 @@ from config import NOT_SAVED, Config
 from engine.folder.older_runs import is_of_a_run, with_older_values
 from engine.folder.run_dir import folder_of_job
 from engine.folder.saved_run import SavedRun, checkpoints_by_step, pick_checkpoint
-from engine.settings.derived import CAUSES, digest_causes, still_derived
+from engine.settings.derived import CAUSES, digest_causes, still_derived, without_derived
 from engine.settings.parsing import Entry, as_entries, as_flow, flatten, split_file, split_flags
 from engine.settings.rules import check_branch_settings, check_resumed_settings, check_settings
 from engine.settings.saved import read_run_folder, settings_to_save
@@ -60,6 +60,8 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
     schema = Schema(Config, GROUPS | {"task": task})
     _explain_foreign_flags([entry.key for entry in given[-1] if entry.key not in schema.hints])
     default_values, *given_values = map(schema.read, [defaults, *given])
+    if saved:  # what another run has worked out is no instruction to this one
+        given_values = list(map(without_derived, given_values))
     saved_values, edited_values = _read_run(schema, saved, edited, given_values)
     values = _merge(default_values, saved_values, edited_values, *given_values)
     anew = _derive_anew(schema.build(values), given_values, saved_values)
