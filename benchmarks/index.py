@@ -73,12 +73,14 @@ def measure(data: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure the index of large image sets.")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
-    if data := parser.parse_args().measure:
-        measure(data)
+    parser.add_argument("--images", type=int, nargs="+", default=[130_000, 1_300_000])
+    arguments = parser.parse_args()
+    if arguments.measure:
+        measure(arguments.measure)
         return
     with tempfile.TemporaryDirectory() as scratch:
         project = generate_project(Path(scratch))
-        for files in (130_000, 1_300_000):
+        for files in arguments.images:
             write_data(folder := Path(scratch, f"{files}_files"), files)
             write_shards(folder, files)
             for data in (folder, f"{folder}.csv", f"{folder}_tar", f"{folder}_parquet"):
