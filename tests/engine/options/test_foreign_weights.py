@@ -16,6 +16,11 @@ from tasks.classification.task import Classification
 from utils.errors import UsageError
 
 
+@pytest.fixture(autouse=True)
+def keep_caches_out_of_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def load(data, file, **options):
     task = Classification(Settings(data=str(data), **options))
     model = task.build_model()

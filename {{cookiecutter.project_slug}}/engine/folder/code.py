@@ -2,6 +2,7 @@
 
 import ast
 import io
+import os
 import sys
 import zipfile
 from collections import defaultdict
@@ -17,7 +18,7 @@ NOT_THE_METHOD = ("engine", "utils", "tests", "train.py", "config.py", "settings
 
 def save_code(run_dir: Path, cfg: Config) -> str:
     """Zip the sources, edits that git has not seen included. It returns the file's name."""
-    data = [Path(v).resolve() for v in vars(cfg.task).values() if isinstance(v, str) and "/" in v]
+    data = [Path(v).resolve() for v in map(str, vars(cfg.task).values()) if os.path.isdir(v)]
     patterns = ["*.py", "requirements*.txt", "engine/**/*.py", "utils/**/*.py", "scripts/*.py"]
     patterns += [f"tasks/{cfg.task.name}/**/*.{kind}" for kind in ("py", "jinja")]
     found = (file for pattern in patterns for file in PROJECT.glob(pattern) if file.is_file())
