@@ -77,7 +77,9 @@ def large_corpus(project: Path, data: Path, arguments: argparse.Namespace) -> No
         write_corpus(corpus, data.read_text(), round(megabytes * 1e6 / data.stat().st_size))
         for turn in ("first", "second"):
             run = project / f"runs/{megabytes}_{turn}"
-            took, peak, cores = watch(project, run, "--task.data", corpus, *flags)
+            took, peak, cores = watch(
+                project, run, "--task.data", corpus, "--task.overlap=keep", *flags
+            )
             figures = f"{took:.1f} s, {peak:.2f} GB, {cores:.2f} cores busy"
             print(f"{megabytes} MB, {turn} start: {figures}", flush=True)
 

@@ -154,7 +154,7 @@ def find_peaks(
 def measure_memory(project: Path) -> None:
     words = " ".join(f"w{number % 97}" for number in range(4000))
     (project / "words.txt").write_text(words)
-    data = ["--task.data", project / "words.txt"]
+    data = ["--task.data", project / "words.txt", "--task.overlap", "keep"]
     tiny_llama = write_llama(project / "tiny", 16, 1, 100) + data
     # The embedding and the output layer are an eighth of it, as in Llama 3's 8 B.
     llama = write_llama(project / "llama", 1024, 14, 13_000) + data

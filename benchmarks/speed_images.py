@@ -43,7 +43,8 @@ def ours(
     from utils.data import SampleStream
     from utils.distributed import init_training
 
-    task = create_task(load_config(["--task.data", str(data), *flags]).task)
+    flags = ["--task.data", str(data), "--task.overlap", "keep", *flags]  # the photos are repeated
+    task = create_task(load_config(flags).task)
     dataset = task.build_dataset("train")
     stream = SampleStream(partial(task.epoch_indices, dataset), 0)
     loaders = Loaders(task.collate, init_training("cpu"), seed=0, num_workers=0)

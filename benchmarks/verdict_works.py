@@ -81,6 +81,7 @@ def resnet_from_jpegs(bench: Bench, size: Size, script: Path | None) -> list[Tim
 
     work = Work(generate_project(bench.folder), bench.device, size.image_batch)
     flags = ["--task.data", data, "--task.model", size.resnet, "--task.crop", "resized"]
+    flags += ["--task.overlap", "keep"]  # both splits repeat the same photos
     flags += ["--task.image_size", size.image_size, "--num_workers", workers]
     ours = partial(_on_cores, cores, partial(speed_steps.ours, work, flags))
 
