@@ -110,11 +110,12 @@ def name_the_fingerprints(groups: list[list[Run]], keys: list[str]) -> list[str]
     if len(looks) == len(groups):
         return []
     for group in groups:
+        first = group[0]
+        samples = f", {short_hash(first.samples)[:6]}" if first.samples else ""
+        shown = {DATA: (first.data_before_folds or first.data or "") + samples}
+        shown |= {key: first.outline.get(part, "") for part, key in CODE.items()}
         for run in group:
-            data = group[0].data_before_folds or group[0].data or ""
-            samples = f", {short_hash(group[0].samples)[:6]}" if group[0].samples else ""
-            run.settings[DATA] = data + samples
-            run.settings |= {key: group[0].outline.get(part, "") for part, key in CODE.items()}
+            run.settings |= shown
     keys = [DATA, *CODE.values()]
     return [key for key in keys if len({group[0].settings[key] for group in groups}) > 1]
 

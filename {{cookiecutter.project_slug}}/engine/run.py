@@ -36,7 +36,6 @@ from engine.loop.task import choose_best_metric
 from engine.loop.training_log import TrainingLog
 from engine.options.profiling import get_profiler
 from engine.process.layout import choose_sharding, fit_batches
-from engine.settings.derived import usual_weight_decay
 from tasks.base import Recipe, Task, as_sum
 from utils.distributed import NoOp, World, distribute_bn
 from utils.errors import UsageError
@@ -44,6 +43,7 @@ from utils.logs import init_logger
 from utils.parallel import choose_parallel, unwrap_model
 from utils.runs.exits import agree_on_step
 from utils.runs.signals import StopRequest
+from utils.settings import usual_weight_decay
 
 
 class Run:

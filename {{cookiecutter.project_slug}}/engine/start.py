@@ -3,12 +3,10 @@
 It imports torch only once that is called, so that `--help` and the signal handlers come first.
 """
 
-import itertools
 import os
 import shlex
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -62,7 +60,11 @@ def run_in_this_process(main: Main, flags: Sequence[object]) -> dict[str, float]
     with borrowed_process() as stop:
         _train_or_check(main, cfg, stop)
     rows = stream_rows(Path(cfg.output_dir)) if cfg.output_dir else iter([])
-    return with_nan(deque(itertools.chain([{}], filter(is_evaluation, rows)), maxlen=1)[0])
+    last_evaluation = {}
+    for row in rows:
+        if is_evaluation(row):
+            last_evaluation = row
+    return with_nan(last_evaluation)
 
 
 def _train_or_check(main: Main, cfg: Config, stop: StopRequest) -> int:

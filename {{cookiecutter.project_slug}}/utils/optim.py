@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from .errors import UsageError
 from .schedulers import WarmupScheduler, create_scheduler
-from .settings import OPTIMIZER_DEFAULTS
+from .settings import OPTIMIZER_DEFAULTS, usual_weight_decay
 from .storage.optimizer_state import note_initial_values
 from .wrappers import is_shard, plain_key, unwrap_model
 
@@ -55,7 +55,7 @@ def create_optimizer(
     """
     model = unwrap_model(model)
     if weight_decay is None:
-        weight_decay = OPTIMIZER_DEFAULTS.get(name, {}).get("weight_decay", 0.0)
+        weight_decay = usual_weight_decay(name)
     scales: dict[Tensor, float] = {}
     if lr_scales or layer_decay is not None or lr_scaling != "none":
         from .optimizers.rates import rate_factors, scale_to_batch_size

@@ -34,3 +34,7 @@ OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {  # each of timm's optimizers h
 }
 # AGC's threshold is a gradient's norm as a share of its weight's, so it is far smaller.
 CLIP_THRESHOLDS = {"norm": 1.0, "value": 1.0, "agc": 0.02, "none": 0.0}
+
+
+def usual_weight_decay(optimizer: str) -> float:
+    return OPTIMIZER_DEFAULTS.get(optimizer, {}).get("weight_decay", 0.0)

@@ -69,9 +69,8 @@ def find_other_samples(before: Samples, today: Samples) -> str | None:
     """The first split in which many differ."""
     for split in (split for split in before if split in today):
         pairs = zip(before[split], today[split], strict=False)
-        if sum(not _agree(*map(json.loads, pair)) for pair in pairs) > MOST_THAT_MAY_DIFFER * len(
-            before[split]
-        ):
+        differing = sum(not _agree(json.loads(old), json.loads(new)) for old, new in pairs)
+        if differing > MOST_THAT_MAY_DIFFER * len(before[split]):
             return split
     return None
 

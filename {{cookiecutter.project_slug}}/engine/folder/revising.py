@@ -62,15 +62,12 @@ def revise_progress(
             revised.request_evaluation(_training_metrics(run))  # a shortened run ends with one too
         revised.judge(total_steps, cfg.patience)
 
-        if (
-            run.progress.get("outcome")
-            and not revised.outcome
-            and not is_new_branch(cfg, checkpoint)
-        ):
+        is_branching = is_new_branch(cfg, checkpoint)
+        if revised.outcome and not is_branching:
+            _check_nothing_is_changed(cfg, run)
+        elif run.progress.get("outcome") and not is_branching:
             revised.history.keep(run.step)  # their results have been reported
             revised.history.keep(revised.best_step)
-        if revised.outcome and not is_new_branch(cfg, checkpoint):
-            _check_nothing_is_changed(cfg, run)
 
         has_new_best = any(
             run.progress[key] != run.meta["progress"][key] for key in ("best_metric", "best_step")
@@ -78,7 +75,7 @@ def revise_progress(
         has_new_outcome = revised.outcome not in (None, run.outcome())
         was_rolled_back = run.last_logged_step > run.step
         revised.is_revised = has_new_best or has_new_outcome or was_rolled_back
-        if is_new_branch(cfg, checkpoint):
+        if is_branching:
             has_changes = any(
                 _has_effect(cfg, key) for key in find_changed_settings(cfg, run.settings)
             )

@@ -1,7 +1,6 @@
 """Start a new run from the weights of another run, a checkpoint or a state-dict file."""
 
 import argparse
-import contextlib
 import json
 import logging
 import re
@@ -23,7 +22,7 @@ from tasks.base import Task
 from tasks.settings import find_task_settings
 from utils.errors import UsageError, check_choice
 from utils.parallel import trans_state_dict
-from utils.storage.checkpoint_files import Damaged, check_checksums, read_meta
+from utils.storage.checkpoint_files import Damaged, check_checksums
 from utils.storage.open_checkpoint import HUB_INDEX, OpenCheckpoint
 from utils.storage.saved_states import StoredTensor, check_together, read_weights
 from utils.wrappers import is_shard, is_sharded, shard_like
@@ -43,14 +42,16 @@ def start_from_weights(cfg: Config, task: Task, model: nn.Module, data: Data) ->
     file = find_weights(path)
     if not (is_whole and find_task_settings(file).get("name") == cfg.task.name):
         return
-    with contextlib.suppress(Damaged):  # an export has no meta.json, and no results
-        meta = read_meta(file.parent)
-        took_average = "ema" in meta["contents"] and file != path and cfg.init_key != "model"
-        if took_average:  # the stored results are those of the raw weights
-            _copy_into(model, read_weights(hold_checkpoint(file.parent), "model", check=False))
-        check_stored_results(cfg, task, model, data, meta)
-        if took_average:
-            _copy_into(model, read_weights(hold_checkpoint(file.parent), "ema", check=False))
+    try:
+        checkpoint = OpenCheckpoint(file.parent)
+    except Damaged:  # an export has no meta.json, and no results
+        return
+    took_average = "ema" in checkpoint.meta["contents"] and file != path and cfg.init_key != "model"
+    if took_average:  # the stored results are those of the raw weights
+        _copy_into(model, read_weights(checkpoint, "model", check=False))
+    check_stored_results(cfg, task, model, data, checkpoint.meta)
+    if took_average:
+        _copy_into(model, read_weights(checkpoint, "ema", check=False))
 
 
 def load_weights(

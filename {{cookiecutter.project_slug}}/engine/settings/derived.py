@@ -11,7 +11,7 @@ from typing import Any
 from config import WITHOUT_EFFECT, Config
 from tasks.settings import task_keys
 from utils.files import short_hash
-from utils.settings import CLIP_THRESHOLDS, OPTIMIZER_DEFAULTS
+from utils.settings import CLIP_THRESHOLDS, usual_weight_decay
 
 CAUSES = "from settings"
 Values = Mapping[str, Any]
@@ -52,7 +52,3 @@ def with_usual_values(values: Values) -> dict[str, Any]:
         "optimizer.weight_decay": usual_weight_decay(values.get("optimizer.name", "")),
     }
     return {key: usual.get(key) if value is None else value for key, value in values.items()}
-
-
-def usual_weight_decay(optimizer: str) -> float:
-    return OPTIMIZER_DEFAULTS.get(optimizer, {}).get("weight_decay", 0.0)
