@@ -47,11 +47,15 @@ def _note(moment, is_after_kernels=False):
     status = Path("/proc/self/status").read_text()
     host = 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status)))
     host -= torch.cuda.memory_reserved() if IS_SIMULATED else 0
+    if IS_SIMULATED and "RANK" in os.environ:  # gloo, in NCCL's place, stages in pinned memory
+        host -= torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
     device = torch.cuda.max_memory_allocated()
     print(f"{moment} on rank {os.environ.get('RANK', 0)}: {host / MIB} {device / MIB}", flush=True)
 
 
 def _watch_memory():
+    # Where the system grants huge pages, they add up to 2 MiB to each of these 4 MiB matrices.
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "0"
     before_call("engine.run.Run.build_model", 1, partial(_note, "before"))()
     before_call("utils.parallel.place_model", 1, partial(_note, "start"))()
     before_call("engine.run.Run.load_checkpoint", 1, partial(_note, "placed"))()
