@@ -15,6 +15,7 @@ from support.gpus import IS_SIMULATED, see_gpus, two_gpus
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20
+M_ARENA_MAX = -8
 
 # Without attention, whose memory is not simulated. Each matrix is just above a power of two.
 WIDE = """
@@ -56,6 +57,8 @@ def _note(moment, is_after_kernels=False):
 def _watch_memory():
     # Where the system grants huge pages, they add up to 2 MiB to each of these 4 MiB matrices.
     os.environ["THP_MEM_ALLOC_ENABLE"] = "0"
+    if IS_SIMULATED:  # malloc_trim cannot empty the arenas of the threads that compute its kernels
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
     before_call("engine.run.Run.build_model", 1, partial(_note, "before"))()
     before_call("utils.parallel.place_model", 1, partial(_note, "start"))()
     before_call("engine.run.Run.load_checkpoint", 1, partial(_note, "placed"))()
