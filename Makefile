@@ -27,7 +27,7 @@ test-gpu: $(INSTALLED)
 	"$(BIN)/python" -c 'import torch; exit(not torch.cuda.is_available())' || simulate=$(SIMULATE); \
 	HF_HUB_OFFLINE=1 $$simulate "$(BIN)/pytest" $(WORKERS) -m gpu $(ARGS)
 
-# Both on the lowest versions that the project's requirements.txt allows.
+# Both on the lowest versions that the project's pyproject.toml allows.
 test-lowest: .venv-lowest/.installed
 	.venv-lowest/bin/pytest $(WORKERS) $(ARGS)
 
@@ -58,13 +58,14 @@ lint: $(INSTALLED)
 	cd '$(PROJECT)' && "$(BIN)/mypy" --cache-dir ../.mypy_cache/project
 	"$(BIN)/shellcheck" .ci/run tests/support/slurm-cluster $(SIMULATE)
 
-$(INSTALLED): requirements-dev.txt $(PROJECT)/requirements.txt $(PROJECT)/requirements-dev.txt
+$(INSTALLED): requirements-dev.txt $(PROJECT)/pyproject.toml
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	.venv/bin/pip install -r requirements-dev.txt
 	touch $@
 
-.venv-lowest/.installed: requirements-dev.txt $(PROJECT)/requirements.txt $(PROJECT)/requirements-dev.txt
+.venv-lowest/.installed: requirements-dev.txt $(PROJECT)/pyproject.toml
 	test -x .venv-lowest/bin/pip || $(PYTHON) -m venv .venv-lowest
-	sed 's/>=/==/' '$(PROJECT)/requirements.txt' > .venv-lowest/constraints.txt
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)".*/\1==\2/p' '$(PROJECT)/pyproject.toml' \
+		> .venv-lowest/constraints.txt
 	.venv-lowest/bin/pip install -r requirements-dev.txt -c .venv-lowest/constraints.txt
 	touch $@

@@ -1,6 +1,7 @@
 """Measure a freshly generated language-model project.
 
 python benchmarks/language_model.py from_scratch --data tiny_shakespeare.txt
+python benchmarks/language_model.py nanogpt --data tiny_shakespeare.txt
 python benchmarks/language_model.py muon --data tiny_shakespeare.txt --seeds 5
 python benchmarks/language_model.py fine_tuning --data tiny_shakespeare.txt
 python benchmarks/language_model.py large_corpus --data tiny_shakespeare.txt
@@ -11,13 +12,16 @@ import contextlib
 import json
 import os
 import re
+import runpy
+import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from generated import generate_project, start, train
+from generated import TEMPLATE, generate_project, start, train
 
 SHAPE = ["--task.context_length", 64, "--batch_size", 12, "--micro_batch_size", 12]
 PRETRAINED = "distilbert/distilgpt2"
@@ -30,6 +34,32 @@ def from_scratch(project: Path, data: Path, arguments: argparse.Namespace) -> No
             last = train(project, project / f"runs/{steps}_{seed}", *flags)[-1]
             loss, tokens = last["val/loss"], last["val/tokens"]
             print(f"{steps} steps, seed {seed}: {loss:.4f} over {tokens:,.0f} tokens", flush=True)
+
+
+def nanogpt(project: Path, data: Path, arguments: argparse.Namespace) -> None:
+    """The CPU recipe of its README, scored on all of the last tenth. It estimates on 20 batches."""
+    import numpy as np
+    import torch
+
+    peer = shutil.copytree(arguments.peers / "nanoGPT", project / "nanoGPT")
+    shutil.copy(data, peer / "data/shakespeare_char/input.txt")
+    recipe = "config/train_shakespeare_char.py --device=cpu --compile=False --eval_iters=20"
+    recipe += " --block_size=64 --batch_size=12 --n_layer=4 --n_head=4 --n_embd=128 --dropout=0.0"
+    recipe += " --max_iters=2000 --lr_decay_iters=2000 --log_interval=1000"
+    recipe += " --always_save_checkpoint=True"
+    for command in (["data/shakespeare_char/prepare.py"], ["train.py", *recipe.split()]):
+        subprocess.run([sys.executable, *command], cwd=peer, check=True)
+
+    saved = torch.load(peer / "out-shakespeare-char/ckpt.pt")
+    code = runpy.run_path(str(peer / "model.py"))
+    model = code["GPT"](code["GPTConfig"](**saved["model_args"])).eval()
+    model.load_state_dict(saved["model"])
+    held = torch.tensor(np.fromfile(peer / "data/shakespeare_char/val.bin", np.uint16).astype(int))
+    total = 0.0
+    for inputs, targets in zip(held[:-1].split(64), held[1:].split(64), strict=True):
+        with torch.no_grad():
+            total += model(inputs[None], targets[None])[1].item() * len(targets)
+    print(f"nanoGPT, step {saved['iter_num']}: {total / (len(held) - 1):.4f}")
 
 
 def muon(project: Path, data: Path, arguments: argparse.Namespace) -> None:
@@ -123,10 +153,13 @@ def private_memory(process: int) -> int:
 
 
 def main() -> None:
-    works = {work.__name__: work for work in (from_scratch, muon, fine_tuning, large_corpus)}
+    works = {
+        work.__name__: work for work in (from_scratch, nanogpt, muon, fine_tuning, large_corpus)
+    }
     parser = argparse.ArgumentParser(description="Measure a generated language-model project.")
     parser.add_argument("work", choices=works)
     parser.add_argument("--data", type=Path, required=True, help="a text file of about 1 MB")
+    parser.add_argument("--peers", type=Path, default=TEMPLATE / "peers", help="of `make peers`")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--tokenizer", default="bytes", help="for large_corpus")
     parser.add_argument(

@@ -1,10 +1,10 @@
 """Remove what was not chosen, set run bits, and say what was made and what comes next."""
 
 import json
+import re
 import shlex
 import shutil
 from pathlib import Path
-from urllib.parse import quote
 
 # tojson escapes apostrophes, so no answer can end this string.
 ANSWERS = dict(json.loads(r'''{{ cookiecutter.items() | list | tojson }}'''))  # fmt: skip
@@ -13,7 +13,7 @@ TEMPLATE = json.loads(r'''{{ (dict() | origin).template | tojson }}''')  # fmt: 
 IS_EXAMPLE = not Path("tasks", ANSWERS["task"]).exists() and ANSWERS["task"] != "minimal"
 SLURM_FILES = ("scripts/slurm.sbatch", "scripts/snapshot.py", "utils/runs/snapshots.py")
 FILES_IN_MINIMAL = """
-    .gitattributes .gitignore LICENSE requirements.txt
+    .gitignore .pre-commit-config.yaml LICENSE requirements.txt
     scripts/launch.py scripts/slurm.sbatch scripts/torchrun.sh
 """
 UTILS_IN_MINIMAL = """
@@ -22,7 +22,14 @@ UTILS_IN_MINIMAL = """
     runs/__init__ runs/checks runs/exits runs/folder runs/signals runs/snapshots runs/starting
     storage/__init__ storage/checkpoint_files storage/checkpoint_folder storage/optimizer_state
 """
-MANUAL = "architecture guarantees settings files speed sharding clusters methods data"
+PAGES = {
+    "README running guarantees tasks data distributed speed architecture checkpoints": True,
+    "images": ANSWERS["task"] == "classification",
+    "language_models": ANSWERS["task"] == "language_model",
+    "leaks": ANSWERS["task"] in ("classification", "language_model"),
+    "slurm": ANSWERS["launcher"] == "slurm",
+    "trackers": ANSWERS["tracker"] != "none",
+}
 
 
 def remove_what_was_not_chosen() -> None:
@@ -87,37 +94,46 @@ def add_the_example() -> None:
         patch.unlink()
 
 
-def remove_unneeded_requirements() -> None:
-    """A line that ends in `# for ANSWER=VALUE,VALUE`, or `ANSWER!=VALUE`, stays only if that holds.
+def complete_pyproject() -> None:
+    """Name the project, and drop each line that ends in a `# for CONDITION` that does not hold.
 
-    With Jinja instead, pip could not read the file in the template's own folder.
+    With Jinja instead, pip and ruff could not read the file in the template's own folder.
     """
     kept = []
-    for line in Path("requirements.txt").read_text().splitlines():
-        requirement, _, condition = line.partition("  # for ")
-        name, _, value = condition.partition("=")
-        if not condition or (ANSWERS[name.rstrip("!")] in value.split(",")) != name.endswith("!"):
-            kept.append(f"{requirement}\n")
-    Path("requirements.txt").write_text("".join(kept))
+    for line in Path("pyproject.toml").read_text("utf-8").splitlines():
+        entry, _, conditions = line.partition("  # for ")
+        if not conditions or any(map(holds, conditions.split(" or "))):
+            kept.append(f"{entry}\n")
+    # Under a library's own name, such as timm, the project would take that library's place.
+    name = re.sub(r"[-_.]+", "-", f"{ANSWERS['project_slug']}-project").lower()
+    description = json.dumps(ANSWERS["description"].strip(), ensure_ascii=False)
+    text = "".join(kept).replace('name = "project"', f'name = "{name}"')
+    text = text.replace('description = ""', f"description = {description}")
+    Path("pyproject.toml").write_text(text, "utf-8", newline="\n")
 
 
-def link_the_manual() -> None:
-    """To where the template came from. For a zip or an ssh address, the names stay plain text."""
-    place = ANSWERS["_template"] if "_commit" in ANSWERS else ORIGIN["template"]
-    if place.startswith("https://") and not place.endswith(".zip"):
-        docs = f"{place.rstrip('/').removesuffix('.git')}/blob/HEAD/docs"
-    elif Path(place, "docs").is_dir():
-        docs = quote(str(Path(place, "docs").resolve()))
-    else:
-        return
-    with Path("README.md").open("a", encoding="utf-8") as readme:
-        readme.write("\n" + "".join(f"[{page}]: {docs}/{page}.md\n" for page in MANUAL.split()))
+def holds(condition: str) -> bool:
+    """`ANSWER=VALUE,VALUE`, or `ANSWER!=VALUE`."""
+    name, _, values = condition.partition("=")
+    return (ANSWERS[name.rstrip("!")] in values.split(",")) != name.endswith("!")
+
+
+def add_the_manual() -> None:
+    """The pages that fit the answers. A link to any other becomes its text, or leaves the index."""
+    pages = [f"{name}.md" for names, fits in PAGES.items() if fits for name in names.split()]
+    other_link = re.compile(rf"\[([^][]+)\]\((?!#|{'|'.join(map(re.escape, pages))})[^)]+\)")
+    Path("docs").mkdir()
+    for page in pages:
+        lines = Path(TEMPLATE, "docs", page).read_text("utf-8").splitlines(keepends=True)
+        if page == "README.md":
+            lines = [line for line in lines if not other_link.search(line)]
+        Path("docs", page).write_text(other_link.sub(r"\1", "".join(lines)), "utf-8", newline="\n")
 
 
 def set_run_bits() -> None:
     """A template that came as a zip has lost them."""
     for script in Path("scripts").iterdir():
-        if script.suffix in (".sh", ".sbatch"):
+        if script.suffix in (".sh", ".sbatch") or script.name == "sweep.py":
             mode = script.stat().st_mode
             script.chmod(mode | (mode & 0o444) >> 2)
 
@@ -145,9 +161,9 @@ if __name__ == "__main__":
     remove_what_was_not_chosen()
     if IS_EXAMPLE:
         add_the_example()
-    remove_unneeded_requirements()
+    complete_pyproject()
     if ANSWERS["task"] != "minimal":  # whose README is all of its manual
-        link_the_manual()
+        add_the_manual()
     set_run_bits()
     if "_commit" not in ANSWERS:  # cruft keeps its own record, and renders twice for an update
         record_answers()

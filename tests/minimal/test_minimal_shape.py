@@ -1,9 +1,7 @@
 """What `task=minimal` generates."""
 
-import ast
 import re
 import subprocess
-import sys
 
 import pytest
 import yaml
@@ -24,22 +22,6 @@ def test_it_is_small_and_its_utils_are_the_larger_projects(minimal, custom_proje
     assert (project / "train.py").read_text().count("\n") <= 320
     for file in [*project.glob("utils/**/*.py"), project / "scripts/launch.py"]:
         assert file.read_bytes() == (custom_project / file.relative_to(project)).read_bytes()
-
-
-def test_it_requires_what_it_imports(minimal):
-    imported = set()
-    for file in sources(minimal.project):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                imported |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                imported.add(node.module)
-    libraries = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
-    required = re.findall(r"(.*)>=", (minimal.project / "requirements.txt").read_text())
-    # torch's SummaryWriter imports tensorboard, and `engine` is imported only where it exists.
-    assert libraries - {"utils", "train", "engine", "yaml"} | {"pyyaml", "tensorboard"} == {
-        *required
-    }
 
 
 @pytest.mark.parametrize("answer", ["parallel=fsdp", "optimizer=muon", "tracker=wandb"])

@@ -1,4 +1,4 @@
-"""A user's own task, made from the code in the generated README."""
+"""A user's own task, made from the code in the manual."""
 
 import re
 
@@ -26,7 +26,7 @@ def own(tmp_path):
 
 
 def snippet(project, start):
-    blocks = re.findall(r"```python\n(.*?)```", (project / "README.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (project / "docs/tasks.md").read_text(), re.DOTALL)
     (block,) = (block for block in blocks if block.startswith(start))
     return block
 

@@ -3,6 +3,7 @@
 import html
 import subprocess
 import tempfile
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -52,7 +53,9 @@ def test_text_reaches_the_files_as_it_was_given(project, text):
         assert page.startswith(f"<h1>{as_html(text)}</h1>\n<p>{as_html(text)}</p>")
         assert text.strip() in (made / "LICENSE").read_text()
         assert yaml.safe_load((made / "configs/default.yaml").read_text())["task"]["model"] == model
-        for name in ("scripts/torchrun.sh", "scripts/slurm.sbatch", "pyproject.toml"):
+        declared = tomllib.loads((made / "pyproject.toml").read_text())["project"]
+        assert declared["description"] == text.strip()
+        for name in ("scripts/torchrun.sh", "scripts/slurm.sbatch"):
             assert (made / name).read_text() == (project / name).read_text()
         assert [path.name for path in Path(folder).iterdir()] == ["project"]
 

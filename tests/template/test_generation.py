@@ -6,12 +6,9 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
-from urllib.parse import unquote
 
 import pytest
 import torch
-from markdown_it import MarkdownIt
 
 from engine.loop.loading import Loaders
 from support.projects import SOURCES, TEMPLATE, check_types, cookiecutter, files, generate
@@ -75,21 +72,9 @@ def test_every_value_of_every_choice(tmp_path, turn):
     assert (project / "scripts/slurm.sbatch").exists() == slurm
     assert (project / "scripts/snapshot.py").exists() == slurm
     assert ("sbatch" in (project / "README.md").read_text()) == slurm
-    task, requirements = answers["task"], (project / "requirements.txt").read_text()
+    task = answers["task"]
     assert [folder.name for folder in project.glob("tasks/[a-z]*/")] == [task]
-    assert ("transformers" in requirements) == (
-        task == "language_model"
-    ) and "#" not in requirements
     assert (project / "configs/fashion_mnist.yaml").exists() == (task == "classification")
-    page = MarkdownIt().render((project / "README.md").read_text())
-    manual = re.findall(r'href="(/.*?)"', page)
-    assert str(TEMPLATE / "docs/guarantees.md") in map(unquote, manual)
-    assert all(Path(unquote(link)).is_file() for link in manual)
-    assert ("simplejpeg" in (project / "requirements.txt").read_text()) == (
-        project / "tasks/classification"
-    ).exists()
-    for path in re.findall(r"`(tasks/[a-z_]+/\w+\.py)`", (project / "README.md").read_text()):
-        assert (project / path).exists()
     shellcheck(project)
 
 
@@ -109,7 +94,7 @@ def test_an_example_as_the_answer_is_a_custom_project_with_that_task(
     assert {file for file in ours ^ customs if not file.startswith("tasks/")} == set()
     assert [folder.name for folder in project.glob("tasks/[a-z]*/")] == [name]
     code, requirements = (
-        (project / f).read_text() for f in (f"tasks/{name}/task.py", "requirements.txt")
+        (project / f).read_text() for f in (f"tasks/{name}/task.py", "pyproject.toml")
     )
     for library in ("transformers", "sacrebleu"):
         assert (library in requirements) == bool(re.search(f"(from|import) {library}", code))

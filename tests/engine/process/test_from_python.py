@@ -80,9 +80,9 @@ def test_ctrl_c_saves_and_then_interrupts_the_caller(custom_project, tmp_path):
     assert "the notebook lives" in output and weights(tmp_path / "run", "step_00000003")
 
 
-def test_the_readmes_search(custom_project, tmp_path):
-    readme = (custom_project / "README.md").read_text()
-    (code,) = re.findall(r"```python\n(import optuna.*?)```", readme, re.DOTALL)
+def test_the_manuals_search(custom_project, tmp_path):
+    manual = (custom_project / "docs/running.md").read_text()
+    (code,) = re.findall(r"```python\n(import optuna.*?)```", manual, re.DOTALL)
     assert len([line for line in code.splitlines() if line]) <= 10
     report = "print([trial.value for trial in study.trials])"
     output = run_python(custom_project, tmp_path, code + report).expect().output

@@ -12,6 +12,7 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
+          cache-dependency-path: pyproject.toml
       - run: pip install -r requirements-dev.txt
       - run: ruff check .
       - run: mypy

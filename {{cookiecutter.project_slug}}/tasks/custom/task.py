@@ -1,6 +1,6 @@
 """The smallest complete task: a regression on made-up numbers. Overwrite it with your own.
 
-README.md walks through that, and tasks/base.py lists all that a task can do.
+docs/tasks.md walks through that, and tasks/base.py lists all that a task can do.
 """
 
 from collections.abc import Iterator
