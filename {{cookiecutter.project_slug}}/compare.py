@@ -1,21 +1,18 @@
 """Print a table of the runs in a folder, and the mean of those that differ in seed or fold alone.
 
 python compare.py
-python compare.py runs/sweep --csv results.csv
+python compare.py runs/sweep --csv results.csv --plot curves.png
 """
 
 import argparse
 import statistics
-import sys
-from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 
 from engine.after.outputs import new_output, write_csv
-from engine.after.results import Run, find_runs, read_run
+from engine.after.results import Run, find_runs, read_run, warn
 from engine.checks.samples import find_other_samples
 from utils.errors import UsageError
 from utils.files import short_hash
@@ -46,46 +43,38 @@ def find_groups(runs: list[Run], keys: list[str]) -> list[list[Run]]:
 
 
 def are_repeats(first: Run, second: Run, keys: list[str]) -> bool:
-    metrics = {run.progress.get("best_metric") for run in (first, second)} - {None}
-    same_settings = shared_settings(first, keys) == shared_settings(second, keys)
-    code = ({run.outline.get(part) for run in (first, second)} - {None} for part in CODE)
-    is_alike = len(metrics) <= 1 and all(len(digests) <= 1 for digests in code)
-    return same_settings and is_alike and have_same_data(first, second)
+    """As far as their checkpoints tell, so None fits anything."""
+    pairs = [(first.metric, second.metric)]
+    pairs += [(first.outline.get(part), second.outline.get(part)) for part in CODE]
+    if first.fold != second.fold:
+        pairs.append((first.data_before_folds, second.data_before_folds))
+    elif find_other_samples(first.samples, second.samples):
+        return False
+    else:
+        pairs.append((first.data, second.data))
+    is_alike = all(one == other or None in (one, other) for one, other in pairs)
+    return is_alike and shared_settings(first, keys) == shared_settings(second, keys)
 
 
 def shared_settings(run: Run, keys: list[str]) -> dict[str, str | None]:
-    shared = [key for key in keys if key not in run.repeat_keys]
+    shared = [key for key in keys if key not in ("seed", run.fold_key)]
     own = run.keys_that_follow_the_fold
     return {key: None if key in own else run.settings.get(key) for key in shared}
 
 
-def have_same_data(first: Run, second: Run) -> bool:
-    """As far as their checkpoints tell."""
-    if first.fold == second.fold:
-        is_other = find_other_samples(first.samples, second.samples)
-        return len({first.data, second.data} - {None}) <= 1 and not is_other
-    return len({first.data_before_folds, second.data_before_folds} - {None}) <= 1
-
-
 def without_copies(group: list[Run]) -> list[Run]:
     """One run for each seed and fold: the one that has come furthest. The others get a note."""
-    twins = defaultdict(list)
-    for run in group:
-        twins[tuple(run.settings.get(key) for key in run.repeat_keys)].append(run)
-    counted = []
-    for runs in twins.values():
-        kept = max(
-            runs, key=lambda run: (run.is_finished, run.progress.get("step", 0), not run.notes)
-        )
-        counted.append(kept)
-        for run in (run for run in runs if run is not kept):
+    counted: dict[tuple[str | None, str | None], Run] = {}
+    for run in sorted(group, key=lambda run: (not run.is_finished, -run.step, bool(run.notes))):
+        kept = counted.setdefault((run.settings.get("seed"), run.fold), run)
+        if run is not kept:
             run.notes.append(f"repeats {kept.name}, so not in the mean")
-            if run.is_finished and run.progress["best_value"] != kept.progress["best_value"]:
+            if run.is_finished and run.best != kept.best:
                 warn(
                     f"{run.name} and {kept.name} have one seed and the same settings, but other "
                     f"results. The mean has {kept.name}; move it away if that is the wrong one."
                 )
-    return counted
+    return list(counted.values())
 
 
 def warn_of_other_samples(group: list[Run]) -> None:
@@ -98,15 +87,9 @@ def warn_of_other_samples(group: list[Run]) -> None:
             warn(f"{run.name} is averaged with {first.name}, but has had other samples.")
 
 
-def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
-
-
 def name_the_fingerprints(groups: list[list[Run]], keys: list[str]) -> list[str]:
     """If two groups would look alike, add those that differ to the settings, and give the keys."""
-    looks = {
-        (*shared_settings(g[0], keys).values(), g[0].progress.get("best_metric")) for g in groups
-    }
+    looks = {(*shared_settings(group[0], keys).values(), group[0].metric) for group in groups}
     if len(looks) == len(groups):
         return []
     for group in groups:
@@ -120,37 +103,32 @@ def name_the_fingerprints(groups: list[list[Run]], keys: list[str]) -> list[str]
     return [key for key in keys if len({group[0].settings[key] for group in groups}) > 1]
 
 
-def list_runs(runs: list[Run], keys: list[str]) -> Iterator[dict[str, Any]]:
-    has_notes = any(run.notes for run in runs)
-    for run in runs:
-        yield {
-            "run": run.name,
-            "state": run.state,
-            "step": run.progress.get("step", 0),
-            "metric": run.progress.get("best_metric"),
-            "best": run.progress.get("best_value"),
-            "best step": run.progress.get("best_step"),
-            **{key: run.settings.get(key) for key in keys},
-            **({"notes": "; ".join(run.notes)} if has_notes else {}),
-        }
+def describe_run(run: Run, keys: list[str], with_notes: bool) -> dict[str, Any]:
+    row = {"run": run.name, "state": run.state, "step": run.step}
+    row |= {"metric": run.metric, "best": run.best, "best step": run.best_step}
+    row |= {key: run.settings.get(key) for key in keys}
+    return row | {"notes": "; ".join(run.notes)} if with_notes else row
 
 
-def summarize_group(group: list[Run], keys: list[str]) -> dict[str, Any]:
+def summarize_group(group: list[Run], counted: list[Run], keys: list[str]) -> dict[str, Any]:
     """Each run counts in one of the last four columns. Only `count` is in the mean."""
-    counted = without_copies(group)
-    finished = [run.progress for run in counted if run.is_finished]
-    scored = [progress for progress in finished if progress["best_value"] is not None]
-    bests = [progress["best_value"] for progress in scored]
+    finished = [run for run in counted if run.is_finished]
+    bests = [run.best for run in finished if run.best is not None]
     return {
         **shared_settings(group[0], keys),
-        "metric": scored[0]["best_metric"] if scored else None,
+        "metric": next((run.metric for run in counted if run.has_result), None),
         "mean": statistics.fmean(bests) if bests else None,
         "std": statistics.stdev(bests) if bests[1:] else None,
         "count": len(bests),
         "unfinished": len(counted) - len(finished),
-        "no result": len(finished) - len(scored),
+        "no result": len(finished) - len(bests),
         "copies": len(group) - len(counted),
     }
+
+
+def label(group: list[Run], keys: list[str]) -> str:
+    parts = [f"{key} {value}" for key, value in shared_settings(group[0], keys).items() if value]
+    return "; ".join([*parts, f"n = {sum(run.has_result for run in group)}"])
 
 
 def print_table(rows: list[dict[str, Any]]) -> None:
@@ -169,11 +147,17 @@ def main(arguments: argparse.Namespace) -> None:
     keys += name_the_fingerprints(groups, keys)
     for group in groups:
         warn_of_other_samples(group)
-    means = [summarize_group(group, keys) for group in groups]
-    each = list(list_runs(runs, keys))
+    counted = [without_copies(group) for group in groups]
+    means = [summarize_group(*pair, keys) for pair in zip(groups, counted, strict=True)]
+    has_notes = any(run.notes for run in runs)
+    each = [describe_run(run, keys, has_notes) for run in runs]
     print_table(each)
     if len(means) < len(each):
         print_table(means)
+    if arguments.plot:
+        from engine.after.plotting import plot_curves
+
+        plot_curves([(label(group, keys), group) for group in counted], arguments.plot)
     for output, rows in [(arguments.csv, means), (arguments.runs_csv, each)]:
         if output:
             with new_output(output) as path, path.open("w", encoding="utf-8", newline="") as file:
@@ -187,6 +171,9 @@ if __name__ == "__main__":
     parser.add_argument("folder", nargs="?", type=Path, default=Path("runs"))
     parser.add_argument("--csv", type=Path, help="write the means to this new file")
     parser.add_argument("--runs_csv", type=Path, help="write a row for each run to this new file")
+    parser.add_argument(
+        "--plot", type=Path, nargs="?", const="curves.png", help="draw the curves to this new file"
+    )
     try:
         main(parser.parse_args())
     except UsageError as error:

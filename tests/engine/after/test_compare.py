@@ -2,15 +2,19 @@
 
 import json
 import os
+import runpy
 import shutil
 import statistics
+import subprocess
+import sys
 from functools import partial
 from signal import SIGKILL
 
+import numpy as np
 import pytest
 
 from support.faults import in_update, send
-from support.projects import TINY, meta, read_tables, write_images
+from support.projects import SOURCES, TINY, meta, read_tables, rows, write_images
 
 pytestmark = pytest.mark.xdist_group("compare")
 METHODS = """
@@ -130,3 +134,78 @@ def test_a_released_run_shows_what_its_log_says_was_changed(task, root):
     each, means = read_tables(task.project, root)
     assert each["seed_0"]["optimizer.lr"] == "0.5, 0.001 from step 4"
     assert len(means) == 2 and "unfreeze_at" not in means[0]
+
+
+@pytest.fixture
+def plot(monkeypatch, tmp_path):
+    """Run `compare.py --plot` in this process, and give the figure that it has saved."""
+    from matplotlib.figure import Figure
+
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda *a, **k: (figures.append(a[0]), save(*a, **k)))
+    monkeypatch.chdir(tmp_path)
+
+    def plot(*arguments):
+        monkeypatch.setattr(sys, "argv", ["compare.py", *map(str, arguments)])
+        runpy.run_path(str(SOURCES / "compare.py"), run_name="__main__")
+        return figures[-1]
+
+    return plot
+
+
+def curve(run):
+    return [[row["step"], row["val/loss"]] for row in rows(run) if "val/loss" in row]
+
+
+def test_the_band_is_of_the_tables_runs_and_the_branch_stands_apart(task, root, plot, tmp_path):
+    kill = in_update(10, send(SIGKILL))  # step 9 is logged twice
+    task.train(root / "resumed", "--seed", 2, before=[kill]).expect(-SIGKILL)
+    task.train(root / "resumed").expect()
+    task.train(root / "unfinished", "--seed", 3, "--stop_at", 4).expect()
+    parent = root / "seed_0/checkpoints/step_00000004"
+    task.train(root / "branch", "--branch_from", parent, "--optimizer.lr", 0.5).expect()
+    shutil.copytree(root / "seed_0", root / "seed_0_backup")
+
+    figure = plot(root, "--plot")
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == [
+        "optimizer.lr 0.001, 0.5 from step 4; n = 1",
+        "optimizer.lr 0.001; n = 3",
+    ]
+    train, val = figure.axes
+    assert train.lines[-1].get_xdata().tolist() == list(range(1, 13))
+    branch, _, *_, unfinished, mean = val.lines
+    assert branch.get_xydata().tolist() == curve(root / "branch")
+    assert unfinished.get_xydata().tolist() == curve(root / "unfinished")
+    assert unfinished.get_linestyle() == ":"
+    seeds = np.array([curve(root / name) for name in ("seed_0", "seed_1", "resumed")])
+    np.testing.assert_allclose(mean.get_xydata(), seeds.mean(0))
+    (band,) = val.collections
+    upper = [max(y for x, y in band.get_paths()[0].vertices if x == step) for step in (4, 8, 12)]
+    np.testing.assert_allclose(upper, (seeds.mean(0) + seeds.std(0, ddof=1))[:, 1])
+
+
+@pytest.mark.parametrize(
+    ("second", "mean"),
+    [
+        ({4: 3, 8: 4}, [[4, 2], [8, 3]]),  # it stopped early
+        ({2: 1, 6: 5, 10: 5}, [[4, 2], [6, 3.25], [8, 3.5], [10, 5.25]]),  # a smaller fold
+        ({4: 3, 8: None, 12: 1}, [[4, 2], [8, np.nan], [12, 5]]),
+    ],
+)
+def test_the_mean_is_of_all_seeds_at_every_step(root, plot, second, mean):
+    for seed, values in enumerate([{4: 1, 8: 2, 12: 9}, second]):
+        lines = [json.dumps({"step": step, "val/loss": value}) for step, value in values.items()]
+        (root / f"seed_{seed}/metrics.jsonl").write_text("\n".join(lines))
+    (val,) = plot(root, "--plot", "new/curves.svg").axes
+    np.testing.assert_allclose(val.lines[-1].get_xydata(), mean)
+    assert val.lines[0].get_xdata().tolist() == [4, 8, 12]
+
+
+def test_only_a_plot_needs_matplotlib(task, seeds, tmp_path):
+    (tmp_path / "matplotlib.py").write_text("raise ImportError")
+    command, env = [sys.executable, "compare.py", seeds], os.environ | {"PYTHONPATH": str(tmp_path)}
+    run = partial(subprocess.run, cwd=task.project, env=env, capture_output=True, text=True)
+    assert run(command).returncode == 0
+    result = run([*command, "--plot"])
+    assert result.returncode == 2 and "pip install matplotlib" in result.stderr

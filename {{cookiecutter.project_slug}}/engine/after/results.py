@@ -6,7 +6,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +25,13 @@ from utils.errors import UsageError
 
 @dataclass
 class Run:
+    folder: Path
     name: str
     state: str
-    progress: dict[str, Any] = field(default_factory=dict)
+    step: int = 0
+    metric: str | None = None
+    best: float | None = None
+    best_step: int | None = None
     settings: dict[str, str] = field(default_factory=dict)
     """One that was changed on the way reads like `0.001, 0.5 from step 100`."""
     data: str | None = None
@@ -40,28 +43,20 @@ class Run:
     """As its history has them, unless they may follow from its seed."""
     notes: list[str] = field(default_factory=list)
 
-    @property
-    def is_finished(self) -> bool:
-        return self.state in ("done", "stopped early")
+    def __post_init__(self) -> None:
+        self.is_finished = self.state in ("done", "stopped early")
+        self.has_result = self.is_finished and self.best is not None
+        task = _settings_class(self.settings.get("task.name"))
+        folds_key, self.fold_key = task_keys(task.FOLDS)
+        self.fold = self.settings.get(self.fold_key)
+        self.keys_that_follow_the_fold = []
+        if self.settings.get(folds_key, "null") != "null":
+            of_the_task = task_keys(task.FOLLOW_THE_FOLD)
+            self.keys_that_follow_the_fold = ["scheduler.warmup_steps", *of_the_task]
 
-    @cached_property
-    def task(self) -> type[TaskSettings]:
-        return _settings_class(self.settings.get("task.name"))
 
-    @property
-    def fold(self) -> str | None:
-        return self.settings.get(task_keys(self.task.FOLDS)[1])
-
-    @property
-    def repeat_keys(self) -> list[str]:
-        """The settings in which the repeats of one experiment differ."""
-        return ["seed", task_keys(self.task.FOLDS)[1]]
-
-    @property
-    def keys_that_follow_the_fold(self) -> list[str]:
-        if self.settings.get(task_keys(self.task.FOLDS)[0], "null") == "null":
-            return []
-        return ["scheduler.warmup_steps", *task_keys(self.task.FOLLOW_THE_FOLD)]
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
 
 
 def _settings_class(name: str | None) -> type[TaskSettings]:
@@ -89,7 +84,7 @@ def find_runs(root: Path) -> Iterator[Path]:
             below += names
             trees += [path / name for name in names if (path / name).is_symlink()]
             for link in (path / name for name in files if not (path / name).exists()):
-                print(f"warning: the link {link} leads nowhere.", file=sys.stderr)
+                warn(f"the link {link} leads nowhere.")
 
 
 def read_run(folder: Path, root: Path) -> Run:
@@ -97,15 +92,19 @@ def read_run(folder: Path, root: Path) -> Run:
     try:
         saved = read_newest(folder / "checkpoints")
     except UsageError as error:
-        print(f"warning: cannot read {folder}: {error}", file=sys.stderr)
-        return Run(name, "UNREADABLE", settings=_settings_of_last_start(folder))
+        warn(f"cannot read {folder}: {error}")
+        return Run(folder, name, "UNREADABLE", settings=_last_settings(folder))
+    state = "RUNNING" if is_live(folder) else (saved and saved.outcome()) or "UNFINISHED"
     if saved is None:
-        state = "RUNNING" if is_live(folder) else "UNFINISHED"
-        return Run(name, state, settings=_settings_of_last_start(folder), notes=["no checkpoint"])
+        return Run(folder, name, state, settings=_last_settings(folder), notes=["no checkpoint"])
     return Run(
+        folder,
         name,
-        state="RUNNING" if is_live(folder) else saved.outcome() or "UNFINISHED",
-        progress=saved.progress,
+        state,
+        step=saved.step,
+        metric=saved.progress["best_metric"],
+        best=saved.progress["best_value"],
+        best_step=saved.progress["best_step"],
         settings=_with_effect(saved.settings) | _changed_on_the_way(saved),
         data="; ".join(saved.progress["data"].values()),
         data_before_folds=saved.history.data_before_folds,
@@ -115,7 +114,7 @@ def read_run(folder: Path, root: Path) -> Run:
     )
 
 
-def _settings_of_last_start(folder: Path) -> dict[str, str]:
+def _last_settings(folder: Path) -> dict[str, str]:
     starts = read_starts(folder)
     if starts and "settings" in starts[-1]:
         return _with_effect(starts[-1]["settings"])
