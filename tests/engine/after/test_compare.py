@@ -177,7 +177,7 @@ def test_the_band_is_of_the_tables_runs_and_the_branch_stands_apart(task, root, 
     branch, _, *_, unfinished, mean = val.lines
     assert branch.get_xydata().tolist() == curve(root / "branch")
     assert unfinished.get_xydata().tolist() == curve(root / "unfinished")
-    assert unfinished.get_linestyle() == ":"
+    assert unfinished.get_linestyle() == "--"
     seeds = np.array([curve(root / name) for name in ("seed_0", "seed_1", "resumed")])
     np.testing.assert_allclose(mean.get_xydata(), seeds.mean(0))
     (band,) = val.collections

@@ -23,7 +23,7 @@ def read_curve(run: Run, metric: str) -> Curve:
 def draw_group(axes: Any, runs: list[Run], curves: list[Curve], color: Any) -> None:
     """A thin line for each run. The mean and the band are of the runs in the table's mean."""
     for run, curve in zip(runs, curves, strict=True):
-        style = ".-" if run.has_result else ".:"
+        style = ".-" if run.has_result else ".--"
         axes.plot(list(curve), list(curve.values()), style, color=color, linewidth=0.6, ms=2)
     counted = [curve for run, curve in zip(runs, curves, strict=True) if run.has_result]
     if not counted or not all(counted):
@@ -71,7 +71,7 @@ def plot_curves(groups: list[tuple[str, list[Run]]], output: Path) -> None:
             draw_group(axes, runs, curves[number], colors(number))
     lines = [Line2D([], [], color=colors(number)) for number in range(len(groups))]
     labels = [label.replace("$", r"\$") for label, _ in groups]  # or it would be read as maths
-    title = "mean ± std of n runs; dotted runs are not in it"
+    title = "mean ± std of n runs; dashed runs are not in it"
     figure.legend(lines, labels, title=title, loc="upper center", bbox_to_anchor=(0.5, -0.02))
     with new_output(output) as path:
         figure.savefig(path, dpi=150, bbox_inches="tight")
