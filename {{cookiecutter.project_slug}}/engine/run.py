@@ -1,6 +1,7 @@
 """The bookkeeping of a run. train.py calls `Run` in this order, and `Run` hands on to the rooms."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,26 +18,20 @@ from engine.folder.resuming import find_start, restore_state
 from engine.folder.revising import check_samples, note_changes, revise_progress
 from engine.folder.saving import Saver, complete_state
 from engine.folder.showing import as_number
+from engine.loop.async_reads import send_to_host
 from engine.loop.data import Data
 from engine.loop.evaluation import Autocast, Evaluation, find_metric, preview
 from engine.loop.find_bad_samples import BadSampleFinder
 from engine.loop.loading import create_loaders, is_opened_stream
-from engine.loop.model import (
-    apply_recipe,
-    build_model,
-    can_start_empty,
-    fill_model,
-    finish_init,
-    take_values_of_first_rank,
-)
+from engine.loop.model import apply_recipe, build_model, can_start_empty, fill_model, finish_init
 from engine.loop.nonfinite import Guard
-from engine.loop.passes import choose_passes
-from engine.loop.speed import create_speedometer
+from engine.loop.passes import choose_passes, take_values_of_first_rank
+from engine.loop.speed import Speedometer
 from engine.loop.task import choose_best_metric
-from engine.loop.training_log import TrainingLog
 from engine.options.profiling import get_profiler
 from engine.process.layout import choose_sharding, fit_batches
 from tasks.base import Recipe, Task, as_sum
+from utils.checkpoint import check_finite
 from utils.distributed import NoOp, World, distribute_bn
 from utils.errors import UsageError
 from utils.logs import init_logger
@@ -82,7 +77,9 @@ class Run:
         self.progress = progress
         is_over = progress.outcome or progress.finished_step >= self.last_step
         self.has_nothing_left = is_over and not progress.is_revised
-        return self.data.validation_loaders()
+        one_batch = bool(cfg.trial and cfg.trial.evaluates_one_batch)
+        batch_size = cfg.eval_batch_size or self.plan.micro_batch_size
+        return loaders.evaluation(self.data.val_sets, batch_size, one_batch)
 
     def build_model(self) -> tuple[nn.Module, Recipe]:
         self.starts_empty = self.parallel == "fsdp" and can_start_empty(self.cfg, self.task)
@@ -91,8 +88,7 @@ class Run:
         return model, apply_recipe(self.cfg, self.task, model, self.total_steps)
 
     def count_flops(self, model: nn.Module) -> None:
-        device, replicas = self.world.device, self.plan.replicas
-        self.speed = create_speedometer(self.cfg, self.task, model, device, replicas)
+        self.speed = Speedometer(self.cfg, self.task, model, self.world.device, self.plan.replicas)
 
     def fill_shards(self, model: nn.Module) -> None:
         if self.starts_empty:
@@ -104,7 +100,7 @@ class Run:
         start_from_weights(self.cfg, self.task, model, self.data)
 
     def after_init(self, model: nn.Module) -> None:
-        if self.world.world_size > 1 and self.parallel != "fsdp" and not self.is_resumed:
+        if self.parallel != "fsdp" and not self.is_resumed:
             # The first weights came after DDP's own broadcast, and adapt_weights may draw some.
             take_values_of_first_rank(model.parameters())
         self.made = finish_init(self.task, model, self.cfg.seed, self.sharding)
@@ -159,22 +155,19 @@ class Run:
     def open(self, autocast: Autocast) -> Iterator[Guard]:
         """Make the run folder, and give the guard against gradients that are not finite."""
         cfg, state, progress, data = self.cfg, self.state, self.progress, self.data
-        self.autocast = autocast
-        self.steps = data.training_steps(progress)
+        self.autocast, loaders = autocast, data.loaders
+        self.steps = loaders.training(data.train_set, data.order, progress.position, self.step)
         self.passes = choose_passes(cfg, state, self.plan, autocast, progress)
         reporter = open_run_folder(cfg, self.world, self.checkpoint, progress, self.total_steps)
-        reporter.cure_for_waiting = (
-            f"{data.loaders.cure_for_waiting()} {self.task.cure_for_waiting()}"
-        )
+        reporter.cure_for_waiting = f"{loaders.cure_for_waiting()} {self.task.cure_for_waiting()}"
         if self.world.is_logger:
             log_banner(cfg, self.world, self.parallel, state, data, self.total_steps)
         finder = BadSampleFinder(self.task, state["model"], data, autocast)
-        guard = Guard(cfg.nonfinite, state, progress, finder)
+        guard = Guard(state, progress, finder, stops=cfg.nonfinite == "stop")
         self.reporter, self.guard = reporter, guard
         self.saver = Saver(
             cfg, self.parallel, state, progress, data, guard, reporter, self.reference
         )
-        self.training_log = TrainingLog(state, progress, guard, self.speed, data.loaders, reporter)
         self.profiler = get_profiler(cfg, self.last_step - self.step, self.world)
         self.speed.restart()
         with reporter, guard, self.saver, self.profiler, self.watch.watch_optimizers():
@@ -208,12 +201,12 @@ class Run:
                 "take state['ema'] or else state['model'], so put an averaged one in state['ema']."
             )
         self.watch.after_evaluation(self.step, progress.position)
-        examples = dict(preview(self.task, model, self.autocast))
-        validation = {split: result.metrics for split, result in results.items()}
-        for name, example in list(examples.items()):
-            if (number := as_number(name, example)) is not None:
+        validation, examples = {split: result.metrics for split, result in results.items()}, {}
+        for name, example in preview(self.task, model, self.autocast).items():
+            if (number := as_number(name, example)) is None:
+                examples[name] = example
+            else:
                 validation.setdefault("preview", {})[name] = number
-                del examples[name]
         reporter.write(self.step, self.epoch, progress.finish_evaluation(), validation)
         score = find_metric(results, metric)
         progress.record(metric, score, direction)
@@ -221,9 +214,8 @@ class Run:
         reporter.show(self.step, examples)
         for split, result in results.items():  # their plain values are for evaluate.py
             details = self.task.details(result.totals).items()
-            reporter.show(
-                self.step, {k: v for k, v in details if isinstance(v, Image | str)}, split
-            )
+            shown = {name: value for name, value in details if isinstance(value, Image | str)}
+            reporter.show(self.step, shown, split)
         self.speed.restart()
         return score
 
@@ -283,11 +275,9 @@ class Run:
         self.reporter.note(self.step + self.is_in_update, epoch, name, value)
 
     def end_step(self, grad_norm: Tensor) -> None:
-        samples = self.current.end_position - self.progress.position
-        self.progress.step += 1
-        self.progress.position += samples
+        step, samples = self.step + 1, self.current.end_position - self.progress.position
+        self.progress.step, self.progress.position = step, self.current.end_position
         self.is_in_update = False
-        step = self.step
         self.unfreezer.after_update(step)
         self.watch.after_update()
         if self.cfg.trial:
@@ -297,8 +287,31 @@ class Run:
         self.profiler.step()
         evaluates = step % self.data.eval_every == 0 or step == self.total_steps
         if evaluates or step % self.cfg.log_every == 0:
-            self.training_log.add_row(self.epoch, self.lr, grad_norm, with_evaluation=evaluates)
+            self._log_training(grad_norm, evaluates)
         self.saver.after_update()
+
+    def _log_training(self, grad_norm: Tensor, evaluates: bool) -> None:
+        """Unless an evaluation follows, it is written a step late, so that no GPU stands still."""
+        step, epoch, lr, losses = self.step, self.epoch, self.lr, self.state["losses"]
+        grad_norm, read_speed = send_to_host(grad_norm), self.speed.finish_lap()
+        unreadable = set(self.data.loaders.skipped)
+
+        def write() -> None:
+            row = losses.average_stats | {"lr": float(lr), "grad_norm": grad_norm.item()}
+            row |= read_speed() | self.progress.count_skipped(unreadable)
+            losses.reset()
+            if evaluates:  # a checkpoint may have to hold the row until then
+                if self.world.is_logger:
+                    row = self.reporter.with_notes(step, epoch, row)
+                self.progress.request_evaluation(row)
+            else:
+                self.reporter.write(step, epoch, row, validation={})
+            if not math.isfinite(row.get("loss", 0)):
+                check_finite(self.state["model"], step)
+
+        self.guard.when_settled(write)
+        if evaluates:
+            self.guard.settle()
 
     def conclude(self) -> int:
         """Say how the run has ended, and give the exit status."""

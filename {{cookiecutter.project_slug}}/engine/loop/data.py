@@ -1,6 +1,5 @@
 """A run's data sets and the order of their samples, and the length that follows from them."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 
 from config import Config
 from engine.folder.progress import Progress
-from engine.loop.loading import Loaders, SplitLoader, Step, is_opened_stream
+from engine.loop.loading import Loaders, is_opened_stream
 from engine.loop.orders import Order
 from tasks.base import Task, is_stream, set_step
 from utils.data import BatchPlan, SampleStream
@@ -46,7 +45,6 @@ class Data:
         self.train_set = self.val_sets.pop("train")
         self.is_planned = False
         self.order = self._choose_order(task)
-        self.eval_batch_size = cfg.eval_batch_size or plan.micro_batch_size
         steps = self.order.steps_per_epoch or STEPS_BETWEEN_EVALUATIONS
         self.eval_every = cfg.eval_every or max(1, round(steps))
 
@@ -55,9 +53,9 @@ class Data:
         if cfg.overfit:
             from engine.options.overfitting import keep_first_samples
 
-            few, indices = keep_first_samples(task, dataset, cfg.seed, cfg.overfit)
+            few: Any = keep_first_samples(task, dataset, cfg.seed, cfg.overfit)
             self.train_set, self.val_sets = few, dict.fromkeys(self.val_sets, few)
-            return Order(indices, self.plan)
+            return Order(few, self.plan)
         if is_opened_stream(dataset):
             from engine.options.streams import StreamOrder
 
@@ -80,10 +78,3 @@ class Data:
         batch_size = (cfg.trial or cfg).batch_size
         left = self.order.steps_until(cfg.epochs or 0, progress.position, batch_size)
         return max(cfg.steps or 0, progress.step + left)
-
-    def training_steps(self, progress: Progress) -> Iterator[Step]:
-        return self.loaders.training(self.train_set, self.order, progress.position, progress.step)
-
-    def validation_loaders(self) -> dict[str, SplitLoader]:
-        one_batch = bool(self.cfg.trial and self.cfg.trial.evaluates_one_batch)
-        return self.loaders.evaluation(self.val_sets, self.eval_batch_size, one_batch)

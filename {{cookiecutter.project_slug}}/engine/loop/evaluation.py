@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
 from engine.loop.loading import SplitLoader
@@ -47,13 +47,11 @@ def evaluate(
     model = unwrap_model(model)  # DDP would wait for ranks that have fewer batches
     device = next(model.parameters()).device
     hide_bar = None if show_progress else True  # None hides it unless there is a terminal
-    own = Totals(in_order=bitwise)
-    stopped = False
+    own, stopped = Totals(in_order=bitwise), False
     with all_in_eval_mode(task, model):
         for batch in tqdm(loader, leave=False, disable=hide_bar):
-            stopped = bool(stop)
-            if is_sharded(model):  # its ranks can only leave together
-                stopped = reduce_tensor(stopped, "or")
+            # The ranks of a sharded model can only leave together.
+            stopped = reduce_tensor(bool(stop), "or") if is_sharded(model) else bool(stop)
             if stopped:
                 break
             seed_device(device, "evaluate", batch.position)
@@ -74,7 +72,11 @@ def evaluate(
         raise UsageError("the validation data has no readable samples.")
 
     seed_device(device, "summarize")  # so that a metric that draws is the same on every rank
-    metrics = {key: _number(key, value) for key, value in task.summarize(totals).items()}
+    metrics = {}
+    for key, value in task.summarize(totals).items():
+        if (size := torch.as_tensor(value).numel()) != 1:
+            raise UsageError(f"the metric {key!r} has {size} values. Let summarize() give one.")
+        metrics[key] = float(value)
     metrics["samples"] = int(totals["samples"])
     if merged.skipped:
         metrics["skipped"] = merged.skipped
@@ -102,9 +104,7 @@ def evaluate_splits(
 def split_and_metric(name: str, splits: Collection[str]) -> tuple[str, str]:
     """`ood/loss` is the loss of the split `ood`. A metric without a split's name is of `val`."""
     split, _, metric = name.partition("/")
-    if metric and split in splits:
-        return split, metric
-    return "val", name
+    return (split, metric) if metric and split in splits else ("val", name)
 
 
 def find_metric(results: Mapping[str, Evaluation], name: str) -> float:
@@ -129,13 +129,3 @@ def all_in_eval_mode(task: Task, model: nn.Module) -> AbstractContextManager[Non
     """The model, and the modules in the task's `extra_state`, such as a teacher."""
     others = [item for item in task.extra_state().values() if isinstance(item, nn.Module)]
     return eval_mode(nn.ModuleList([model, *others]) if others else model)
-
-
-def _number(key: str, value: Tensor | float) -> float:
-    size = torch.as_tensor(value).numel()
-    if size != 1:
-        raise UsageError(
-            f"the metric {key!r} has {size} values. The task's summarize() must turn the totals "
-            "into single numbers."
-        )
-    return float(value)

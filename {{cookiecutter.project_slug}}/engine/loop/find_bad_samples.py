@@ -1,6 +1,7 @@
 """Name the samples behind a gradient that is not finite."""
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,9 +36,9 @@ class BadSampleFinder:
     def report_skip(self, step: int, position: int, suspects: list[int]) -> None:
         """Without running the model again, which would cost the run time."""
         if self.data.loaders.world.is_logger:
-            indices = [index for draw in self._draws(position, suspects) for index in draw.indices]
+            among = self._describe(self._draws(position, suspects))
             message = "Skipped step %d, whose gradient is not finite. The cause is among %s"
-            log.warning(message, step + 1, self._describe(indices))
+            log.warning(message, step + 1, among)
 
     def search(
         self, step: int, position: int, suspects: list[int], undo: Callable[[], None]
@@ -47,31 +48,22 @@ class BadSampleFinder:
         All ranks run the same ones, as FSDP2 needs. `undo` takes back what a pass has changed,
         so that a bad sample spoils no later try.
         """
-
-        def fails(draw: Draw) -> bool:
-            undo()
-            return self._fails(step, draw)
-
         suspected = self._draws(position, suspects)
         if is_opened_stream(self.data.train_set):  # whose samples are gone
-            return f"The cause is among {self._describe([i for d in suspected for i in d.indices])}"
-        bad: list[Draw] = []
-        for draw in suspected:
-            if len(bad) < MOST_SEARCHED and fails(draw):
-                bad.append(draw)
-        searched = [index for draw in bad for index in draw.indices]
+            return f"The cause is among {self._describe(suspected)}"
+        failing = (draw for draw in suspected if self._fails(step, draw, undo))
+        bad = list(itertools.islice(failing, MOST_SEARCHED))
         # Each twice, since BatchNorm and mixup need two samples.
-        alone = [i for i in searched if fails(Draw(position, [i, i]))]
-
-        if len(alone) == len(searched) > 1:
+        tried = [Draw(position, [index, index]) for draw in bad for index in draw.indices]
+        alone = [draw for draw in tried if self._fails(step, draw, undo)]
+        if len(alone) == len(tried) > 1:
             return (
                 "Every sample that was tried fails, so look at the model, the loss and "
                 f"--optimizer.lr before the data. Those were {self._describe(alone)}"
             )
         if alone:
             return f"It comes from {self._describe(alone)}"
-        indices = searched or [index for draw in suspected for index in draw.indices]
-        return f"No sample fails on its own. The cause is among {self._describe(indices)}"
+        return f"No sample fails on its own. The cause is among {self._describe(bad or suspected)}"
 
     def _draws(self, position: int, suspects: list[int]) -> list[Draw]:
         """The suspects or, without any, all micro-batches of the step that begins at `position`."""
@@ -82,7 +74,8 @@ class BadSampleFinder:
             if each.start in suspects or not suspects
         ]
 
-    def _fails(self, step: int, draw: Draw) -> bool:
+    def _fails(self, step: int, draw: Draw, undo: Callable[[], None]) -> bool:
+        undo()
         is_finite = True
         self.model.zero_grad()
         # A task may refuse a batch that the run itself never gives it.
@@ -96,10 +89,10 @@ class BadSampleFinder:
             is_finite = bool(dispatch_clip_grad(self.model.parameters(), None, "none").isfinite())
         return not reduce_tensor(is_finite, "and")
 
-    def _describe(self, indices: list[int]) -> str:
+    def _describe(self, draws: list[Draw]) -> str:
         from engine.options.overfitting import FixedSamples
 
-        dataset = self.data.train_set
+        dataset, indices = self.data.train_set, [i for draw in draws for i in draw.indices]
         if isinstance(dataset, FixedSamples):
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
         indices = sorted(set(indices))

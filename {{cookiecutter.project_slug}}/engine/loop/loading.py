@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import logging
-import math
 import pickle
 import weakref
 from collections import deque
@@ -20,14 +19,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 from config import Config
 from engine.loop.orders import Order
 from tasks.base import Task, find_curricula
-from utils.data import (
-    Draw,
-    SeededBatches,
-    count_workers,
-    create_loader,
-    iterate,
-    split_evaluation,
-)
+from utils.data import Draw, count_workers, create_loader, iterate, split_evaluation
 from utils.distributed import World
 from utils.errors import UnreadableSample, UsageError
 from utils.metrics import get_timepc
@@ -77,90 +69,78 @@ class Step:
 class Job(NamedTuple):
     """One batch for a worker to make."""
 
+    split: str
     draw: Draw
-    step: int | None = None
+    step: int = 0
     """In training, the number of updates before its own."""
     samples: Any = None
     """Those of a stream, which has no indices."""
 
 
-@dataclass
-class _Batches(SeededBatches):
-    """Also passes over unreadable samples.
+class _Batches(Dataset[Any]):
+    """Makes each Job's batch under its own seed, so it is the same in any worker of any rank.
 
     A data set may make a batch in one go, in `load_batch`, if it `stands_in_for` `collate`.
     """
 
-    unreadable: Literal["replace", "drop", "stop"]
-    device: torch.device
+    def __init__(self, loaders: "Loaders", datasets: Mapping[str, Any]) -> None:
+        self.loaders = loaders
+        # For a stream, a worker only collates, perhaps by what set_step has set.
+        self.datasets = {k: v for k, v in datasets.items() if not is_opened_stream(v)}
+        train: Any = datasets.get("train")
+        self.curricula = find_curricula(train.dataset if is_opened_stream(train) else train)
 
-    def __post_init__(self) -> None:
-        self.curricula = find_curricula(self.dataset)
-
-    def __getitem__(self, job: Any) -> Batch | UsageError:
-        draw, step, streamed = job
-        if type(self.dataset) is TensorDataset and self.collate is default_collate:
-            # The same batch five times quicker, and nothing in it is random.
-            data = list(self.dataset[torch.from_numpy(np.array(draw.indices))])
-            return Batch(draw.position, 0 if draw.is_filler else len(draw.indices), data)
-        seed_cpu(*self.keys, draw.position)
-        skipped: dict[int, str] = {}
+    def __getitem__(self, job: Job) -> Batch | UsageError:
         try:
-            for part in () if step is None else self.curricula:
-                part.set_step(step)
-            if getattr(type(self.dataset), "stands_in_for", None) is self.collate:
-                with contextlib.suppress(UnreadableSample):
-                    return self._load_in_one_go(draw)
-            samples = pickle.loads(streamed) if isinstance(streamed, bytes) else streamed
-            samples = samples or self._fetch(draw.indices, skipped)
-            kept = samples
-            if skipped and self.unreadable == "drop":
-                pairs = zip(draw.indices, samples, strict=True)
-                kept = [sample for index, sample in pairs if index not in skipped]
-            data = self.collate(kept or samples)  # with none kept, the batch serves as a filler
+            batch = self.make(job)
         except UsageError as error:
             return error  # if raised in a worker, it would come back wrapped in a traceback
-        if draw.is_filler:
-            return Batch(draw.position, 0, data)
-        named = tuple((index, skipped[index]) for index in draw.indices if index in skipped)
-        return Batch(draw.position, len(kept), data, named)
+        return Batch(batch.position, 0, batch.data) if job.draw.is_filler else batch
 
-    def _load_in_one_go(self, draw: Draw) -> Batch:
-        data = self.dataset.load_batch(draw.indices)
-        if self.device.type == "cpu":  # its parts may leave work to their method `to`
-            data = to_device(data, self.device)
-        return Batch(draw.position, 0 if draw.is_filler else len(draw.indices), data)
-
-    def _fetch(self, indices: list[int], skipped: dict[int, str]) -> list[Any]:
-        """All at once where the data set offers that, as torch's own loader does."""
-        if hasattr(self.dataset, "__getitems__"):
+    def make(self, job: Job) -> Batch:
+        position, indices, is_training = job.draw.position, job.draw.indices, job.split == "train"
+        dataset: Any = self.datasets.get(job.split)
+        collate, device = self.loaders.collate, self.loaders.world.device
+        if type(dataset) is TensorDataset and collate is default_collate:
+            # The same batch five times quicker, and nothing in it is random.
+            return Batch(position, len(indices), list(dataset[torch.from_numpy(np.array(indices))]))
+        seed_cpu(self.loaders.seed, "load" if is_training else "load for evaluation", position)
+        for part in self.curricula:
+            part.set_step(job.step)
+        if getattr(type(dataset), "stands_in_for", None) is collate:
             with contextlib.suppress(UnreadableSample):
-                return self.dataset.__getitems__(indices)
-        return [self._first_readable(index, skipped) for index in indices]
+                data = dataset.load_batch(indices)
+                if device.type == "cpu":  # its parts may leave work to their method `to`
+                    data = to_device(data, device)
+                return Batch(position, len(indices), data)
 
-    def _first_readable(self, index: int, skipped: dict[int, str]) -> Any:
+        skipped: dict[int, str] = {}
+        samples = pickle.loads(job.samples) if isinstance(job.samples, bytes) else job.samples
+        kept = samples = samples or self._fetch(dataset, indices, skipped)
+        if skipped and not is_training:  # a replacement would be scored twice
+            kept = [each for i, each in zip(indices, samples, strict=True) if i not in skipped]
+        named = tuple((index, skipped[index]) for index in indices if index in skipped)
+        # With none kept, the batch serves as a filler.
+        return Batch(position, len(kept), collate(kept or samples), named)
+
+    def _fetch(self, dataset: Any, indices: list[int], skipped: dict[int, str]) -> list[Any]:
+        """All at once where the data set offers that, as torch's own loader does."""
+        if hasattr(dataset, "__getitems__"):
+            with contextlib.suppress(UnreadableSample):
+                return dataset.__getitems__(indices)
+        return [self._first_readable(dataset, index, skipped) for index in indices]
+
+    def _first_readable(self, dataset: Any, index: int, skipped: dict[int, str]) -> Any:
         """The sample at `index`, or the next readable one: the same in every run."""
         for _ in range(MOST_UNREADABLE_IN_A_ROW):
             try:
-                return self.dataset[index]
+                return dataset[index]
             except UnreadableSample as error:
-                if self.unreadable == "stop":
+                if not self.loaders.skip_unreadable:
                     raise UsageError(f"cannot read {error}. Mend or remove it.") from error
-                last_reason = str(error)
-                skipped[index] = last_reason
-                index = (index + 1) % len(self.dataset)
-        raise UsageError(
-            f"{MOST_UNREADABLE_IN_A_ROW} samples in a row are unreadable; {last_reason}."
-        )
-
-
-@dataclass
-class _Splits(Dataset[Any]):
-    batches: dict[str, _Batches]
-
-    def __getitem__(self, item: tuple[str, Job]) -> Batch | UsageError:
-        split, job = item
-        return self.batches[split][job]
+                reason = skipped[index] = str(error)
+                index = (index + 1) % len(dataset)
+        raise UsageError(f"{MOST_UNREADABLE_IN_A_ROW} samples in a row are unreadable; {reason}.")
 
 
 @dataclass
@@ -180,28 +160,26 @@ class SplitLoader:
     loader: Any
     split: str
     draws: list[Draw]
-    read_stream: Callable[[], Iterator[Any]] | None
+    dataset: Any
 
     def __len__(self) -> int:
         return len(self.draws)
 
     def __iter__(self) -> Iterator[Batch]:
-        self.loader.sampler.jobs = ((self.split, job) for job in self._list_jobs())
+        jobs = (Job(self.split, draw) for draw in self.draws)
+        self.loader.sampler.jobs = self._read_stream() if is_opened_stream(self.dataset) else jobs
         return read_batches(self.loader)
 
-    def _list_jobs(self) -> Iterator[Job]:
-        if self.read_stream is None:
-            yield from map(Job, self.draws)
-            return
-        stream, position = self.read_stream(), 0
+    def _read_stream(self) -> Iterator[Job]:
+        stream, position = self.dataset.read(), 0
         for draw in self.draws:
             if draw.is_filler:
-                stream, position = self.read_stream(), 0
+                stream, position = self.dataset.read(), 0
             start, position = draw.position - position, draw.position + len(draw.indices)
             samples = list(itertools.islice(stream, start, start + len(draw.indices)))
             if len(samples) < len(draw.indices):
                 raise UsageError(f"the {self.split} stream is shorter than when the run started.")
-            yield Job(draw, samples=_pack(samples, self.loader.num_workers))
+            yield Job(self.split, draw, samples=_pack(samples, self.loader.num_workers))
 
 
 def _pack(samples: list[Any], workers: int) -> Any:
@@ -246,10 +224,10 @@ class Loaders:
     def training(self, dataset: Any, order: Order, position: int, step: int = 0) -> Iterator[Step]:
         """One step after another from `position` on, without end."""
         ahead: deque[list[range]] = deque()  # the steps that the workers have begun
-        jobs = self._training_jobs(dataset, order, position, step, ahead)
-        source = self._batches(dataset, "load", "replace")
-        batches = read_batches(create_loader(source, _Jobs(jobs), self.workers, self.world.device))
         rank, ranks, device = self.world.rank, self.world.world_size, self.world.device
+        jobs = self._training_jobs(dataset, order, position, step, ahead)
+        source = _Batches(self, {"train": dataset})
+        batches = read_batches(create_loader(source, jobs, self.workers, device))
         while True:
             started = get_timepc()
             own, passes = [next(batches)], ahead.popleft()
@@ -269,46 +247,29 @@ class Loaders:
                 taken = order.take(positions.start, len(positions))
                 if is_opened_stream(dataset):
                     draw = Draw(positions.start, list(positions))
-                    yield Job(draw, step, _pack(taken, self.workers))
+                    yield Job("train", draw, step, _pack(taken, self.workers))
                 else:
-                    yield Job(Draw(positions.start, taken, is_filler=not own), step)
+                    yield Job("train", Draw(positions.start, taken, is_filler=not own), step)
             position = passes[-1].stop
 
     def evaluation(
         self, datasets: Mapping[str, Any], batch_size: int, one_batch: bool = False
     ) -> dict[str, SplitLoader]:
         """This rank's share of each split. All have the same workers, so read one at a time."""
-        batches, shares = {}, {}
+        shares, ranks = {}, self.world.world_size
         for split, dataset in datasets.items():
-            batches[split] = self._batches(dataset, "load for evaluation", "drop")
-            read = dataset.read if is_opened_stream(dataset) else None
-            own = self._own_draws(dataset.length if read else len(dataset), batch_size)
-            shares[split] = own[:1] if one_batch else own, read
-        workers = min(self.workers, max(len(draws) for draws, _ in shares.values()))
-        loader = create_loader(_Splits(batches), _Jobs(), workers, self.world.device)
-        return {split: SplitLoader(loader, split, *shares[split]) for split in datasets}
-
-    def _own_draws(self, samples: int, batch_size: int) -> list[Draw]:
-        draws = split_evaluation(samples, batch_size, self.world.rank, self.world.world_size)
-        all_batches = math.ceil(samples / batch_size)
-        most_on_a_rank = math.ceil(all_batches / self.world.world_size)
-        if self.fill and len(draws) < most_on_a_rank:
-            draws.append(Draw(0, [0], is_filler=True))
-        return draws
+            length = dataset.length if is_opened_stream(dataset) else len(dataset)
+            own = split_evaluation(length, batch_size, self.world.rank, ranks)
+            if self.fill and len(own) * ranks * batch_size < length:  # another rank has one more
+                own.append(Draw(0, [0], is_filler=True))
+            shares[split] = own[:1] if one_batch else own
+        workers = min(self.workers, max(map(len, shares.values())))
+        loader = create_loader(_Batches(self, datasets), _Jobs(), workers, self.world.device)
+        return {name: SplitLoader(loader, name, shares[name], datasets[name]) for name in datasets}
 
     def load(self, dataset: Dataset[Any], draw: Draw, step: int = 0) -> Batch:
         """One training batch, in this process."""
-        keys = (self.seed, "load")
-        batch = _Batches(dataset, self.collate, keys, "replace", self.world.device)[Job(draw, step)]
-        if isinstance(batch, UsageError):
-            raise batch
-        return batch
-
-    def _batches(self, dataset: Any, key: str, policy: Literal["replace", "drop"]) -> _Batches:
-        if is_opened_stream(dataset):  # a worker only collates, perhaps by what set_step has set
-            dataset = dataset.dataset if find_curricula(dataset.dataset) else None
-        unreadable: Literal["replace", "drop", "stop"] = policy if self.skip_unreadable else "stop"
-        return _Batches(dataset, self.collate, (self.seed, key), unreadable, self.world.device)
+        return _Batches(self, {"train": dataset}).make(Job("train", draw, step))
 
 
 def read_batches(loader: DataLoader[Any]) -> Iterator[Batch]:

@@ -1,11 +1,9 @@
 """Build a task's model: whole or, under FSDP2, empty until it has shards to fill."""
 
 import copy
-from collections.abc import Iterable
 from typing import Any, Literal
 
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from config import Config
 from tasks.base import Recipe, Task
@@ -68,13 +66,6 @@ def finish_init(
 
     made = call_after_init(task, model, seed, sharding)
     return {"after_init": made} if made.state_dict() else {}
-
-
-def take_values_of_first_rank(tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors:
-        shared = tensor.detach().contiguous()
-        dist.broadcast(shared, src=0)
-        tensor.detach().copy_(shared)
 
 
 def apply_recipe(cfg: Config, task: Task, model: nn.Module, total_steps: int) -> Recipe:

@@ -8,9 +8,11 @@ updates after a bad one are dropped too, and the step counter is reset to the la
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,37 +50,24 @@ class _Update:
     position: int
     state_before: dict[str, Any]
     rates_before: list[dict[str, Any]]
+    micro_batches: list[int]
+    """Their positions."""
     losses: list[tuple[dict[str, Any], float]] = field(default_factory=list)
     """Each micro-batch's sums and count."""
-    micro_batches: list[int] = field(default_factory=list)
-    """Their positions."""
     is_bad: Tensor | None = None
     arrival: Moment | None = None
     """When `is_bad` and the losses are on the CPU, if they have been sent."""
     then: Callable[[], None] | None = None
 
 
-@dataclass
-class _Fixed:
-    """Stands in for an object in a checkpoint, with the state that it had earlier."""
-
-    state: Any
-
-    def state_dict(self) -> Any:
-        return self.state
-
-
-class Guard:
-    """Every rank makes the same calls. Its `with` block names the samples behind a stop.
-
-    `policy` is `stop` or `skip`.
-    """
+class Guard(AbstractContextManager):
+    """Every rank makes the same calls. Its `with` block names the samples behind a stop."""
 
     def __init__(
-        self, policy: str, state: dict[str, Any], progress: Progress, finder: BadSampleFinder
+        self, state: dict[str, Any], progress: Progress, finder: BadSampleFinder, stops: bool
     ) -> None:
-        self.stops, self.state, self.progress = policy == "stop", state, progress
-        self.finder = finder
+        """Unless it `stops`, the run goes on after a bad update."""
+        self.state, self.progress, self.finder, self.stops = state, progress, finder, stops
         self.optimizer, self.scaler = state["optimizer"], state["scaler"]
         others = {name: state[name] for name in state if name not in STATE_OF_THE_LOOP}
         modules = [state["model"], *(m for m in others.values() if isinstance(m, nn.Module))]
@@ -89,23 +78,18 @@ class Guard:
         if isinstance(state["task"], JointTask):
             self.queues = [name for name, m in others.items() if not isinstance(m, nn.Module)]
             self.queues += ["task"] if state["task"].state_dict() else []
-        has_other_optimizers = any(isinstance(item, Optimizer) for item in others.values())
         # What the hook or an edited loop changes after a bad update could not be taken back.
         changes_more = type(state["task"]).after_update is not Task.after_update
         changes_more |= bool(others.keys() - state["task"].extra_state().keys())
-        self.reads_at_once = bool(
-            not takes_found_inf(self.optimizer)
-            or self.queues
-            or has_other_optimizers
-            or (self.stops and changes_more)
-        )
+        must_wait = self.queues or any(isinstance(item, Optimizer) for item in others.values())
+        must_wait = must_wait or (stops and changes_more)
+        self.reads_at_once = bool(must_wait) or not takes_found_inf(self.optimizer)
 
         device = next(state["model"].parameters()).device
         self.is_dropped = torch.zeros((), device=device)
         """1 if this update is bad or, to stop, an earlier one was. It stays on the device."""
         self._unsettled: list[_Update] = []
-        self._buffers_before = _Backup([])
-        self._stopped_at: tuple[_Update, list[int]] | None = None
+        self._stopped_at: _Update | None = None
 
     def begin(self, step: Step) -> None:
         """Call it before an update's first forward pass."""
@@ -115,13 +99,10 @@ class Guard:
         elif len(self._unsettled) >= MOST_UNSETTLED_UPDATES:
             self._send_to_host()
         names = ["scheduler", *self.queues] if self.stops else self.queues
-        update = _Update(
-            self.progress.step,
-            self.progress.position,
-            {name: copy.deepcopy(self.state[name].state_dict()) for name in names},
-            [group.copy() for group in self.optimizer.param_groups],
-            micro_batches=[batch.position for batch in step.micro_batches],
-        )
+        states = {name: copy.deepcopy(self.state[name].state_dict()) for name in names}
+        rates = [group.copy() for group in self.optimizer.param_groups]
+        positions = [batch.position for batch in step.micro_batches]
+        update = _Update(self.progress.step, self.progress.position, states, rates, positions)
         self._unsettled.append(update)
         self._buffers_before = _Backup(self._current_buffers())
 
@@ -138,26 +119,34 @@ class Guard:
             own = {key: torch.as_tensor(value).nan_to_num(0) for key, value in own.items()}
         update.losses.append((own, count))
 
-    def step(self, optimizer: Optimizer, grad_norm: Tensor) -> None:
+    def step(self, optimizer: Any, grad_norm: Tensor) -> None:
         """As `scaler.step`, for unscaled gradients with this norm."""
-        update = self._unsettled[-1]
+        update, has_scaler = self._unsettled[-1], self.scaler.is_enabled()
         # 0 or 1, in fewer operations than isfinite() takes.
         is_not_finite = (grad_norm - grad_norm).nan_to_num(1).to(self.is_dropped)
-        is_bad = is_not_finite
-        if self.scaler.is_enabled():
-            is_bad = is_not_finite * self._is_no_overflow(update)
+        is_bad = is_not_finite * self._is_no_overflow(update) if has_scaler else is_not_finite
         if self.stops or update.is_bad is not None:
             is_bad = torch.maximum(is_bad, self.is_dropped)
         self.is_dropped = update.is_bad = is_bad
-        skips = torch.maximum(is_not_finite, is_bad) if self.scaler.is_enabled() else is_bad
-        self._step_unless(optimizer, skips)
-        if self.reads_at_once and self.stops and is_bad:
+        skips = torch.maximum(is_not_finite, is_bad) if has_scaler else is_bad
+        if not self.reads_at_once:
+            optimizer.found_inf = skips  # as torch's GradScaler hands it over
+            optimizer.step()
+            del optimizer.found_inf
+        elif not skips:
+            optimizer.step()
+        elif self.stops and is_bad:
             self._undo_passes(update)
             self.settle()
 
     def update(self) -> None:
         """As `scaler.update`: call it once, when all optimizers have stepped."""
-        self._update_loss_scale()
+        if self.scaler.is_enabled():
+            # A bad batch must not lower the scale, or many of them would let the gradients vanish.
+            scale = [self.scaler._scale, self.scaler._growth_tracker]
+            before = _Backup(scale)
+            self.scaler.update()
+            before.restore(scale, where=self.is_dropped)
         self._buffers_before.restore(self._current_buffers(), where=self.is_dropped)
         if self.reads_at_once and self.is_dropped:
             self._undo_passes(self._unsettled[-1])
@@ -168,28 +157,11 @@ class Guard:
         for name in self.queues:
             self.state[name].load_state_dict(copy.deepcopy(update.state_before[name]))
 
-    def _step_unless(self, optimizer: Any, flag: Tensor) -> None:
-        if self.reads_at_once:
-            if not flag:
-                optimizer.step()
-            return
-        optimizer.found_inf = flag  # as torch's GradScaler hands it over
-        optimizer.step()
-        del optimizer.found_inf
-
     def _is_no_overflow(self, update: _Update) -> Tensor:
         """In fp16, a gradient overflows now and then by design. The loss itself never does."""
         losses = [sums["loss"] for sums, _ in update.losses if sums]
         loss_is_finite = reduce_tensor(sum(losses, widen(self.is_dropped * 0)), "sum").isfinite()
         return ~loss_is_finite | (self.scaler._scale < SMALLEST_LOSS_SCALE)
-
-    def _update_loss_scale(self) -> None:
-        """A bad batch must not lower it, or many of them would let the gradients vanish."""
-        if self.scaler.is_enabled():
-            tensors = [self.scaler._scale, self.scaler._growth_tracker]
-            before = _Backup(tensors)
-            self.scaler.update()
-            before.restore(tensors, where=self.is_dropped)
 
     def _current_buffers(self) -> list[Tensor]:
         return [getattr(module, name) for module, name in self.buffers]
@@ -245,20 +217,17 @@ class Guard:
         """The device has changed nothing since."""
         self._unsettled.clear()
         self.progress.step, self.progress.position = update.step, update.position
-        self.state["scheduler"] = _Fixed(update.state_before["scheduler"])
-        for group, before in zip(self.optimizer.param_groups, update.rates_before, strict=True):
-            group.update(before)
-        self._stopped_at = update, _suspects(update)
-
-    def __enter__(self) -> Self:
-        return self
+        before = update.state_before["scheduler"]  # only a save follows, which must get this
+        self.state["scheduler"] = SimpleNamespace(state_dict=lambda: before)
+        for group, rates in zip(self.optimizer.param_groups, update.rates_before, strict=True):
+            group.update(rates)
+        self._stopped_at = update
 
     def __exit__(self, kind: type | None, error: BaseException | None, *rest: object) -> None:
         """After the save, because the search runs the model again."""
-        if isinstance(error, BadGradient) and self._stopped_at:
-            update, suspects = self._stopped_at
+        if isinstance(error, BadGradient) and (update := self._stopped_at):
             undo = partial(self._undo_passes, update)
-            found = self.finder.search(update.step, update.position, suspects, undo)
+            found = self.finder.search(update.step, update.position, _suspects(update), undo)
             saved = f"The run is saved at step {update.step}. " if update.step else ""
             raise RunError(
                 f"{error} {found}\n{saved}Mend the cause and resume, or drop such updates with "

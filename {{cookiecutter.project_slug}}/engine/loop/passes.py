@@ -1,10 +1,11 @@
 """Run a step's micro-batches, each under its own seed."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from config import Config
@@ -14,6 +15,7 @@ from engine.loop.loading import Batch, Step
 from tasks.base import JointTask
 from utils.batch_norm import Passes, keep_statistics_in_step
 from utils.data import BatchPlan
+from utils.distributed import get_world_size
 from utils.parallel import check_all_parameters_used
 from utils.reading.transfer import to_device
 from utils.seeding import seed_device
@@ -80,3 +82,10 @@ def preserve_buffers(model: nn.Module) -> Iterator[None]:
         for name, buffer in model.named_buffers():
             if name in before and before[name].shape == buffer.shape:
                 buffer.data.copy_(before[name])  # through .data, as a graph may still hold it
+
+
+def take_values_of_first_rank(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors if get_world_size() > 1 else ():
+        shared = tensor.detach().contiguous()
+        dist.broadcast(shared, src=0)
+        tensor.detach().copy_(shared)

@@ -1,6 +1,5 @@
 """How fast a run is: its rates, and its share of the GPUs' peak arithmetic (MFU)."""
 
-import copy
 import functools
 import logging
 import resource
@@ -53,57 +52,43 @@ def peak_memory() -> int:
     """The most bytes that this process has had on its GPU or, without one, in RAM."""
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 class Speedometer:
-    """Samples and `unit`s a second since `restart`, and the share spent waiting for data.
+    """Samples and the task's units a second, and the share of the time spent waiting for data."""
 
-    `most_samples_per_s` is what the devices' peak arithmetic would allow, and gives `mfu`.
-    """
-
-    def __init__(self, unit: str = "samples", most_samples_per_s: float | None = None) -> None:
-        self.unit, self.most_samples_per_s = unit, most_samples_per_s
-        self.restart()
+    def __init__(self, cfg: Config, task: Task, model: nn.Module, device: torch.device, count: int):
+        """For `count` such devices. Make it while the model is still on the CPU."""
+        self.unit, self.most_samples_per_s = task.unit, 0.0
+        peak = cfg.peak_tflops or find_peak_tflops(device, resolve_precision(cfg.precision, device))
+        if not peak or cfg.unfreeze_at:  # unfreezing changes the arithmetic
+            return
+        try:
+            with preserve_rng():  # the first weights are yet to be drawn
+                if flops := task.flops_per_sample(model):
+                    self.most_samples_per_s = count * peak * 1e12 / flops
+        except Exception as error:  # this figure is not worth a run
+            log.warning("No mfu is logged, as flops_per_sample() has failed: %r", error)
 
     def restart(self) -> None:
-        self._start, self._samples, self._units, self._wait = Moment(), 0, 0.0, 0.0
+        self._start = Moment()
+        self._totals: dict[str, float] = {}
 
     def add(self, samples: int, units: float, wait_seconds: float) -> None:
-        self._samples += samples
-        self._units += units
-        self._wait += wait_seconds
+        amounts = {f"{self.unit}_per_s": units, "samples_per_s": samples, "data_wait": wait_seconds}
+        self._totals = {key: self._totals.get(key, 0) + value for key, value in amounts.items()}
 
     def finish_lap(self) -> Callable[[], dict[str, float]]:
         """Restart without waiting for the GPU, and give a function that reads the lap later."""
-        lap = copy.copy(self)
+        start, totals = self._start, self._totals
         self.restart()
-        return functools.partial(lap._read_at, self._start)
+        return functools.partial(self._read, totals, start, self._start)
 
-    def _read_at(self, end: Moment) -> dict[str, float]:
-        if not self._samples:
-            return {}
-        seconds = end.seconds_since(self._start)
-        rates = {f"{self.unit}_per_s": self._units, "samples_per_s": self._samples}
-        row = {key: total / seconds for key, total in (rates | {"data_wait": self._wait}).items()}
+    def _read(self, totals: dict[str, float], start: Moment, end: Moment) -> dict[str, float]:
+        seconds = end.seconds_since(start)
+        row = {key: total / seconds for key, total in totals.items()}
         if self.most_samples_per_s:
             row["mfu"] = row["samples_per_s"] / self.most_samples_per_s
         return row | {"memory_gb": peak_memory() / 1e9}
-
-
-def create_speedometer(
-    cfg: Config, task: Task, model: nn.Module, device: torch.device, replicas: int
-) -> Speedometer:
-    """Make it while the model is still on the CPU."""
-    peak = cfg.peak_tflops or find_peak_tflops(device, resolve_precision(cfg.precision, device))
-    if not peak or cfg.unfreeze_at:  # unfreezing changes the arithmetic
-        return Speedometer(task.unit)
-    try:
-        with preserve_rng():  # the first weights are yet to be drawn
-            flops = task.flops_per_sample(model)
-    except Exception as error:  # this figure is not worth a run
-        log.warning("No mfu is logged, as flops_per_sample() has failed: %r", error)
-        flops = None
-    return Speedometer(task.unit, replicas * peak * 1e12 / flops if flops else None)

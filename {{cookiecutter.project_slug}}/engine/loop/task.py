@@ -14,17 +14,14 @@ LIKE_A_TYPO = 0.82  # how similar a method's name must be to one of Task's
 
 
 def create_task(settings: TaskSettings) -> Task:
+    """It warns of a method whose name seems to be misspelt."""
     cls = find_task_class(settings.name)
-    _warn_of_misspelt_methods(cls)
-    return cls(settings)
-
-
-def _warn_of_misspelt_methods(cls: type[Task]) -> None:
     not_overridden = [name for name in vars(Task) if getattr(cls, name) == getattr(Task, name)]
     new_names = [name for name in vars(cls) if name not in vars(Task) and name[0] != "_"]
     for name in new_names:
         for meant in difflib.get_close_matches(name, not_overridden, n=1, cutoff=LIKE_A_TYPO):
             log.warning("%s.%s overrides nothing. Did you mean %s?", cls.__name__, name, meant)
+    return cls(settings)
 
 
 def find_task_class(name: str) -> type[Task]:
@@ -45,7 +42,11 @@ def plans_batches(name: str) -> bool:
 def choose_best_metric(task: Task, name: str | None) -> tuple[str, str]:
     """The metric that `best` follows, and its direction. Only those of `val` lack their split."""
     splits = task.validation_splits()
-    _check_split_names(splits)
+    is_list = isinstance(splits, list | tuple) and len(splits) > 0
+    if not is_list or any(split == "train" or "/" in split for split in splits):
+        raise UsageError(
+            f"validation_splits() gave {splits!r}. Give a list of names without /, and not 'train'."
+        )
     directions = task.directions()
     name = name or next(iter(directions))
     split, _, metric = name.partition("/")
@@ -59,12 +60,3 @@ def choose_best_metric(task: Task, name: str | None) -> tuple[str, str]:
     if direction not in ("min", "max"):
         raise UsageError(f"directions() must give 'min' or 'max' for {metric}, not {direction!r}.")
     return metric if split == "val" else f"{split}/{metric}", direction
-
-
-def _check_split_names(splits: list[str]) -> None:
-    is_list = isinstance(splits, list | tuple) and len(splits) > 0
-    if not is_list or any(name == "train" or "/" in name for name in splits):
-        raise UsageError(
-            f"validation_splits() must give a list of names without a slash, and not 'train'. "
-            f"It gave {splits!r}."
-        )

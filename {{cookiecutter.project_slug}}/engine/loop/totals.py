@@ -19,10 +19,8 @@ def is_list_of_rows(value: Any) -> bool:
     return isinstance(value, Rows) and isinstance(value.tensor, list | tuple)
 
 
-def check_rows(value: Rows, key: str, samples: int) -> Any:
-    """A copy on the CPU."""
-    rows: Any = value.tensor
-    rows = list(rows) if is_list_of_rows(value) else torch.as_tensor(rows)
+def _copy_rows(value: Rows, key: str, samples: int) -> Any:
+    rows: Any = list(value.tensor) if is_list_of_rows(value) else torch.as_tensor(value.tensor)
     shape = (len(rows),) if isinstance(rows, list) else tuple(rows.shape)
     if shape[:1] != (samples,):
         raise UsageError(
@@ -52,15 +50,12 @@ class Totals:
     def add_batch(
         self, values: Mapping[str, Any], position: int, samples: int, count: float
     ) -> None:
-        counts = {
-            "count": torch.tensor(count, dtype=torch.float64),
-            "samples": torch.tensor(samples),
-        }
+        counts = {"count": torch.tensor(count, dtype=torch.float64), "samples": samples}
         for place, (key, value) in enumerate({**values, **counts}.items()):
             self.first_seen.setdefault(key, (position, place))
             value = as_sum(value, count)
             if isinstance(value, Rows):
-                self.rows[key][position] = check_rows(value, key, samples)
+                self.rows[key][position] = _copy_rows(value, key, samples)
             elif self.in_order and torch.as_tensor(value).is_floating_point():
                 self.kept[position, key] = torch.as_tensor(value).to("cpu", copy=True)
             else:
@@ -88,9 +83,7 @@ class Totals:
         for key in filter(self.rows.get, keys):
             tensors[key] = _join(key, [rows for _, rows in sorted(self.rows[key].items())])
             if len(tensors[key]) != tensors["samples"]:
-                raise UsageError(
-                    f"evaluate() must give Rows for {key!r} in every batch or in none."
-                )
+                raise UsageError(f"evaluate() must give {key!r} as Rows in every batch or in none.")
         return tensors
 
     def _add(self, key: str, value: Tensor) -> None:

@@ -54,10 +54,8 @@ def call_after_init(task: Task, model: nn.Module, seed: int, sharding: Any) -> n
         given = _copy_whole(task, model) if is_sharded(model) else model
         seed_device(device, seed, "after_init")
         task.after_init(given)
-    new = {name: value for name, value in vars(task).items() if before.get(name, task) is not value}
-    new = {
-        k: v for k, v in new.items() if type(getattr(type(task), k, None)) is not cached_property
-    }
+    cached = [name for name in vars(task) if type(getattr(type(task), name, 0)) is cached_property]
+    new = {k: v for k, v in vars(task).items() if before.get(k, task) is not v and k not in cached}
     elsewhere = {id(item) for item in [*model.modules(), *task.extra_state().values()]}
     if given is not model:
         load_module(model, given.state_dict(), "the model that after_init() left")

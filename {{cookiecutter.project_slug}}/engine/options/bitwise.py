@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from config import Config
 from engine.loop.loading import Step
-from engine.loop.model import take_values_of_first_rank
+from engine.loop.passes import take_values_of_first_rank
 from engine.process.batch_sizes import plan_batches
 from utils.batch_norm import Passes, find_batch_norms, find_norms
 from utils.data import BatchPlan
@@ -72,8 +72,7 @@ class OrderedGradients:
         self.parameters = [p for p in self.model.parameters() if p.requires_grad or p in optimized]
         self.state, self.steps = state, 0
         self.warned: set[str] = set()
-        if plan.world_size > 1:
-            take_values_of_first_rank(self.model.buffers())  # as DDP would
+        take_values_of_first_rank(self.model.buffers())  # as DDP would
 
         sizes = [p.numel() for p in self.parameters]
         self.slice_size = math.ceil(sum(sizes) / plan.world_size)
@@ -91,7 +90,9 @@ class OrderedGradients:
     def __call__(
         self, model: nn.Module, step: Step, counts: list[float], total_count: float
     ) -> Iterator[Any]:
-        _check_counts(counts)
+        # The step's total is a 64-bit sum, which is exact for these.
+        if not all(float(n).is_integer() or float(np.float32(n)) == n for n in counts):
+            raise UsageError("--bitwise needs the task's count() as a whole number or a float32.")
         is_checked = self.steps < 2 or self.steps % STEPS_BETWEEN_CHECKS == 0
         before = _sum_up_tensors(self.state) if is_checked else None
         self.has_gradient = [False] * len(self.parameters)
@@ -157,12 +158,6 @@ class OrderedGradients:
             self.flat.zero_()
         next(passes, None)  # lets it do what follows the last pass
         dist.all_gather(list(self.flat.view(ranks, -1)), own_slice)
-
-
-def _check_counts(counts: list[float]) -> None:
-    """The step's total is a 64-bit sum, which is exact for these."""
-    if not all(float(count).is_integer() or float(np.float32(count)) == count for count in counts):
-        raise UsageError("--bitwise needs the task's count() as a whole number or a float32.")
 
 
 def _sum_up_tensors(state: Mapping[str, Any]) -> dict[str, str]:

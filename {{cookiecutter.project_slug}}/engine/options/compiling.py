@@ -22,14 +22,6 @@ WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 Loss = Callable[[nn.Module, Any, int], Any]
 
 
-def keep_cache() -> None:
-    """torch's own is in /tmp, which a requeued job on another node does not find."""
-    is_chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR") not in (None, default_cache_dir())
-    if not is_chosen and os.access(".", os.W_OK):
-        # One for each rank, as a shared disk can show a file that another node is still writing.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(CACHE.absolute() / f"rank_{get_rank()}")
-
-
 def compile_loss(loss: Loss, task: Task, model: nn.Module, mode: str, parallel: str) -> Loss:
     """What to call in place of `loss`.
 
@@ -44,33 +36,41 @@ def compile_loss(loss: Loss, task: Task, model: nn.Module, mode: str, parallel: 
             f"--compile_mode {mode} uses CUDA graphs, which work neither with --parallel fsdp nor "
             "with a JointTask. Use default or max-autotune-no-cudagraphs."
         )
-    keep_cache()
+    # torch's own cache is in /tmp, which a requeued job on another node does not find.
+    is_chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR") not in (None, default_cache_dir())
+    if not is_chosen and os.access(".", os.W_OK):
+        # One for each rank, as a shared disk can show a file that another node is still writing.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(CACHE.absolute() / f"rank_{get_rank()}")
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # that is the setting tf32
     if model_alone:
         blocks = find_blocks(model) if parallel == "fsdp" else []  # no graph can span a gather
         for part in blocks or [model]:
             part.compile(mode=mode)  # in place, which keeps the state dict's keys clean
-    else:
-        # Or a loss that reads `step` would be compiled again for its second value.
-        torch.compiler.config.dynamic_sources = "L['step']"
-        # torch runs a graph's first call under a check, for which nested ones compile twice.
-        if hasattr(torch._functorch.config, "check_custom_op_aliasing"):
-            torch._functorch.config.check_custom_op_aliasing = False
-        loss = _InsideDDP(model, torch.compile(loss, mode=mode)).call
-    return _marking_steps(loss) if mode in WITH_CUDA_GRAPHS else loss
+        return loss
+    # Or a loss that reads `step` would be compiled again for its second value.
+    torch.compiler.config.dynamic_sources = "L['step']"
+    # torch runs a graph's first call under a check, for which nested ones compile twice.
+    if hasattr(torch._functorch.config, "check_custom_op_aliasing"):
+        torch._functorch.config.check_custom_op_aliasing = False
+    return _CompiledLoss(model, loss, mode).call
 
 
-class _InsideDDP(nn.Module):
+class _CompiledLoss(nn.Module):
     """DDP cannot be traced, so it goes around the whole loss, in place of the model alone."""
 
-    def __init__(self, model: nn.Module, loss: Loss) -> None:
+    def __init__(self, model: nn.Module, loss: Loss, mode: str) -> None:
         super().__init__()
-        self.model, self.loss = model, loss
+        self.model, self.loss = model, torch.compile(loss, mode=mode)
+        self.mode, self.last_step = mode, -1
 
     def forward(self, batch: Any, step: int) -> Any:
         return self.loss(self.model, batch, step)
 
     def call(self, wrapped: nn.Module, batch: Any, step: int) -> Any:
+        # CUDA graphs would take each micro-batch for a step, and overwrite the gradients so far.
+        if self.mode in WITH_CUDA_GRAPHS and step != self.last_step:
+            torch.compiler.cudagraph_mark_step_begin()
+            self.last_step = step
         if not isinstance(wrapped, DistributedDataParallel):
             return self.loss(wrapped, batch, step)
         wrapped.module = self
@@ -78,17 +78,3 @@ class _InsideDDP(nn.Module):
             return wrapped(batch, step)
         finally:
             wrapped.module = self.model
-
-
-def _marking_steps(loss: Loss) -> Loss:
-    """CUDA graphs would take each micro-batch for a step, and overwrite the gradients so far."""
-    last_step = None
-
-    def marking(model: nn.Module, batch: Any, step: int) -> Any:
-        nonlocal last_step
-        if step != last_step:
-            torch.compiler.cudagraph_mark_step_begin()
-        last_step = step
-        return loss(model, batch, step)
-
-    return marking

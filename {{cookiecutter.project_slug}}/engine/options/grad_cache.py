@@ -5,7 +5,6 @@
 3. Encode each micro-batch again under the same seed, and backpropagate its part of that gradient.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from engine.folder.progress import Progress
+from engine.loop.evaluation import Autocast
 from engine.loop.loading import Batch, Step
 from engine.loop.passes import accumulate, preserve_buffers, start_pass
 from tasks.base import as_sum
@@ -55,7 +55,7 @@ class GradCache:
     """Stands in for `plain_passes`, and yields a `CachedBatch` in the place of each micro-batch."""
 
     task: Any
-    autocast: Callable[[], contextlib.AbstractContextManager[Any]]
+    autocast: Autocast
     progress: Progress
     always_replays: bool = False
     """A pass without gradients may round differently, so `--bitwise` makes one on any ranks."""
@@ -96,10 +96,8 @@ class GradCache:
         with torch.no_grad(), preserve_buffers(model):
             for batch in step.micro_batches:
                 encoded = self._encode_batch(model, step, batch)
-                if (
-                    batch.position not in outputs
-                ):  # copies, as a view would keep a whole activation alive
-                    outputs[batch.position] = {key: value.clone() for key, value in encoded.items()}
+                # Copies, as a view would keep a whole activation alive.
+                outputs.setdefault(batch.position, {k: v.clone() for k, v in encoded.items()})
         reshard(model)
         return outputs
 
@@ -128,9 +126,7 @@ class GradCache:
                 "with a row for each sample, as in `temperature.expand(len(images))`."
             )
         gradients = {key: g for key, g in zip(inputs, found, strict=False) if g is not None}
-        terms = {
-            name: torch.as_tensor(as_sum(term, count)).detach() for name, term in terms.items()
-        }
+        terms = {k: torch.as_tensor(as_sum(term, count)).detach() for k, term in terms.items()}
         return loss.detach(), terms, gradients
 
 
@@ -154,12 +150,11 @@ def _gather(step: Step, outputs: Mapping[int, Encoded]) -> tuple[range, Encoded]
     ranks = gather_objects((own_positions, own_shapes))
     positions = [position for rank_positions, _ in ranks for position in rank_positions]
     first, *others = (shapes for _, rank_shapes in ranks for shapes in rank_shapes)
-    for other in others:
-        if other != first:
-            raise UsageError(
-                f"encode() must give the same keys and row shapes for every micro-batch, but gave "
-                f"{first} and {other}. Pad the rows to one fixed length."
-            )
+    if differing := [shapes for shapes in others if shapes != first]:
+        raise UsageError(
+            f"encode() must give the same keys and row shapes for every micro-batch, but gave "
+            f"{first} and {differing[0]}. Pad the rows to one fixed length."
+        )
 
     order = torch.tensor(positions).argsort()
     encoded = {}

@@ -1,8 +1,10 @@
 """Start a new run from the weights of another run, a checkpoint or a state-dict file."""
 
 import argparse
+import contextlib
 import json
 import logging
+import os
 import re
 import zipfile
 from collections import Counter
@@ -106,61 +108,41 @@ def _read_weights(path: Path, key: str | None, on_all_ranks: bool) -> tuple[Path
     if file == path or not (is_checkpoint or was_just_pruned):
         return file, _pick_tensors(_read_file(file), key, file)
     checkpoint = hold_checkpoint(path)
-    if checkpoint.shards:
-        return _read_sharded(checkpoint, key, on_all_ranks)
-    if key:
-        raise UsageError(f"--init_key is for a file. For this run's raw weights, name {file}.")
-    raw = checkpoint.folder / "model.pt"
-    if "ema" not in checkpoint.meta["contents"]:
-        return raw, read_weights(checkpoint, "model")
-    if checkpoint.folder.exists() and not raw.with_name("trainer.pt").exists():
-        raise UsageError(
-            f"{checkpoint.folder} has lost trainer.pt, which holds the moving average that the run "
-            f"evaluated. For the raw weights, name {raw}."
-        )
-    log.info("Taking the moving average, which the run evaluated. %s has the raw weights.", raw)
-    return checkpoint.folder / "trainer.pt", read_weights(checkpoint, "ema")
-
-
-def _read_sharded(
-    checkpoint: OpenCheckpoint, key: str | None, on_all_ranks: bool
-) -> tuple[Path, dict[str, Any]]:
     choices = [name for name in ("ema", "model") if name in checkpoint.meta["contents"]]
-    check_choice("--init_key for a sharded checkpoint", key or "model", choices)
-    if not key and "ema" in choices:
+    name = key or choices[0]
+    check_choice("--init_key for a checkpoint", name, choices)
+    file = checkpoint.folder / ("trainer.pt" if checkpoint.shards or name == "ema" else "model.pt")
+    if name == "ema" and checkpoint.folder.exists() and not file.exists():
+        raise UsageError(f"{file} is gone. It holds the moving average, so try --init_key model.")
+    if name == "ema" and not key:
         log.info("Taking the moving average, which the run evaluated. --init_key model does not.")
-    if on_all_ranks:
+    if checkpoint.shards and on_all_ranks:
         check_together(checkpoint)
-    weights = read_weights(checkpoint, key or choices[0], check=not on_all_ranks)
-    return checkpoint.folder / "trainer.pt", weights
+        return file, read_weights(checkpoint, name, check=False)
+    return file, read_weights(checkpoint, name)
 
 
 def _read_file(file: Path) -> Any:
     if file.name == HUB_INDEX:
-        return {k: v for part in _list_parts(file) for k, v in _read_file(part).items()}
+        try:
+            names = set(json.loads(file.read_bytes())["weight_map"].values())
+            parts = [file.with_name(name) for name in sorted(names)]
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise UsageError(f"{file} is no index of weights: {error!r}") from error
+        return {name: value for part in parts for name, value in _read_file(part).items()}
     if is_archive := zipfile.is_zipfile(file):
         check_checksums(file)
     try:
         with file.open("rb") as opened:
-            if opened.read(9)[8:] == b"{":  # its header's length, then JSON
+            if os.pread(opened.fileno(), 1, 8) == b"{":  # after its header's length comes JSON
                 return safetensors.torch.load_file(file)
-            opened.seek(0)
             # Many scripts save their flags beside the weights; a Namespace runs no code.
             with torch.serialization.safe_globals([argparse.Namespace]):
-                if is_archive:  # mapped, so that a rank reads only its own rows
-                    mapped = f"/dev/fd/{opened.fileno()}"  # torch would go by the file's suffix
-                    return torch.load(mapped, map_location="cpu", weights_only=True, mmap=True)
-                return torch.load(opened, map_location="cpu", weights_only=True)
+                path = f"/dev/fd/{opened.fileno()}"  # torch would go by the file's suffix
+                # Mapped if it can be, so that a rank reads only its own rows.
+                return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
     except Exception as error:  # other formats, broken files and pickled code all end here
         raise UsageError(f"{file} cannot be loaded safely: {_why_not(file, error)}") from error
-
-
-def _list_parts(index: Path) -> list[Path]:
-    try:
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
-        return [index.with_name(name) for name in sorted(names)]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UsageError(f"{index} is no index of weights: {error!r}") from error
 
 
 def _pick_tensors(content: Any, key: str | None, file: Path) -> Weights:
@@ -198,9 +180,7 @@ def _find_place(names: Collection[str], key: str, file: Path) -> str:
         return f"{key}."
     places = sorted({name.partition(f".{key}.")[0] for name in names if f".{key}." in name})
     if len(places) > 1:
-        raise UsageError(
-            f"{file} has both {places[0]}.{key} and {places[1]}.{key}. Name one in --init_key."
-        )
+        raise UsageError(f"{file} has {key} under {' and '.join(places)}. Name one in --init_key.")
     return f"{places[0]}.{key}." if places else f"{key}."
 
 
@@ -226,12 +206,9 @@ def _find_moving_average(everything: Mapping[str, Any], taken: int) -> str | Non
 def _why_not(file: Path, error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}."
-    try:
-        if zipfile.is_zipfile(file):
-            name = torch.serialization.get_unsafe_globals_in_checkpoint(file)[0]
-            return f"it holds a pickled {name}, which could run code. Save state_dict() alone."
-    except (RuntimeError, ValueError, IndexError):
-        pass
+    with contextlib.suppress(RuntimeError, ValueError, IndexError, OSError):
+        name = torch.serialization.get_unsafe_globals_in_checkpoint(file)[0]
+        return f"it holds a pickled {name}, which could run code. Save state_dict() alone."
     return "it is cut short, or neither a state dict of torch.save nor a safetensors file."
 
 
@@ -250,12 +227,8 @@ def _match_prefix(found: Weights, own: Mapping[str, Tensor], file: Path) -> Weig
     best = [prefix for prefix, count in matches.items() if count == most]
     best = [prefix for prefix in best if prefix in USUAL_PREFIXES][:1] or best
     if len(best) > 1:
-        raise UsageError(
-            f"{file} holds this model several times, under {' and '.join(best)} Name one in "
-            "--init_key."
-        )
-    log.info("Taking the prefix %s off the names in %s", best[0], file)
+        raise UsageError(f"{file} has weights under {' and '.join(best)} Name one in --init_key.")
+    prefix = best[0]
+    log.info("Taking the prefix %s off the names in %s", prefix, file)
     # What stands beside it, such as a criterion, is the wrapper's own.
-    return {
-        k.removeprefix(best[0]): v for k, v in found.items() if k.startswith(best[0]) or k in own
-    }
+    return {k.removeprefix(prefix): v for k, v in found.items() if k.startswith(prefix) or k in own}

@@ -24,6 +24,8 @@ class FixedSamples(Dataset[Any]):
     dataset: Any
     indices: list[int]
     seed: int
+    epoch_length: int
+    """That of all the data, so that the run keeps its length."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -32,20 +34,12 @@ class FixedSamples(Dataset[Any]):
         seed_cpu(self.seed, "overfit", place)
         return self.dataset[self.indices[place]]
 
-
-class RepeatingStream(SampleStream):
-    """Goes round the few samples. An epoch keeps its length, and so the run keeps its own."""
-
-    def __init__(self, samples: int, epoch_length: int) -> None:
-        self.samples, self.epoch_length = samples, epoch_length
-
     def take(self, start: int, count: int) -> list[int]:
-        return [position % self.samples for position in range(start, start + count)]
+        """As a SampleStream does, but round and round."""
+        return [position % len(self) for position in range(start, start + count)]
 
 
-def keep_first_samples(
-    task: Task, dataset: Any, seed: int, samples: int
-) -> tuple[FixedSamples, SampleStream]:
+def keep_first_samples(task: Task, dataset: Any, seed: int, samples: int) -> FixedSamples:
     """The first different samples that the run would have trained on."""
     if is_opened_stream(dataset):
         dataset = list(itertools.islice(dataset.read(), samples))
@@ -58,5 +52,4 @@ def keep_first_samples(
     else:
         raise UsageError(f"--overfit {samples}, but an epoch has only {len(indices)} samples.")
     log.warning("With --overfit, the validation metrics are of the %d training samples.", samples)
-    few = FixedSamples(dataset, list(indices), stream.seed)
-    return few, RepeatingStream(samples, stream.epoch_length)
+    return FixedSamples(dataset, list(indices), seed, stream.epoch_length)

@@ -18,12 +18,19 @@ log = logging.getLogger(__name__)
 
 def adopt_optimizer(cfg: Config, optimizer: Optimizer, model: nn.Module) -> None:
     """Refuse what the loop cannot drive, and prepare the rest for an exact resume."""
+    kind = type(optimizer).__name__
     if not isinstance(optimizer, Optimizer):
+        raise UsageError(f"build_optimizer() gave a {kind}. Give one Optimizer, with its groups.")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise UsageError(f"build_optimizer() gave {kind}, which needs a closure. Use another.")
+    if getattr(optimizer, "is_second_order", False):
+        raise UsageError(f"{kind} needs second derivatives, which the loop does not compute.")
+    if hasattr(optimizer, "eval"):
         raise UsageError(
-            f"build_optimizer() must return one torch.optim.Optimizer or None, not a "
-            f"{type(optimizer).__name__}. Give it parameter groups for parts that differ."
+            f"{kind} swaps the weights in its eval(), which the loop never calls. For averaged "
+            "weights, use another optimizer with --ema_decay."
         )
-    _check_step(optimizer)
     names = {parameter: plain_key(name) for name, parameter in model.named_parameters()}
     held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     if held - names.keys():
@@ -41,22 +48,6 @@ def adopt_optimizer(cfg: Config, optimizer: Optimizer, model: nn.Module) -> None
         group["param_names"] = [names[parameter] for parameter in group["params"]]
     _warn_of_unused_settings(optimizer, cfg.optimizer, cfg.given)
     prepare_optimizer(optimizer)
-
-
-def _check_step(optimizer: Optimizer) -> None:
-    kind = type(optimizer).__name__
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if closure and closure.default is closure.empty:
-        raise UsageError(
-            f"build_optimizer() gave {kind}, which needs a closure. The loop has none."
-        )
-    if getattr(optimizer, "is_second_order", False):
-        raise UsageError(f"{kind} needs second derivatives, which the loop does not compute.")
-    if hasattr(optimizer, "eval"):
-        raise UsageError(
-            f"{kind} swaps the weights in its eval(), which the loop never calls. For averaged "
-            "weights, use another optimizer with --ema_decay."
-        )
 
 
 def _warn_of_unused_settings(optimizer: Optimizer, settings: Any, given: Collection[str]) -> None:

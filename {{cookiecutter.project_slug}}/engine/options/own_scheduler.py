@@ -3,7 +3,6 @@
 import inspect
 import logging
 import warnings
-from collections.abc import Collection
 from typing import Any
 
 from torch.optim import Optimizer
@@ -30,21 +29,18 @@ def adopt_scheduler(
             "function of the step, return torch.optim.lr_scheduler.LambdaLR(optimizer, function)."
         )
     own = OwnScheduler(scheduler, optimizer, total_steps, *best)
-    _check_rates_are_kept(optimizer, own.base_lrs, cfg.given)
-    return own
-
-
-def _check_rates_are_kept(optimizer: Optimizer, peaks: list[float], given: Collection[str]) -> None:
-    """OneCycleLR, for one, puts its own rate in the place of the optimizer's."""
+    # OneCycleLR, for one, puts its own rate in the place of the optimizer's.
     rates = [float(group["initial_values"]["lr"]) for group in optimizer.param_groups]
+    peaks = set(map(float, own.base_lrs))
     cure = 'Give it the rates of the groups: [group["lr"] for group in optimizer.param_groups].'
-    if len(set(rates)) > 1 and len(set(map(float, peaks))) == 1:
+    if len(set(rates)) > 1 and len(peaks) == 1:
         raise UsageError(
             "build_scheduler() gives all parts of the model one rate, which undoes layer_decay, "
             f"lr_scales or the optimizer's own groups. {cure}"
         )
-    if "optimizer.lr" in given and rates[0] not in map(float, peaks):
+    if "optimizer.lr" in cfg.given and rates[0] not in peaks:
         log.warning("The task's scheduler sets its own rate, and ignores --optimizer.lr. %s", cure)
+    return own
 
 
 class OwnScheduler:
@@ -57,21 +53,29 @@ class OwnScheduler:
         self, scheduler: Any, optimizer: Optimizer, total_steps: int, metric: str, direction: str
     ) -> None:
         self.scheduler, self.optimizer, self.metric = scheduler, optimizer, metric
+        kind, groups = type(scheduler).__name__, optimizer.param_groups
         self.is_timms = hasattr(scheduler, "step_update")
-        plateau = getattr(scheduler, "lr_scheduler", scheduler)  # timm's holds one of torch's
-        self.follows_metric = _needs_an_argument(plateau.step) and not hasattr(
-            plateau, "step_update"
-        )
-        self._check(getattr(plateau, "mode", direction), direction)
+        inner = getattr(scheduler, "lr_scheduler", scheduler)  # timm's plateau holds one of torch's
+        self.follows_metric = _needs_an_argument(inner.step) and not hasattr(inner, "step_update")
+        if self.follows_metric and getattr(inner, "mode", direction) != direction:
+            raise UsageError(
+                f"build_scheduler() gave a {kind} with mode {inner.mode!r}, but it follows "
+                f"{metric}, whose direction is {direction!r}. Change its mode, or --best_metric."
+            )
+        if not self.is_timms and any(group.get("lr_scale", 1) != 1 for group in groups):
+            raise UsageError(
+                f"the optimizer has timm's `lr_scale` in its groups, which {kind} would pass over. "
+                "Use one of timm's schedulers, or --optimizer.layer_decay."
+            )
 
         self.first_lrs = self.get_last_lr()
-        self.base_lrs = [g.get("max_lr", g.get("initial_lr", g["lr"])) for g in self._groups]
+        self.base_lrs = [g.get("max_lr", g.get("initial_lr", g["lr"])) for g in groups]
         self.last_epoch = 0
         self.metric_values: list[float] = []
-        self.recipe = repr([type(scheduler).__name__, total_steps, self.first_lrs, self._state()])
+        self.recipe = repr([kind, total_steps, self.first_lrs, self._state()])
 
     def get_last_lr(self) -> list[float]:
-        return [float(group["lr"]) for group in self._groups]
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def step(self) -> None:
         self.last_epoch += 1
@@ -121,33 +125,15 @@ class OwnScheduler:
                 "been today's from the start."
             )
         # Those that follow a metric are always played forward: timm's saves only part of its state.
-        for group, lr in zip(self._groups, self.first_lrs, strict=True):
+        for group, lr in zip(self.optimizer.param_groups, self.first_lrs, strict=True):
             group["lr"] = lr
         for _ in range(state["last_epoch"]):
             self.step()
         for value in state.get("metric_values", []):
             self.after_evaluation(value)
 
-    @property
-    def _groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups  # not kept, as loading a state replaces them
-
     def _state(self) -> Any:
         return self.scheduler.state_dict() if hasattr(self.scheduler, "state_dict") else None
-
-    def _check(self, mode: str, direction: str) -> None:
-        kind = type(self.scheduler).__name__
-        if self.follows_metric and mode != direction:
-            raise UsageError(
-                f"build_scheduler() gave a {kind} with mode {mode!r}, but it follows "
-                f"{self.metric}, whose direction is {direction!r}. Change its mode, or "
-                "--best_metric."
-            )
-        if not self.is_timms and any(group.get("lr_scale", 1) != 1 for group in self._groups):
-            raise UsageError(
-                f"the optimizer has timm's `lr_scale` in its groups, which {kind} would pass over. "
-                "Use one of timm's schedulers, or --optimizer.layer_decay."
-            )
 
 
 def _needs_an_argument(function: Any) -> bool:

@@ -44,9 +44,7 @@ class Stream:
 
     def __init__(self, dataset: Any, split: str) -> None:
         self.dataset, self.split = dataset, split
-        self.length = operator.length_hint(
-            dataset
-        )  # 0 also where __len__ refuses, as a chain's may
+        self.length = operator.length_hint(dataset)  # 0 also if __len__ refuses, as a chain's may
         self.first_state = self.save()
         with preserve_rng():
             self.head = list(itertools.islice(self.read(), HEAD))

@@ -35,6 +35,7 @@ class TrackerProcess:
     def __init__(self, settings: TrackerConfig, run_dir: Path) -> None:
         name, project = settings.name, settings.project
         self.name, self.log_file, self.has_failed = name, run_dir / "tracker.log", False
+        self.state_file = run_dir / f"{name}.json"
         start = f"import sys; sys.path[0] = {str(PROJECT.absolute())!r}; import {__name__} as t; "
         command = [sys.executable, "-c", f"{start}t.follow(*sys.argv[1:])", name, project, run_dir]
         with self.log_file.open("ab") as output, shield_children():
@@ -47,31 +48,27 @@ class TrackerProcess:
             self.has_failed = True
             log.warning("%s has failed, and training goes on. See %s", self.name, self.log_file)
 
-    def close(self, failed: bool) -> None:
-        """What it has not sent by then, it sends at the run's next start, even if it is done."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.communicate(b"-" if failed else b"+", SECONDS_TO_FINISH)
-        self.end()
+    def close(self, failed: bool, patient: bool = False) -> None:
+        """What it has not sent by then, it sends at the run's next start, even if it is done.
 
-    def end(self) -> None:
+        If `patient`, it gets more time for as long as it gets on with the rows.
+        """
+        word, sent = b"-" if failed else b"+", None
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.communicate(word, SECONDS_TO_FINISH)
+                break
+            word, before, sent = b"", sent, self.state_file.exists() and self.state_file.read_text()
+            if sent == before or not patient:
+                break
         self.process.kill()
         self.process.wait()
         self.check()
 
 
 def catch_up(settings: TrackerConfig, run_dir: Path) -> None:
-    """Send the rows that the tracker has missed, for as long as it gets on with them."""
-    tracker, state_file = TrackerProcess(settings, run_dir), run_dir / f"{settings.name}.json"
     log.info("Sending %s what it has missed", settings.name)
-    word, sent = b"+", None
-    while True:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            tracker.process.communicate(word, SECONDS_TO_FINISH)
-            break
-        word, before, sent = b"", sent, state_file.exists() and state_file.read_text()
-        if sent == before:
-            break
-    tracker.end()
+    TrackerProcess(settings, run_dir).close(failed=False, patient=True)
 
 
 def follow(name: str, project: str, folder: str) -> None:
@@ -93,9 +90,7 @@ def follow(name: str, project: str, folder: str) -> None:
                     break
                 row, unfinished = json.loads(unfinished), b""
                 if (step := row.pop("step")) > state["step"]:  # a resume makes some steps again
-                    tracker.log(
-                        step, {key: value for key, value in row.items() if value is not None}
-                    )
+                    tracker.log(step, {k: value for k, value in row.items() if value is not None})
                     state["step"] = step
                     write_atomically(state_file, json.dumps(state))
         tracker.finish(failed=sys.stdin.read(1) != "+")
