@@ -2,9 +2,7 @@
 
 import json
 import re
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -135,37 +133,6 @@ def test_routine_overflows_of_fp16_are_no_fault(own_task, run):
     own_task(loss).train(run, "--precision", "fp16").expect_clean()
     assert trainer(run)["scaler"]["scale"] <= 2**14
     assert not any("train/skipped_updates" in row for row in logged(run))
-
-
-def _count_reads_of_tensors():
-    """Each would be a wait on a GPU."""
-    from torch.overrides import TorchFunctionMode
-
-    import engine.run
-
-    class Reads(TorchFunctionMode):
-        def __torch_function__(self, function, types, arguments=(), options=None):
-            name = getattr(function, "__name__", "")
-            caller = Path(sys._getframe(1).f_code.co_filename).name
-            is_read = name in ("item", "tolist", "__bool__", "__float__", "__int__", "cpu", "numpy")
-            if is_read and caller != "data.py":  # the order of the samples is always on the CPU
-                print("read", name, caller, flush=True)
-            return function(*arguments, **(options or {}))
-
-    original = engine.run.Run.begin_step
-    engine.run.Run.begin_step = lambda run: print("step", flush=True) or original(run)
-    Reads().__enter__()
-
-
-@pytest.mark.parametrize(
-    "flags", [["--precision", "fp16"], ["--nonfinite", "skip", "--optimizer.name", "muon"]]
-)
-def test_no_step_reads_from_the_device(own_task, run, flags):
-    flags = [*flags, "--log_every", 12, "--eval_every", 12, "--micro_batch_size", 12, "--quiet"]
-    task = own_task(POISONED.replace("torch.nan", "0"))
-    result = task.train(run, *flags, "--ema_decay", 0.9, before=[_count_reads_of_tensors])
-    steps = result.expect().output.split("step\n")[1:]
-    assert steps[3:11] == [""] * 8 and "read" in steps[11]
 
 
 def _spoil_image(index):

@@ -1,6 +1,7 @@
 """Metrics that are no sums, against scikit-learn and SciPy; and several validation sets."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from sklearn.metrics import label_ranking_average_precision_score, roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier
 from torch import nn
 
+from engine.loop.task import choose_best_metric
 from engine.loop.totals import Totals
 from support.projects import assert_same_run, meta, rows, script, tensorboard_steps, weights
 from tasks.base import Rows
@@ -107,6 +109,7 @@ def test_each_split_is_logged_and_any_can_choose_the_best(own_task, run, tmp_pat
     task.train(tmp_path / "typo", "--best_metric", "fra/loss").expect_mistake("near, far")
 
 
-def test_a_split_cannot_take_the_place_of_training(own_task, run):
-    task = own_task("def validation_splits(self): return ['train']")
-    task.train(run).expect_mistake("validation_splits()", "not 'train'")
+def test_a_split_cannot_take_the_place_of_training():
+    task = SimpleNamespace(validation_splits=lambda: ["train"])
+    with pytest.raises(UsageError, match=r"validation_splits\(\).*not 'train'"):
+        choose_best_metric(task, None)

@@ -6,10 +6,13 @@ from signal import SIGKILL
 import pytest
 import torch
 
+from config import Config
 from engine.loop.totals import Totals
+from engine.options.bitwise import fix_settings
 from support.faults import in_update, send
 from support.projects import EVERYTHING, assert_same_run, meta, rows, script, weights
 from support.texts import TINY_GPT
+from utils.errors import UsageError
 
 NORMS = """
 def build_model(self):
@@ -148,13 +151,12 @@ def test_it_makes_the_updates_of_a_plain_run_on_one_process(own_task, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "flags",
-    [["--parallel", "fsdp"], ["--batch_norm", "sync"], ["--compile"], ["--accumulation_steps", 1]],
-    ids=lambda flags: flags[0],
+    ("name", "value"),
+    [("parallel", "fsdp"), ("batch_norm", "sync"), ("compile", True), ("accumulation_steps", 1)],
 )
-def test_a_setting_that_cannot_keep_the_bits_is_refused(own_task, run, flags):
-    own_task(NORMS).train(run, "--bitwise", *flags).expect_mistake("--bitwise", flags[0])
-    assert not run.exists()
+def test_a_setting_that_cannot_keep_the_bits_is_refused(name, value):
+    with pytest.raises(UsageError, match=f"--bitwise does not work with --{name}"):
+        fix_settings(Config(bitwise=True, **{name: value}))
 
 
 def test_more_processes_do_not_shrink_the_micro_batch(custom_project, run):
@@ -197,6 +199,7 @@ def loss(self, model, batch, step):
 """
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize(
     ("methods", "name", "ranks"),
     [

@@ -10,9 +10,11 @@ from signal import SIGUSR1
 import pytest
 import torch
 
+from engine.options.compiling import compile_loss
 from support.faults import in_update, send
 from support.projects import EVERYTHING, TINY, assert_same_run, logged, rows, weights
 from support.texts import TINY_GPT, TINY_HF
+from utils.errors import UsageError
 
 
 def _compile_without_a_c_compiler(fullgraph=False):
@@ -130,5 +132,6 @@ def test_a_start_on_another_node_finds_what_was_compiled(own_task, run, tmp_path
 def test_a_mode_that_cannot_be_followed_is_refused(train, run):
     flags = [*TINY, "--compile_mode", "reduce-overhead"]
     train(run, *flags).expect_mistake("needs --compile")
-    train(run, *flags, "--compile", "--parallel", "fsdp", ranks=1).expect_mistake("CUDA graphs")
-    train(run, *flags, "--compile", "--parallel", "dp").expect_mistake("DataParallel")
+    for parallel, words in [("fsdp", "CUDA graphs"), ("dp", "DataParallel")]:
+        with pytest.raises(UsageError, match=words):
+            compile_loss(None, None, None, "reduce-overhead", parallel)

@@ -54,13 +54,14 @@ def one_graph(middle, forward):
     return model, loss.item(), {name: p.grad / 2**16 for name, p in model.named_parameters()}
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [
+        (3, ["--micro_batch_size", 2]),
         (None, ["--micro_batch_size", 14]),
         (None, ["--micro_batch_size", 1]),
         (2, ["--micro_batch_size", 7]),
-        (3, ["--micro_batch_size", 2]),
         (4, ["--micro_batch_size", 2]),  # one pass on one rank, and two on the others
         (2, ["--micro_batch_size", 7, "--parallel", "fsdp"]),
         (3, ["--micro_batch_size", 2, "--parallel", "fsdp"]),
@@ -73,6 +74,7 @@ def test_the_gradient_is_that_of_one_large_batch(own_task, run, ranks, flags):
     assert logged(run)[0]["train/loss"] == pytest.approx(loss, abs=1e-6)
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize(("ranks", "parallel"), [(None, "auto"), (2, "ddp"), (2, "fsdp")])
 def test_under_fp16_too(own_task, run, ranks, parallel):
     def in_16_bits(model, size):

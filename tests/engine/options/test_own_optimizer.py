@@ -1,12 +1,18 @@
 """A task's own optimizer, scheduler and extra state."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import nn
 
+from engine.options.own_optimizer import adopt_optimizer
+from engine.options.own_scheduler import adopt_scheduler
 from support.projects import assert_same_run, logged, script, trainer, weights
+from utils.errors import UsageError
 
+NO_FLAGS = SimpleNamespace(given=set())
 IMPORTS = """
 from torch.optim import lr_scheduler as schedules
 import timm.optim, timm.scheduler, warnings
@@ -111,19 +117,36 @@ def test_one_cycle_moves_the_rate_and_the_momentum_as_in_torch(own_task, run):
     assert rates(run)[12:] == [rate for rate, _ in one_cycle(20)][12:]
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "scheduler", "words"),
-    [
-        ("torch.optim.LBFGS(model.parameters())", "None", "needs a closure"),
-        ("torch.optim.SGD(model[0].parameters())", "None", "leaves out 4 trainable"),
-        ("torch.optim.SGD(nn.Linear(1, 1).parameters())", "None", "not the model's"),
-        ("None", "lambda step: 1", "LambdaLR"),
-        ("None", "schedules.ReduceLROnPlateau(optimizer, 'max')", "whose direction is 'min'"),
-    ],
-)
-def test_what_the_loop_cannot_drive_is_refused(own_task, run, optimizer, scheduler, words):
-    task_with(own_task, optimizer, scheduler).train(run).expect_mistake(words)
+def test_what_the_loop_cannot_drive_leaves_no_run(own_task, run):
+    task = task_with(own_task, "torch.optim.LBFGS(model.parameters())")
+    task.train(run).expect_mistake("needs a closure")
     assert not run.exists()
+
+
+def test_an_optimizer_that_the_loop_cannot_drive_is_refused():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    second_order, schedule_free = (torch.optim.SGD(model.parameters()) for _ in range(2))
+    second_order.is_second_order, schedule_free.eval = True, print
+    for optimizer, words in [
+        ([torch.optim.SGD(model.parameters())], "Give one Optimizer"),
+        (second_order, "second derivatives"),
+        (schedule_free, "swaps the weights"),
+        (torch.optim.SGD(model[0].parameters()), "leaves out 2 trainable"),
+        (torch.optim.SGD(nn.Linear(1, 1).parameters()), "not the model's"),
+    ]:
+        with pytest.raises(UsageError, match=words):
+            adopt_optimizer(NO_FLAGS, optimizer, model)
+
+
+def test_a_scheduler_that_the_loop_cannot_drive_is_refused():
+    optimizer = torch.optim.SGD([{"params": [torch.zeros(1)], "lr_scale": 0.5}])
+    for scheduler, words in [
+        (lambda step: 1, "LambdaLR"),
+        (torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max"), "whose direction is 'min'"),
+        (torch.optim.lr_scheduler.StepLR(optimizer, 1), "timm's `lr_scale`"),
+    ]:
+        with pytest.raises(UsageError, match=words):
+            adopt_scheduler(NO_FLAGS, scheduler, optimizer, 10, ("loss", "min"))
 
 
 def test_a_schedule_that_would_undo_layer_decay_is_refused(own_task, run):
@@ -181,6 +204,7 @@ def test_every_script_restores_the_extra_state(own_task, run, tmp_path):
     assert torch.export.load(tmp_path / "teacher.pt2").module()(torch.ones(2, 8))[0] == 12
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize(
     ("state", "words"),
     [

@@ -4,10 +4,13 @@ import json
 import signal
 from functools import partial
 
+import numpy as np
 import pytest
 
+from engine.loop.data import open_dataset
 from support.faults import before_call, send, set_constant
 from support.projects import assert_same_run, logged, meta, parameter_distance, rows, script
+from utils.errors import UsageError
 
 STREAMS = """
 import itertools, os
@@ -51,9 +54,6 @@ class ByWorker(IterableDataset):
 class ByRank(IterableDataset):
     def __iter__(self):
         return map(sample, range(int(os.environ["RANK"]), 50, int(os.environ["WORLD_SIZE"])))
-
-class Unseeded(IterableDataset):
-    def __iter__(self): return map(sample, np.random.default_rng().permutation(50).tolist())
 
 def hugging_face(shuffle):
     import datasets
@@ -160,20 +160,26 @@ def test_a_stream_that_splits_itself_is_whole_or_refused(streaming, tmp_path):
     result.expect_mistake("gives each process other samples", "split by rank")
 
 
-@pytest.mark.cross_product
-@pytest.mark.parametrize(
-    ("train", "val", "words"),
-    [
-        ("Finite(50)", "Endless()", "has not ended after 100 samples"),
-        ("Unseeded()", "Finite(9)", "other samples each time"),
-        ("map(sample, range(99))", "Finite(9)", "other samples each time"),
-        ("Finite(0)", "Finite(9)", "has no samples"),
-    ],
-)
-def test_what_cannot_be_right_is_refused(streaming, run, train, val, words):
+def test_a_validation_that_does_not_end_is_refused(streaming, run):
     limit = partial(set_constant, "engine.options.streams.MOST_VALIDATION_SAMPLES", 100)
-    streaming(train, val).train(run, before=[limit]).expect_mistake(words)
+    result = streaming("Finite(50)", "Endless()").train(run, before=[limit])
+    result.expect_mistake("has not ended after 100 samples")
     assert not run.exists()
+
+
+class Unseeded:
+    def __iter__(self):
+        return iter(np.random.default_rng().permutation(50).tolist())
+
+
+def test_a_stream_that_cannot_be_read_again_is_refused():
+    for stream, words in [
+        (Unseeded(), "other samples each time"),
+        (iter(range(99)), "other samples each time"),
+        (iter([]), "has no samples"),
+    ]:
+        with pytest.raises(UsageError, match=words):
+            open_dataset(stream, "train")
 
 
 def test_a_length_gives_epochs_and_limits_a_validation(streaming, tmp_path):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from engine.options.init_from import load_weights
+from utils.checkpoint import save_checkpoint
 from utils.errors import UsageError
 
 
@@ -46,6 +47,18 @@ def test_of_two_copies_only_the_usual_one_is_taken(tmp_path):
     torch.save(named("teacher.", source) | named("student.", source), tmp_path / "a.pt")
     with pytest.raises(UsageError, match=r"teacher\. and student\."):
         load_weights(model, tmp_path / "a.pt")
+
+
+def test_a_checkpoint_gives_its_moving_average_or_its_raw_weights(tmp_path):
+    state, model = {"model": network(), "ema": network()}, network()
+    folder = save_checkpoint(tmp_path, 1, state)
+    load_weights(model, folder)
+    assert torch.equal(model[0].weight, state["ema"][0].weight)
+    (folder / "trainer.pt").unlink()
+    with pytest.raises(UsageError, match="--init_key model"):
+        load_weights(model, folder)
+    load_weights(model, folder, "model")
+    assert torch.equal(model[0].weight, state["model"][0].weight)
 
 
 class Trap:
