@@ -178,7 +178,9 @@ def tags_of(n):
 
 @pytest.mark.parametrize("separator", [" ", "|", "; ", ","])
 def test_labels_that_look_like_tags(read_columns, separator):
-    stop = read_columns(label=lambda n: separator.join(tags_of(n)), says="several tags")
+    stop = read_columns(
+        label=lambda n: separator.join(tags_of(n)), says="look like multi-label data"
+    )
     cured = stop.follow()
     assert len(stop.as_it_is().classes) == 15
     assert cured.labels() == {str(n): set(tags_of(n)) for n in range(COUNT)}

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 from support.projects import TINY, meta, rows
 from tasks.classification.holdout import pick_fold
-from tasks.classification.images import Split
 
 
 @given(
@@ -23,8 +22,8 @@ from tasks.classification.images import Split
 )
 def test_folds_cover_the_data_once(samples, folds, grouped):
     labels, groups = np.array([*samples, *((0, 20 + n) for n in range(5))]).T
-    split = Split(labels, labels, groups=groups if grouped else None)
-    masks = np.array([pick_fold(split, folds, fold, 0) for fold in range(folds)])
+    groups = groups if grouped else np.arange(len(labels))
+    masks = np.array([pick_fold(labels, groups, folds, fold, 0) for fold in range(folds)])
     assert (masks.sum(0) == 1).all() and masks.any(1).all()
     if grouped:
         assert not any(set(groups[mask]) & set(groups[~mask]) for mask in masks)

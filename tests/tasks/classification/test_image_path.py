@@ -19,10 +19,10 @@ from tasks.classification.images import ImageDataset, Split, stack_images
 from tasks.classification.inputs import Inputs
 from tasks.classification.settings import Settings
 from tasks.classification.splits import load_splits
-from tasks.classification.transforms import RandomHorizontalFlip, image_transform
+from tasks.classification.transforms import image_transform
 from utils.errors import UsageError
 
-INPUTS = Inputs(96, 3, [0.5] * 3, [0.5] * 3)
+MEAN = [0.5] * 3
 
 
 def picture(size):
@@ -36,7 +36,9 @@ def picture(size):
 
 
 def ours(file, facts, training=False):
-    transform, side = image_transform(Settings(hflip=0), INPUTS, facts, training)
+    crop = [facts[key] for key in ("crop_pct", "crop_mode", "interpolation")]
+    inputs = Inputs(96, 3, MEAN, MEAN, "resized", *crop)
+    transform, side = image_transform(Settings(hflip=0), inputs, training)
     split = Split(np.array([os.fsencode(file.name)]), np.zeros(1, int), file.parent)
     return ImageDataset(split, 3, transform, side)[0][0].int()
 
@@ -68,7 +70,7 @@ def test_evaluation_crops_are_timms(tmp_path, facts, size, mode, kind, orientati
     exif[0x0112] = orientation
     picture(size).convert(mode).save(file := tmp_path / "a", kind, exif=exif)
     image = ImageOps.exif_transpose(Image.open(file)).convert("RGB")
-    theirs = create_transform(96, **facts, mean=INPUTS.mean, normalize=False)(image)
+    theirs = create_transform(96, **facts, mean=MEAN, normalize=False)(image)
     difference = (ours(file, facts) - theirs).abs().float()
     if min(size) > 1000:  # decoded at a quarter of its size, which shifts it by part of a pixel
         assert difference.mean() < 2
@@ -87,14 +89,6 @@ def test_training_crops_are_timms(tmp_path):
         crop = ours(file, facts, training=True)
         random.seed(seed)
         assert (crop - theirs(Image.open(file))).abs().max() <= 2
-
-
-def test_flips_are_torchvisions():
-    def flips(kind):
-        torch.manual_seed(0)
-        return torch.stack([kind(0.3)(torch.arange(12).view(3, 2, 2)) for _ in range(20)])
-
-    assert flips(RandomHorizontalFlip).equal(flips(v2.RandomHorizontalFlip))
 
 
 def test_a_step_that_gives_floats_is_refused_with_a_remedy_that_works():

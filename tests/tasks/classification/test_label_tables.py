@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from support.projects import TINY, parameter_distance, trainer, write_images
 from tasks.classification.holdout import hold_out
-from tasks.classification.images import Split
 from tasks.classification.settings import Settings
 from tasks.classification.splits import load_splits, read_data
 from utils.errors import UsageError
@@ -96,6 +95,7 @@ def test_every_form_gives_the_same_images(read, form):
         ('id,label,note\na1,x,"5 inch\na2,y,z\n', "line 2: a quote is not closed"),
         ("id,split\na1,train\na2,val", "no column is the label"),
         ("id,class,category\na1,1,0", "several columns could be the label"),
+        ("id,label,label\na1,1,0", "several columns could be the label"),
         ("id,label,split\na1,x,tarin", "line 2: unknown split 'tarin'"),
         ("id,label,set\na1,x,train\na2,y,train\nb1,z,val", "class in val of .*t.txt: 'z'"),
         ("id,label,set,patient\na1,x,train,7\na2,y,val,7", "line 3: the group '7' is in val here"),
@@ -154,7 +154,7 @@ def test_a_patient_stays_on_one_side(tmp_path):
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 12))), st.floats(0.01, 0.99))
 def test_holding_out_cuts_no_group_and_loses_no_class(samples, fraction):
     labels, groups = np.array([*samples, (4, 20), (4, 21)]).T
-    held = hold_out(Split(labels, labels, groups=groups), fraction, 0)
+    held = hold_out(labels, groups, fraction, 0)
     assert held.any() and not set(groups[held]) & set(groups[~held])
     assert set(labels[~held]) == set(labels)
 

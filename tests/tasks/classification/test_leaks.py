@@ -19,7 +19,6 @@ from support.projects import TEMPLATE, TINY, rows, script, write_images
 from tasks.classification.audit import audit_images
 from tasks.classification.decoding import read_image
 from tasks.classification.holdout import hold_out
-from tasks.classification.images import Split
 from tasks.classification.settings import Settings
 from tasks.classification.task import Classification
 from utils.errors import UsageError
@@ -95,7 +94,7 @@ def test_identical_files_stay_on_one_side(read_data, tmp_path):
 def test_new_images_bring_no_old_one_into_validation(labels, new, fraction):
     labels = np.array([0, 1, 2, 3] * 8 + labels)
     old = max(32, len(labels) - new)
-    before, after = (hold_out(Split(each, each), fraction, 0) for each in (labels[:old], labels))
+    before, after = (hold_out(labels[:n], np.arange(n), fraction, 0) for n in (old, len(labels)))
     assert not (after[:old] & ~before).any() and set(labels[after]) == {0, 1, 2, 3}
 
 

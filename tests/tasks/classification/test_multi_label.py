@@ -1,4 +1,4 @@
-"""Several tags an image, class weights, and inputs that are not square."""
+"""Multi-label classification, class weights, and inputs that are not square."""
 
 import csv
 import json
@@ -135,5 +135,7 @@ def test_an_oblong_input(tmp_path, crop, model, mode):
         dataset = task.build_dataset(split)
         batch = task.normalize(task.collate([dataset[0], dataset[1]])[0])
         assert batch.shape == (2, 3, 32, 64) and task.build_model()(batch).shape == (2, 2)
-    by_timm = timm.data.create_transform(**task.preprocessing)(Image.open(dataset.split.path(0)))
+    by_timm = timm.data.create_transform(**task.inputs.for_timm())(
+        Image.open(dataset.split.path(0))
+    )
     torch.testing.assert_close(batch[0], by_timm, atol=1e-5, rtol=0)

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from tasks.classification.images import Split
+from tasks.classification.settings import Settings
 from utils.distributed import run_on_rank
 from utils.errors import UnreadableSample
 from utils.files import short_hash, synced_file, write_atomically
@@ -19,8 +20,10 @@ from utils.reading.scanning import scan
 CACHE_VERSION = 1  # raise it when you change how images are decoded
 
 
-def with_ids(split: Split, data_dir: Path) -> Split:
+def with_ids(split: Split, settings: Settings) -> Split:
     """Call it on one rank."""
+    if settings.reading_rules == 1:
+        return split
     if split.root is None:
         return replace(split, ids=identify(map(split.excerpt, range(len(split)))))
 
@@ -32,7 +35,7 @@ def with_ids(split: Split, data_dir: Path) -> Split:
         return hashlib.sha256(ids).hexdigest()[:12]
 
     key = short_hash([split.root, hashlib.sha256(split.images.tobytes()).hexdigest()])
-    folder = build_once(data_dir.absolute() / "ids" / key, stamp_files(split.files()), write)
+    folder = build_once(settings.cache_dir / "ids" / key, stamp_files(split.files()), write)
     return replace(split, ids=np.fromfile(folder / "ids", "<u8"))
 
 
@@ -40,14 +43,15 @@ def _identify(split: Split, index: int) -> int:
     return int(identify([split.excerpt(index)])[0])
 
 
-def with_cache(split: Split, name: str, side: int, data_dir: Path, source: str) -> Split:
+def with_cache(split: Split, name: str, settings: Settings, source: Path) -> Split:
     """The same split, reading from the cache. Only one rank asks the disk what has changed."""
-    if split.root is None:  # it is in memory already
+    side = settings.cache_side
+    if not side:
         return split
     stamp = run_on_rank(0, lambda: stamp_files(split.files()))
     stamp += hashlib.sha256(split.images.tobytes()).hexdigest() if split.images.ndim > 1 else ""
     key = short_hash([CACHE_VERSION, source, *(split.pixel_range or [])])
-    home = data_dir.absolute() / "images" / f"{name}-{side}-{key}"
+    home = settings.cache_dir / "images" / f"{name}-{side}-{key}"
     folder = build_once(home, stamp, partial(_write, split, name, side))
     slots = np.fromfile(folder / "slots", np.int64).reshape(-1, 4)
     return replace(split, cache=MappedArray(folder / "pixels", np.uint8), slots=slots)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,57 +17,6 @@ log = logging.getLogger(__name__)
 
 
 def list_classes(folder: Path) -> Listing | None:
-    files, passed_over = _files_by_class(folder)
-    if not files:
-        return None
-    classes = sorted(files)
-    paths = np.array([os.fsencode(path) for name in classes for path in files[name]])
-    labels = np.repeat(range(len(classes)), [len(files[name]) for name in classes])
-    return Listing(folder, Split(paths, labels, folder), classes, passed_over=passed_over)
-
-
-def list_training_folder(folder: Path, known: list[str] | None) -> Listing | None:
-    listing = list_classes(folder)
-    count = len(listing.labels) if listing else 0
-    if not known and count < 2:
-        raise UsageError(
-            f"{folder} needs a folder of images for each of at least two classes, as in "
-            f"cat/1.jpg and dog/1.jpg, but has {count}. If the labels are in a table, give that "
-            "file as --task.data."
-        )
-    return listing
-
-
-def find_splits(root: Path, needs_train: bool) -> dict[str, Path]:
-    children = subfolders(root)
-    named = [child for child in children if child.name.lower() in SPLIT_NAMES]
-    others = [child.name for child in children if child not in named]
-    # A class may be called train or valid too, but holds images where a split holds folders.
-    if others and not any(map(subfolders, named)):
-        return {"train": root}
-    folders: dict[str, Path] = {}
-    for child in named:
-        if (split := SPLIT_NAMES[child.name.lower()]) in folders:
-            raise UsageError(f"{root} has both {folders[split].name} and {child.name}.")
-        folders[split] = child
-    if needs_train and named and "train" not in folders:
-        raise unknown(f"split in {root}: no folder is called", "train", [c.name for c in children])
-    if with_images := [name for name in others if has_images(root / name)]:
-        names = ", ".join(with_images)
-        log.info("Ignoring in %s what is not train, val or test: %s", root, names)
-    return folders or {"train": root}
-
-
-def subfolders(folder: Path) -> list[Path]:
-    return [Path(entry) for entry in list_entries(folder) if is_folder(entry)]
-
-
-def has_images(folder: Path) -> bool:
-    return any(is_image_name(name) for name in walk_files(folder))
-
-
-def _files_by_class(folder: Path) -> tuple[dict[str, list[str]], list[str]]:
-    """Also gives the images that are passed over."""
     images: dict[str, list[str]] = {}
     loose, foreign, notes = [], [], []
     above = frozenset([os.path.realpath(folder)])
@@ -93,10 +43,45 @@ def _files_by_class(folder: Path) -> tuple[dict[str, list[str]], list[str]]:
     ]:
         if skipped:
             log.info("Ignoring %d %s, such as %s", len(skipped), what, skipped[0])
-    # A camera saves a JPEG beside each raw file.
-    foreign = [path for path in foreign if not _has_readable_twin(os.path.splitext(path)[0])]
-    return images, loose + foreign
+    if not images:
+        return None
+    classes = sorted(images)
+    files = Split.of_files([path for name in classes for path in images[name]], folder)
+    labels = np.repeat(range(len(classes)), [len(images[name]) for name in classes])
+    passed_over = loose + [path for path in foreign if not _has_readable_twin(path)]
+    return Listing(folder, replace(files, labels=labels), classes, passed_over=passed_over)
 
 
-def _has_readable_twin(stem: str) -> bool:
+def folders_of_splits(root: Path) -> dict[str, Path]:
+    named = [folder for folder in subfolders(root) if folder.name.lower() in SPLIT_NAMES]
+    return {SPLIT_NAMES[folder.name.lower()]: folder for folder in named}
+
+
+def find_splits(root: Path, needs_train: bool) -> dict[str, Path]:
+    """For data in class folders. If those lie in `root` itself, it is the training split."""
+    children, folders = subfolders(root), folders_of_splits(root)
+    named = [child for child in children if child.name.lower() in SPLIT_NAMES]
+    # A class may be called train or valid too, but holds images where a split holds folders.
+    if not named or (named != children and not any(map(subfolders, named))):
+        return {"train": root}
+    for child in named:
+        if child != (other := folders[SPLIT_NAMES[child.name.lower()]]):
+            raise UsageError(f"{root} has both {child.name} and {other.name}.")
+    if needs_train and "train" not in folders:
+        raise unknown(f"split in {root}: no folder is called", "train", [c.name for c in children])
+    return folders
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in list_entries(folder) if is_folder(entry)]
+
+
+def has_class_folders(folder: Path) -> bool:
+    with_images = (each for each in subfolders(folder) if any(map(is_image_name, walk_files(each))))
+    return all(next(with_images, None) for _ in range(2))
+
+
+def _has_readable_twin(path: str) -> bool:
+    """A camera saves a JPEG beside each raw file."""
+    stem = os.path.splitext(path)[0]
     return any(os.path.exists(stem + end) for end in (".jpg", ".JPG", ".jpeg", ".png"))

@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter, defaultdict
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,13 +15,14 @@ from utils.seeding import derive_seed
 
 def choose_held_out(train: Split, settings: Settings) -> np.ndarray:
     """A mask."""
-    split, seed = replace(train, labels=train.strata()), settings.split_seed
-    if settings.reading_rules > 1:
-        split = replace(split, groups=_identities(train))
+    labels, seed, fraction = train.strata(), settings.split_seed, settings.val_fraction or 0.1
+    groups = _identities(train)
     if settings.folds:
-        return pick_fold(split, settings.folds, settings.fold, seed)
-    choose = hold_out if settings.reading_rules > 1 else _hold_out_by_first_rules
-    held = choose(split, settings.val_fraction or 0.1, seed)
+        return pick_fold(labels, groups, settings.folds, settings.fold, seed)
+    if settings.reading_rules > 1:
+        held = hold_out(labels, groups, fraction, seed)
+    else:
+        held = _hold_out_by_first_rules(labels, train.groups, fraction, seed)
     if not held.any():
         things = "different images" if train.groups is None else "groups"
         raise UsageError(f"no class has two {things}, so none can be held out for validation.")
@@ -31,7 +31,8 @@ def choose_held_out(train: Split, settings: Settings) -> np.ndarray:
 
 def _identities(split: Split) -> np.ndarray:
     """Each image's group, or else its path. Identical files go by the first one's."""
-    assert split.ids is not None
+    if split.ids is None:  # as under the first rules
+        return np.arange(len(split)) if split.groups is None else split.groups
     own = split.ids  # in shards and in memory, images have no path
     if split.images.ndim == 1:
         _, first, which = np.unique(split.ids, return_index=True, return_inverse=True)
@@ -40,16 +41,16 @@ def _identities(split: Split) -> np.ndarray:
     return own if split.groups is None else np.where(split.groups, split.groups, own)
 
 
-def hold_out(split: Split, fraction: float, seed: int) -> np.ndarray:
+def hold_out(labels: np.ndarray, groups: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     """Each group draws for itself, so new images never bring an old one into validation.
 
     Where it can, each class gets one group on either side.
     """
-    groups, group_of = np.unique(_groups(split).astype(np.uint64), return_inverse=True)
-    draws = draw_for_each(groups, seed)
+    names, group_of = np.unique(groups.astype(np.uint64), return_inverse=True)
+    draws = draw_for_each(names, seed)
     is_held = draws < fraction
-    by_draw = np.lexsort((draws[group_of], split.labels))
-    by_class = np.split(group_of[by_draw], np.flatnonzero(np.diff(split.labels[by_draw])) + 1)
+    by_draw = np.lexsort((draws[group_of], labels))
+    by_class = np.split(group_of[by_draw], np.flatnonzero(np.diff(labels[by_draw])) + 1)
     for members in by_class:
         is_held[members[0]] |= members[0] != members[-1]
     for members in by_class:
@@ -57,66 +58,56 @@ def hold_out(split: Split, fraction: float, seed: int) -> np.ndarray:
     return is_held[group_of]
 
 
-def pick_fold(split: Split, folds: int, fold: int, seed: int) -> np.ndarray:
+def pick_fold(
+    labels: np.ndarray, groups: np.ndarray, folds: int, fold: int, seed: int
+) -> np.ndarray:
     """A mask. The folds cover the split once, with each class spread evenly and no group cut."""
-    groups = _count_by_group(split)
-    if len(groups) < folds:
-        raise UsageError(f"task.folds is {folds}, but there are only {len(groups)} to deal out.")
-    names = sorted(groups)
-    order = [names[place] for place in _generator(seed).permutation(len(names))]
-    dealt, totals = np.zeros((folds, split.labels.max() + 1), int), np.zeros(folds, int)
+    counts_of = _count_by_group(labels, groups)
+    if len(counts_of) < folds:
+        raise UsageError(f"task.folds is {folds}, but there are only {len(counts_of)} to deal out.")
+    order = _generator(seed).permutation(np.unique(groups)).tolist()
+    dealt, totals = np.zeros((folds, labels.max() + 1), int), np.zeros(folds, int)
     chosen = []
-    for group in sorted(order, key=lambda group: -groups[group].total()):  # large ones first
-        classes, counts = list(groups[group]), list(groups[group].values())
+    for group in sorted(order, key=lambda group: -counts_of[group].total()):  # large ones first
+        classes, counts = list(counts_of[group]), list(counts_of[group].values())
         emptiest = np.lexsort((totals, dealt[:, classes] @ counts))[0]
         dealt[emptiest, classes] += counts
         totals[emptiest] += sum(counts)
         chosen += [group] * int(emptiest == fold)
-    return np.isin(_groups(split), np.array(chosen, _groups(split).dtype))
+    return np.isin(groups, np.array(chosen, groups.dtype))
 
 
-def _hold_out_by_first_rules(split: Split, fraction: float, seed: int) -> np.ndarray:
+def _hold_out_by_first_rules(
+    labels: np.ndarray, groups: np.ndarray | None, fraction: float, seed: int
+) -> np.ndarray:
     """A mask over `fraction` of each class. Every class keeps images to train on."""
-    generator = _generator(seed)
-    sizes = np.bincount(split.labels)
+    generator, sizes = _generator(seed), np.bincount(labels)
     wanted = np.minimum(np.maximum(1, np.round(fraction * sizes)), sizes - 1).astype(int)
-    if split.groups is None:
-        held = np.zeros(len(split), dtype=bool)
-        by_class = np.split(np.argsort(split.labels, kind="stable"), sizes.cumsum()[:-1])
-        for members, count in zip(by_class, wanted, strict=True):
-            held[generator.permutation(members)[:count]] = True
-    else:
-        held = np.isin(split.groups, _pick_groups(split, sizes, wanted, generator))
-    return held
+    if groups is None:
+        by_class = np.split(np.argsort(labels, kind="stable"), sizes.cumsum()[:-1])
+        drawn = [generator.permutation(each)[:n] for each, n in zip(by_class, wanted, strict=True)]
+        return np.isin(np.arange(len(labels)), np.concatenate(drawn))
 
-
-def _pick_groups(
-    split: Split, sizes: np.ndarray, wanted: np.ndarray, generator: np.random.RandomState
-) -> list[int]:
-    """In random order, each that brings the counts nearer to those wanted, or adds a class."""
-    groups = _count_by_group(split)
-    order, held = generator.permutation(sorted(groups)).tolist(), np.zeros_like(sizes)
+    # In random order, each group that brings the counts nearer to those wanted, or adds a class.
+    counts_of, held = _count_by_group(labels, groups), np.zeros_like(sizes)
+    order = generator.permutation(np.unique(groups)).tolist()
     picked: set[int] = set()
     for last_resort in (False, True):
         for group in order:
-            counts = groups[group].items()
+            counts = counts_of[group].items()
             gain = sum(abs(wanted[c] - held[c]) - abs(wanted[c] - held[c] - n) for c, n in counts)
             helps = any(not held[c] for c, _ in counts) if last_resort else gain > 0
             if helps and group not in picked and all(held[c] + n < sizes[c] for c, n in counts):
                 picked.add(group)
-                held[list(groups[group])] += list(groups[group].values())
-    return sorted(picked)
+                held[list(counts_of[group])] += list(counts_of[group].values())
+    return np.isin(groups, list(picked))
 
 
-def _groups(split: Split) -> np.ndarray:
-    return np.arange(len(split)) if split.groups is None else split.groups
-
-
-def _count_by_group(split: Split) -> dict[int, Counter[int]]:
-    groups: dict[int, Counter[int]] = defaultdict(Counter)
-    for group, label in zip(_groups(split).tolist(), split.labels.tolist(), strict=True):
-        groups[group][label] += 1
-    return groups
+def _count_by_group(labels: np.ndarray, groups: np.ndarray) -> dict[int, Counter[int]]:
+    counts: dict[int, Counter[int]] = defaultdict(Counter)
+    for group, label in zip(groups.tolist(), labels.tolist(), strict=True):
+        counts[group][label] += 1
+    return counts
 
 
 def _generator(seed: int) -> np.random.RandomState:

@@ -29,7 +29,7 @@ class Split:
     images: np.ndarray
     """Paths below `root`, as bytes; or, without a root, the pixels."""
     labels: np.ndarray
-    """For each image its class's number or, with tags, a row of 0 and 1."""
+    """For each image its class's number or, if multi-label, a row of 0 and 1."""
     root: Path | None = None
     groups: np.ndarray | None = None
     """A number for each image. Those with the same one stay in one split."""
@@ -42,6 +42,11 @@ class Split:
     fingerprint_before_folds: str | None = None
     is_held_out: bool = False
     """Whether it was cut out of the training split."""
+
+    @classmethod
+    def of_files(cls, paths: list[str], root: Path) -> Self:
+        """Without labels."""
+        return cls(np.array(list(map(os.fsencode, paths))), np.zeros(len(paths), int), root)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -118,7 +123,7 @@ class Split:
             return f"{len(self)} images, {digest.hexdigest()[:12]}"
         names = self.images
         if names.view(np.uint8).max() > 127:  # a copy from another system may spell them otherwise
-            names = np.array([os.fsencode(normal_name(os.fsdecode(name))) for name in names])
+            names = np.array([os.fsencode(normal_name(name)) for name in self.names()])
         digest.update(names.data)
         for index in self.spread(32) if self.ids is None else []:
             try:
@@ -127,6 +132,10 @@ class Split:
             except OSError as error:
                 raise UsageError(f"cannot read {self.path(index)}: {error.strerror}.") from error
         return f"{len(self)} images, {digest.hexdigest()[:12]}"
+
+
+Data = tuple[list[str], dict[str, Split]]
+"""The class names, and the splits."""
 
 
 def read_excerpt(file: Path, start: int = 0, size: int | None = None) -> bytes:

@@ -36,12 +36,12 @@ def fit_head(
         return weights
     theirs = _find_classes(file)
     if theirs is None or len(theirs) != len(classes):
-        doubt_class_order(classes, settings, str(file))
+        check_class_order(classes, settings, str(file))
     elif set(theirs) != set(classes):
         other = min(set(theirs) - set(classes), default="")
         log.info("The head in %s is for other classes, such as %r.", file, other)
         if all(name[-1:].isdecimal() for name in theirs):  # such as LABEL_0
-            doubt_class_order(classes, settings, str(file))
+            check_class_order(classes, settings, str(file))
     elif theirs != classes:
         log.info("%s has these classes in another order, so its head is reordered.", file)
         order = [theirs.index(name) for name in classes]
@@ -49,14 +49,12 @@ def fit_head(
     return weights
 
 
-def doubt_class_order(classes: list[str], settings: Settings, source: str) -> None:
+def check_class_order(classes: list[str], settings: Settings, source: str) -> None:
     """For a head that does not name its classes."""
     is_sorted_as_text = settings.class_order == "auto" and classes == sorted(classes)
     natural = sorted(classes, key=natural_key)
     if settings.is_new_run and is_sorted_as_text and natural != classes:
-        first, second = next(
-            pair for pair in zip(classes, natural, strict=True) if pair[0] != pair[1]
-        )
+        first, second = next((a, b) for a, b in zip(classes, natural, strict=True) if a != b)
         raise UsageError(
             f"the head of {source} is kept, but does not name its classes, and {first!r} may come "
             f"before or after {second!r}.\n  If it was trained in timm's order: --task.class_order "
@@ -107,9 +105,8 @@ def _find_grid(tokens: int, patches: Any, file: Path) -> list[int] | None:
     """The patches down and across: by the size that the weights state, or else a square."""
     stated = find_task_settings(file.with_name("model.pt") if file.name == "trainer.pt" else file)
     if size := (stated or Settings.of_foreign_weights(file)).get("image_size"):
-        grid = [
-            side // patch for side, patch in zip(to_2tuple(size), patches.patch_size, strict=True)
-        ]
+        sides = zip(to_2tuple(size), patches.patch_size, strict=True)
+        grid = [side // patch for side, patch in sides]
         if math.prod(grid) == tokens:
             return grid
     if tokens == math.prod(patches.grid_size):

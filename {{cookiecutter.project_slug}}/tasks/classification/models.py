@@ -29,29 +29,25 @@ def describe_model(settings: Settings) -> dict[str, Any]:
     if ":" not in name:  # not `hf-hub:` or `local-dir:`, which only loading can check
         architecture, _, tag = name.partition(".")
         if not timm.is_model(architecture):
-            raise unknown(
-                "task.model", name, timm.list_models() + timm.list_pretrained() * bool(tag)
-            )
+            names = timm.list_models() + (timm.list_pretrained() if tag else [])
+            raise unknown("task.model", name, names)
         try:
             has_weights = getattr(timm.get_pretrained_cfg(name), "has_weights", False)
         except RuntimeError:
-            raise unknown(
-                "task.model", name, timm.list_pretrained(f"{architecture}.*") or [architecture]
-            ) from None
+            names = timm.list_pretrained(f"{architecture}.*") or [architecture]
+            raise unknown("task.model", name, names) from None
         if settings.pretrained and not has_weights:
             raise UsageError(f"{name} has no pretrained weights. Use --task.pretrained false.")
         if tag and not settings.pretrained:
             log.warning("%s starts from scratch; --task.pretrained true loads its weights.", name)
     try:
-        facts = dict(_outline(name, settings.model_args).pretrained_cfg)
+        return dict(_outline(name, settings.model_args).pretrained_cfg)
     except Exception as error:  # a model's constructor can raise anything at a wrong argument
         if not settings.model_args and ":" not in name:
             raise  # no setting is to blame, and the traceback leads to the model's code
         raise UsageError(
             f"cannot build task.model {name} with task.model_args {settings.model_args}: {error}"
         ) from error
-    stated = {key: getattr(settings, key) for key in ("crop_pct", "crop_mode", "interpolation")}
-    return facts | {key: value for key, value in stated.items() if value}
 
 
 def takes_size(settings: Settings, facts: dict[str, Any], size: Size) -> bool | None:
@@ -110,9 +106,8 @@ def find_heads(model: Any, classes: int) -> list[str]:
     timm's "classifier" can be more than that, and hold pretrained layers too.
     """
     classifier = model.get_classifier()
-    inside = set(
-        nn.ModuleList(classifier if isinstance(classifier, tuple) else [classifier]).modules()
-    )
+    parts = classifier if isinstance(classifier, tuple) else [classifier]
+    inside = set(nn.ModuleList(parts).modules())
     return [
         name
         for name, layer in model.named_modules()

@@ -1,4 +1,4 @@
-"""Several tags an image: a sigmoid for each tag, and metrics as scikit-learn defines them."""
+"""Multi-label classification: a sigmoid for each class, or tag, and scikit-learn's metrics."""
 
 import math
 from collections.abc import Mapping

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torchvision import datasets
 
-from tasks.classification.images import Split
+from tasks.classification.images import Data, Split
 from utils.errors import UsageError
 from utils.reading.caching import publish
 from utils.storage.shared_disks import private_folder, take_turns
@@ -25,7 +25,7 @@ DATASETS: dict[str, Any] = {
 SYSTEM_COPIES = {"fashion_mnist": Path("/usr/share/datasets/fashion-mnist")}  # Debian's package
 
 
-def read_named(name: str, data_dir: Path) -> tuple[list[str], dict[str, Split]]:
+def read_named(name: str, data_dir: Path) -> Data:
     """The class names, and the official training and test splits."""
     if found := _find(name, data_dir):  # without a lock, so that read-only copies work
         return found
@@ -42,14 +42,14 @@ def read_named(name: str, data_dir: Path) -> tuple[list[str], dict[str, Split]]:
         ) from error
 
 
-def _find(name: str, data_dir: Path) -> tuple[list[str], dict[str, Split]] | None:
+def _find(name: str, data_dir: Path) -> Data | None:
     try:
         return _read(name, data_dir, download=False)
     except Exception:  # missing, or half there
         return None
 
 
-def _fetch(name: str, data_dir: Path, home: Path) -> tuple[list[str], dict[str, Split]]:
+def _fetch(name: str, data_dir: Path, home: Path) -> Data:
     with private_folder(home) as private:
         _bring_local_archives(name, data_dir, private)
         found = _read(name, private, download=True)
@@ -57,7 +57,7 @@ def _fetch(name: str, data_dir: Path, home: Path) -> tuple[list[str], dict[str, 
     return found
 
 
-def _read(name: str, data_dir: Path, download: bool) -> tuple[list[str], dict[str, Split]]:
+def _read(name: str, data_dir: Path, download: bool) -> Data:
     splits = {}
     for split in ("train", "test"):
         dataset = DATASETS[name](data_dir, train=split == "train", download=download)

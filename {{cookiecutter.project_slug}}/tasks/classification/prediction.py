@@ -27,7 +27,7 @@ def find_images(inputs: list[str]) -> Split:
             paths.append(given)
     if not paths:
         raise UsageError(f"there are no images in {', '.join(inputs)}.")
-    return Split(np.array(list(map(os.fsencode, paths))), np.zeros(len(paths), int), Path())
+    return Split.of_files(paths, Path())
 
 
 def _may_be_image(path: str) -> bool:

@@ -1,5 +1,6 @@
 """The data report: what was read, what was left unread, and how it is augmented."""
 
+import contextlib
 import logging
 import os
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from tasks.classification.decoding import is_image_name
 from tasks.classification.images import Split
 from tasks.classification.reading.columns import name_some
-from tasks.classification.reading.listings import Listing
+from tasks.classification.reading.listings import Listings
 from tasks.classification.reading.shards import ShardSplit
 from tasks.classification.settings import Settings
 from utils.errors import UsageError
@@ -21,20 +22,17 @@ log = logging.getLogger(__name__)
 MOST_NAMED = 10
 
 
-def log_sources(data: Path, listings: dict[str, Listing]) -> None:
+def log_sources(data: Path, listings: Listings) -> None:
     """Where each split comes from, and what else lies there."""
     home = data if data.is_dir() else data.parent
     sources = [f"{name} from {_short(each.source, home)}" for name, each in listings.items()]
     log.info("Read in %s: %s", home, ", ".join(sources))
-    try:
+    with contextlib.suppress(UsageError):  # a folder may be closed to listing, yet open to reading
         unused = _find_unused(home, listings)
-        unlisted = _count_unlisted(listings)
-    except UsageError:  # a folder may be closed to listing, and yet open to reading
-        return
-    if unlisted:
-        unused.insert(0, f"{unlisted:,} image(s) that no row lists")
-    if unused:
-        log.info("Unused there: %s", name_some(unused, MOST_NAMED))
+        if unlisted := _count_unlisted(listings):
+            unused.insert(0, f"{unlisted:,} image(s) that no row lists")
+        if unused:
+            log.info("Unused there: %s", name_some(unused, MOST_NAMED))
 
 
 def log_data(
@@ -42,9 +40,8 @@ def log_data(
 ) -> None:
     """`found` are the data's own splits, and `splits` those of the run."""
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
-    kind = "tags" if settings.is_multi_label else "classes"
-    names = ", ".join(classes[:MOST_NAMED]) + (", ..." if len(classes) > MOST_NAMED else "")
-    log.info("Data: %s; %d %s: %s", sizes, len(classes), kind, names)
+    kind = "classes (multi-label)" if settings.is_multi_label else "classes"
+    log.info("Data: %s; %d %s: %s", sizes, len(classes), kind, name_some(classes, MOST_NAMED))
     _log_validation(found, splits, settings)
 
     train, val = (splits[name].count_by_class(len(classes)) for name in ("train", "val"))
@@ -94,10 +91,10 @@ def _describe_sample(split: Split, classes: list[str]) -> str:
         looks = f"{width} x {height}, {'grey' if channels == 1 else 'colour'}"
     except UsageError:
         looks = "unreadable"
-    return f"{split.describe(index)} ({looks}) is {', '.join(map(repr, names)) or 'without tags'}"
+    return f"{split.describe(index)} ({looks}) is {', '.join(map(repr, names)) or 'without labels'}"
 
 
-def _find_unused(home: Path, listings: dict[str, Listing]) -> list[str]:
+def _find_unused(home: Path, listings: Listings) -> list[str]:
     used = set()
     for listing in listings.values():
         split = listing.split
@@ -111,15 +108,14 @@ def _find_unused(home: Path, listings: dict[str, Listing]) -> list[str]:
     return [e.name + "/" * is_folder(e) for e in entries if not is_image_name(e.name)]
 
 
-def _count_unlisted(listings: dict[str, Listing]) -> int:
+def _count_unlisted(listings: Listings) -> int:
     """In the folders that tables take images from."""
     splits = [listing.split for listing in listings.values() if listing.split.images.ndim == 1]
     if not splits or all(listing.lines is None for listing in listings.values()):
         return 0
     listed = {place for split in splits for place in split.places()}
-    entries = (
-        entry for folder in set(map(os.path.dirname, listed)) for entry in list_entries(folder)
-    )
+    folders = set(map(os.path.dirname, listed))
+    entries = (entry for folder in folders for entry in list_entries(folder))
     return sum(is_image_name(entry.name) and entry.path not in listed for entry in entries)
 
 

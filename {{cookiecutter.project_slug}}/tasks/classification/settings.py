@@ -78,8 +78,8 @@ class Settings(TaskSettings):
     validate_on_test: bool = False
     """For data without val/: validate on the test split, which then picks the best checkpoint."""
     overlap: Literal["auto", "drop", "keep"] = "auto"
-    """For copies of held-out images in training. auto: leave out a few, and stop for many. drop:
-    compare all images, and leave out all copies. keep: they are meant."""
+    """For duplicates of held-out images in training (data leakage). auto: leave out a few, and stop
+    for many. drop: compare all images, and leave out all duplicates. keep: they are meant."""
     as_is: list[Literal["labels", "masks", "unused_files", "blank", "unreadable"]] = field(
         default_factory=list
     )
@@ -87,16 +87,16 @@ class Settings(TaskSettings):
     reading_rules: Annotated[int, Bounds(1, 2, "1 or 2")] = 2
     """The version of the rules that turn files into splits. A run keeps the one it began with."""
     folds: Count | None = None
-    """Cross-validate: cut the training split into this many parts, and validate on `fold`."""
+    """K-fold cross-validation: the number of folds. The run validates on `fold`."""
     fold: Index = 0
     """From 0 to folds - 1. In an array job, give '{index}'."""
     split_seed: Index = 0
     """Picks the held-out images. seed never does, so runs stay comparable."""
     balanced_sampling: bool = False
-    """Draw every class equally often. With tags, an image counts for its rarest."""
+    """Oversample, so that all classes are equally frequent. Multi-label: by the rarest label."""
     class_weights: dict[str, NonNegative] | list[NonNegative] | Literal["balanced"] | None = None
     """Factors on the training loss: balanced; some by name, as '{rare: 5}'; or all, in the classes'
-    order. With tags, they weigh the images that have the tag."""
+    order. Multi-label: they weigh the positive examples, as torch's pos_weight does."""
 
     image_dir: str | None = None
     """Where a table's paths start. null: the table's folder, or the one below that has them."""
@@ -114,12 +114,12 @@ class Settings(TaskSettings):
     encoding: str | None = None
     """A table's encoding, such as cp1251 or shift_jis. null: Unicode."""
     delimiter: Literal["comma", "semicolon", "tab", "bar", "space"] | None = None
-    """What parts a table's cells. null: the one that fits."""
+    """What separates a table's cells. null: the one that fits."""
 
     label_separator: str | None = None
-    """For several tags an image: what parts them in a label, such as '|' or space."""
+    """Multi-label classification: what separates the labels in a cell, such as '|' or space."""
     label_columns: list[str] | None = None
-    """For several tags an image: a table's columns of 0 and 1, one for each tag; or all."""
+    """Multi-label classification: a table's columns of 0 and 1, one for each class; or all."""
     most_votes: bool = False
     """label_columns hold votes or probabilities, and the class is the one with the most."""
     label_pattern: str | None = None
@@ -174,6 +174,10 @@ class Settings(TaskSettings):
     @property
     def is_multi_label(self) -> bool:
         return bool(self.label_separator or (self.label_columns and not self.most_votes))
+
+    @property
+    def cache_dir(self) -> Path:
+        return Path(self.data_dir).expanduser().absolute()
 
     @property
     def named_columns(self) -> list[str]:

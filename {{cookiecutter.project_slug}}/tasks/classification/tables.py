@@ -1,21 +1,19 @@
 """Read a table of images and labels, from a published data set or a spreadsheet."""
 
 import logging
-import os
-from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from tasks.classification.images import Split
-from tasks.classification.reading.columns import Table, choose_roles, find_path_column
-from tasks.classification.reading.finder import Finder
+from tasks.classification.reading.columns import find_path_column
+from tasks.classification.reading.finder import Finder, Row
 from tasks.classification.reading.listings import Listing
-from tasks.classification.reading.rows import Row, Rows
+from tasks.classification.reading.rows import Rows
+from tasks.classification.reading.shards import is_shard
 from tasks.classification.reading.table_files import join_paths, open_table
 from tasks.classification.settings import Settings
 from utils.errors import UsageError
-from utils.reading.listing import normal_name
+from utils.reading.listing import SPLIT_NAMES, normal_name
+from utils.reading.tables import plain_name
 
 log = logging.getLogger(__name__)
 
@@ -24,20 +22,16 @@ class ImageTable:
     """Its images lie below its own folder, or else below `data_folder`."""
 
     def __init__(
-        self,
-        file: Path,
-        settings: Settings,
-        data_folder: Path | None = None,
-        is_named: bool = False,
+        self, file: Path, settings: Settings, data_folder: Path | None = None, join: bool = False
     ) -> None:
-        """One that the settings name may have ids, which another table turns into paths."""
+        """With `join`, it may have ids, which another table turns into paths."""
         self.file, self.settings = file, settings
         roots = [file.parent, data_folder]
         if settings.image_dir:  # another split's images may lie outside it
             roots = [Path(settings.image_dir), file.parent if data_folder else None]
         self.finders = [Finder(file, root) for root in dict.fromkeys(roots) if root]
-        self.table: Table = open_table(file, settings, self.is_an_id)
-        if is_named:
+        self.table = open_table(file, settings, self.is_an_id)
+        if join:
             join_paths(self.table, settings, self.is_an_id)
         self.path_column = find_path_column(self.table, settings, self.is_an_id)
 
@@ -50,56 +44,62 @@ class ImageTable:
 
     def list_splits(self, default: str = "train") -> dict[str, Listing]:
         """`default` is the split of all rows, unless a column says otherwise."""
-        settings = self.settings
         if not self.table.lines:
             raise UsageError(f"{self.file} has no rows.")
-        roles = choose_roles(self.table, settings, self.path_column, is_main=default == "train")
-        rows = Rows(self.table, roles, settings)
-        names = rows.cells(roles.path)
-        first_rows: dict[str, Row] = {}
+        rows = Rows(self.table, self.settings, self.path_column, default)
+        names, lines = rows.cells(self.path_column), self.table.lines
+        first_rows: dict[str, int] = {}
         listings, repeats = {}, 0
-        for split, places in rows.by_split(default).items():
-            listed = [
-                Row(
-                    self.table.lines[place],
-                    names[place],
-                    rows.labels[place],
-                    split,
-                    rows.groups[place],
-                )
-                for place in places
-            ]
-            root, paths = self._find(listed, split)
-            kept = {}
-            for place, row, path in zip(places, listed, paths, strict=True):
-                if self._is_new(row, first_rows.setdefault(path, row)):
-                    kept[place] = path
-                if not roles.label and not roles.classes:
-                    rows.labels[place] = normal_name((root / path).parent.name)
-            repeats += len(places) - len(kept)
-            order = _order_as_in_folders(kept, rows.labels)
-            images = np.array([os.fsencode(kept[place]) for place in order])
-            listings[split] = rows.listing(order, partial(Split, images, root=root))
+        for split, indices in rows.by_split().items():
+            if empty := [row for row in indices if not names[row]]:
+                raise UsageError(f"{self.table.where(empty[0])}: the path is empty.")
+            listed = [Row(lines[row], names[row], rows.labels[row]) for row in indices]
+            finder = self.finders[0]
+            if self.finders[1:] and not any(finder.knows(row.path) for row in listed[:20]):
+                finder = self.finders[1]
+            paths = {}
+            for row, path in zip(indices, finder.find_all(listed, split), strict=True):
+                if not rows.has_labels:
+                    rows.labels[row] = normal_name((finder.root / path).parent.name)
+                first = first_rows.setdefault(path, row)
+                if first == row:
+                    paths[row] = path
+                elif any(of[first] != of[row] for of in (rows.labels, rows.splits, rows.groups)):
+                    raise UsageError(
+                        f"{self.file}, lines {lines[first]} and {lines[row]}: {names[row]} is "
+                        "listed twice, with another label, split or group."
+                    )
+            repeats += len(indices) - len(paths)
+            # The order of class folders, so that a table gives the same run as those.
+            order = sorted(paths, key=lambda r: (rows.labels[r], normal_name(paths[r]).split("/")))
+            files = Split.of_files([paths[row] for row in order], finder.root)
+            listings[split] = rows.listing(order, files)
         if repeats:
             log.info("Ignoring %d row(s) of %s that repeat another.", repeats, self.file)
         return listings
 
-    def _find(self, rows: list[Row], split: str) -> tuple[Path, list[str]]:
-        if empty := [row for row in rows if not row.path]:
-            raise UsageError(f"{self.file}, line {empty[0].line}: the path is empty.")
-        finder = self.finders[0]
-        if self.finders[1:] and not any(finder.knows(row.path) for row in rows[:20]):
-            finder = self.finders[1]
-        return finder.root, finder.find_all(rows, split)
 
-    def _is_new(self, row: Row, first: Row) -> bool:
-        if first[2:] != row[2:]:
-            raise UsageError(
-                f"{self.file}, lines {first.line} and {row.line}: {row.path} is listed twice, "
-                "with another label, split or group."
-            )
-        return first is row
-
-
-def _order_as_in_folders(paths: dict[int, str], labels: list[str]) -> list[int]:
-    return sorted(paths, key=lambda place: (labels[place], normal_name(paths[place]).split("/")))
+def open_only_table(files: list[Path], settings: Settings, root: Path) -> ImageTable | None:
+    """The one that lists images. Of several, `train.csv` wins over `train_boxes.csv`."""
+    plain = [file for file in files if file.name.partition(".")[0].lower() in SPLIT_NAMES]
+    tables = []
+    for file in files:
+        if "submission" in file.name.lower():  # a competition's form, filled with placeholders
+            continue
+        try:
+            table = ImageTable(file, settings, root)
+        except UsageError:
+            if file in plain and file.suffix != ".txt" and not is_shard(file):
+                raise
+            continue
+        if table.names_images():
+            tables.append(table)
+    tables = [each for each in tables if each.file in plain] or tables
+    labels = {plain_name(n) for n in [settings.label_column, *(settings.label_columns or [])] if n}
+    tables = [each for each in tables if labels & {*map(plain_name, each.table.columns)}] or tables
+    if tables[1:]:
+        raise UsageError(
+            f"{root} has several tables for one split, such as {tables[0].file.name} and "
+            f"{tables[1].file.name}. Name yours in --task.data and --task.val_data."
+        )
+    return tables[0] if tables else None

@@ -16,9 +16,9 @@ from tasks.classification import multi_label
 from tasks.classification.audit import audit_images
 from tasks.classification.class_weights import weigh_classes
 from tasks.classification.data_checks.samples import check_classes, check_samples
-from tasks.classification.images import ImageDataset, Split, stack_images
+from tasks.classification.images import Data, ImageDataset, Split, stack_images
 from tasks.classification.inputs import resolve_inputs
-from tasks.classification.loaded_weights import doubt_class_order, fit_head, fit_position_embedding
+from tasks.classification.loaded_weights import check_class_order, fit_head, fit_position_embedding
 from tasks.classification.models import (
     create_model,
     describe_model,
@@ -31,7 +31,7 @@ from tasks.classification.prediction import find_images, load_batches, name_like
 from tasks.classification.report import log_augmentation
 from tasks.classification.settings import Settings
 from tasks.classification.splits import add_validation, load_splits, read_data, sketch_training
-from tasks.classification.transforms import BatchAugment, choose_crop, image_transform
+from tasks.classification.transforms import BatchAugment, image_transform
 from tasks.classification.whole_batches import BatchedImages
 from utils.distributed import run_on_rank
 from utils.errors import UsageError
@@ -62,7 +62,7 @@ class Classification(Task):
     # ---- Data: read on demand, so that a trained model can do without ----
 
     @cached_property
-    def data(self) -> tuple[list[str], dict[str, Split]]:
+    def data(self) -> Data:
         if self.trained_classes:
             return read_data(self.settings, self.trained_classes)
         return load_splits(self.settings)
@@ -104,7 +104,7 @@ class Classification(Task):
             leaks.check_unseen(*counts, f"{what} images", self.settings.overlap)
 
     def serve(self, split: Split, training: bool = False) -> ImageDataset:
-        transform, side = image_transform(self.settings, self.inputs, self.facts, training)
+        transform, side = image_transform(self.settings, self.inputs, training)
         # These two get a batch before it reaches the device, where its images are not yet a tensor.
         own = type(self)
         sees_batches = (
@@ -137,9 +137,7 @@ class Classification(Task):
     def cure_for_waiting(self) -> str:
         if self.settings.cache_side or self.splits["train"].root is None:
             return ""
-        side = round(
-            max(self.inputs.shape) / choose_crop(self.settings, self.inputs, self.facts)[1]
-        )
+        side = round(max(self.inputs.shape) / self.inputs.crop_pct)
         return f"With --task.cache_side {side}, each image is decoded only once."
 
     # ---- Model ----
@@ -162,7 +160,7 @@ class Classification(Task):
             weights = weigh_classes(self.settings, self.classes, self.splits["train"])
             self.class_weights = torch.tensor(weights, device=self.device)
         if pretrained and len(self.classes) == self.facts["num_classes"]:
-            doubt_class_order(self.classes, self.settings, self.settings.model)
+            check_class_order(self.classes, self.settings, self.settings.model)
         if self.settings.channels_last and suits_channels_last(model, self.device):
             self.layout = torch.channels_last
             model.to(memory_format=self.layout)  # type: ignore[call-overload]
@@ -253,9 +251,8 @@ class Classification(Task):
             "correct": labels[guesses == labels].bincount(minlength=classes),
         }
         if classes <= MOST_CLASSES_IN_A_MATRIX:
-            sums["confusion"] = (
-                (labels * classes + guesses).bincount(minlength=classes**2).view(classes, -1)
-            )
+            cells = labels * classes + guesses
+            sums["confusion"] = cells.bincount(minlength=classes**2).view(classes, -1)
         if self.has_top5:
             sums["top5"] = (logits.topk(5).indices == labels[:, None]).sum()
         return sums
@@ -295,10 +292,8 @@ class Classification(Task):
         }
         if "confusion" not in totals:
             return {"classes": per_class}
-        return {
-            "classes": per_class,
-            "confusion": draw_confusion(totals["confusion"], self.classes),
-        }
+        picture = draw_confusion(totals["confusion"], self.classes)
+        return {"classes": per_class, "confusion": picture}
 
     def show_batch(self, batch: Batch) -> dict[str, Any]:
         images, _ = self.augment(self.normalize(batch[0].to(self.device)), batch[1].to(self.device))
@@ -339,25 +334,15 @@ class Classification(Task):
             for index, row in zip(batch, rows, strict=True):
                 yield {"path": str(dataset.split.path(index)), **row}
 
-    @property
-    def preprocessing(self) -> dict[str, Any]:
-        """In the terms of timm's `create_transform`."""
-        return {
-            "input_size": tuple(self.example_input().shape[1:]),
-            "crop_pct": choose_crop(self.settings, self.inputs, self.facts)[1],
-            **{key: self.facts[key] for key in ("interpolation", "crop_mode")},
-            **{"mean": self.inputs.mean, "std": self.inputs.std},
-        }
-
     def describe_export(self, model: nn.Module) -> Export:
         facts = {
             "model": self.settings.model,
             "classes": self.classes,
             "multi_label": self.settings.is_multi_label,
-            "preprocessing": self.preprocessing,
+            "preprocessing": self.inputs.for_timm(),
             "pixel_range": self.settings.pixel_range,
         }
         return Export(model, lambda size: torch.randn(size, *self.example_input().shape[1:]), facts)
 
     def save_for_hub(self, model: nn.Module, folder: Path) -> nn.Module:
-        return save_to_folder(model, self.settings, self.classes, self.preprocessing, folder)
+        return save_to_folder(model, self.settings, self.classes, self.inputs.for_timm(), folder)

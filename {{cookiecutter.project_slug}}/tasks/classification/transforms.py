@@ -11,13 +11,12 @@ from timm.data import Mixup, create_transform, rand_augment_transform, str_to_pi
 from timm.data.random_erasing import RandomErasing
 from timm.data.transforms import RandomResizedCropAndInterpolation
 from torch import Tensor
-from torchvision.transforms import Resize, v2
+from torchvision.transforms import RandomHorizontalFlip, Resize, v2
 
 from tasks.classification.inputs import Inputs
 from tasks.classification.settings import Settings
 from utils.errors import UsageError
 
-LARGEST_SIZE_FOR_PADDING = 64
 INTERPOLATIONS = {
     "bilinear": v2.InterpolationMode.BILINEAR,
     "nearest": v2.InterpolationMode.NEAREST_EXACT,
@@ -25,32 +24,31 @@ INTERPOLATIONS = {
 
 
 def image_transform(
-    settings: Settings, inputs: Inputs, facts: dict[str, Any], training: bool
+    settings: Settings, inputs: Inputs, training: bool
 ) -> tuple[Callable[[Tensor], Tensor], int]:
     """From a uint8 tensor to a uint8 tensor of the input's size, not yet normalised.
 
     Also gives the short side that the steps need, so that a large photo is decoded no larger.
     """
-    crop, crop_share = choose_crop(settings, inputs, facts)
-    interpolation = INTERPOLATIONS.get(facts["interpolation"], v2.InterpolationMode.BICUBIC)
-    steps = _resize_and_crop_centre(inputs, crop_share, facts["crop_mode"], interpolation)
+    interpolation = INTERPOLATIONS.get(inputs.interpolation, v2.InterpolationMode.BICUBIC)
+    steps = _resize_and_crop_centre(inputs, interpolation)
     height, width = inputs.shape
     # Twice, or it would differ from a full decode.
-    side = 2 * round(max(height, width) / crop_share)
+    side = 2 * round(max(height, width) / inputs.crop_pct)
     if not training:
         return v2.Compose(steps), side
 
-    if crop == "resized":
+    if inputs.crop == "resized":
         area, ratio = (settings.min_crop_area, 1), (3 / 4 * width / height, 4 / 3 * width / height)
         steps = [RandomResizedCrop(inputs.shape, area, ratio, interpolation)]
         side = round(max(height, width) / math.sqrt(settings.min_crop_area * 3 / 4))
-    elif crop == "padded":
+    elif inputs.crop == "padded":
         steps.append(v2.RandomCrop(inputs.shape, [width // 8, height // 8], padding_mode="edge"))
     hflip = settings.hflip
     if hflip is None:
         hflip = 0.0 if settings.data == "mnist" else 0.5  # a mirrored digit is no digit
     if hflip:
-        steps.append(RandomHorizontalFlip(hflip))
+        steps.append(RandomHorizontalFlip(hflip))  # quicker than v2's
     # Add augmentation of your own here, such as steps.append(v2.ColorJitter(0.4, 0.4, 0.4)).
     if settings.randaugment:
         augment = _rand_augment(settings.randaugment, inputs, interpolation.value)
@@ -58,28 +56,12 @@ def image_transform(
     return v2.Compose(steps), side
 
 
-def choose_crop(settings: Settings, inputs: Inputs, facts: dict[str, Any]) -> tuple[str, float]:
-    """The training crop, and the share of the short side that the evaluation crop keeps."""
-    crop = settings.crop
-    if crop == "auto":
-        crop = "padded" if max(inputs.shape) <= LARGEST_SIZE_FOR_PADDING else "resized"
-    return crop, facts["crop_pct"] if crop == "resized" else settings.crop_pct or 1.0
-
-
-def _resize_and_crop_centre(
-    inputs: Inputs, share: float, mode: str, interpolation: v2.InterpolationMode
-) -> list[Any]:
+def _resize_and_crop_centre(inputs: Inputs, interpolation: v2.InterpolationMode) -> list[Any]:
     """timm's own steps, with the resize that works on uint8 as it is."""
-    *steps, to_tensor = create_transform(
-        inputs.size,
-        interpolation=interpolation.value,
-        crop_pct=share,
-        crop_mode=mode,
-        mean=tuple(inputs.mean),
-        normalize=False,
-    ).transforms
+    arguments = inputs.for_timm() | {"interpolation": interpolation.value}
+    *steps, to_tensor = create_transform(**arguments, normalize=False).transforms
     # timm pads with a colour, and fits an oblong, on PIL images alone.
-    if mode == "border" or not isinstance(inputs.size, int):
+    if inputs.crop_mode == "border" or not isinstance(inputs.size, int):
         return [v2.ToPILImage(), *steps, to_tensor]
     return [v2.Resize(s.size, interpolation) if isinstance(s, Resize) else s for s in steps]
 
@@ -93,13 +75,6 @@ class RandomResizedCrop(v2.RandomResizedCrop):
         crop = image[None, :, top : top + height, left : left + width]
         crop, mode = crop.contiguous(memory_format=torch.channels_last), self.interpolation.value
         return F.interpolate(crop, self.size, mode=mode, antialias=mode != "nearest-exact")[0]
-
-
-class RandomHorizontalFlip(v2.RandomHorizontalFlip):
-    """The same for one image, without the search through its arguments that takes half the time."""
-
-    def forward(self, image: Tensor) -> Tensor:
-        return image.flip(-1) if torch.rand(1) < self.p else image
 
 
 def _rand_augment(policy: str, inputs: Inputs, interpolation: str) -> Callable[[Any], Any]:

@@ -13,7 +13,6 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 from tasks.classification.images import ImageDataset, stack_images
-from tasks.classification.transforms import RandomHorizontalFlip
 from utils.reading.transfer import to_device
 
 
@@ -41,7 +40,7 @@ class BatchedImages(ImageDataset):
 
     def load_batch(self, indices: list[int]) -> tuple[UnmovedImages | Tensor, Tensor]:
         steps = list(getattr(self.transform, "transforms", []))
-        flip = steps.pop() if steps and type(steps[-1]) is RandomHorizontalFlip else None
+        flip = steps.pop() if steps and type(steps[-1]) is transforms.RandomHorizontalFlip else None
         shift = steps.pop() if len(steps) == 3 and _is_a_shift(steps[2], steps[1]) else None
         if [type(step) for step in steps] != [v2.Resize, transforms.CenterCrop]:
             return stack_images([self[index] for index in indices])  # other steps keep their order

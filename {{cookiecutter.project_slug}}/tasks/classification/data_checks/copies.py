@@ -12,6 +12,7 @@ from PIL import Image
 
 from tasks.classification.images import Split
 from tasks.classification.settings import Settings
+from utils.distributed import run_on_rank
 from utils.errors import UsageError
 from utils.files import short_hash, write_atomically
 from utils.reading.caching import build_once
@@ -30,33 +31,39 @@ AT_ONCE = 256
 
 
 class Copies(NamedTuple):
-    pairs: list[list[int]]
-    """A held-out image, and a training image."""
+    """Of the images of one held-out split."""
+
+    in_training: list[int]
     estimate: int
-    """Of the held-out images that have a copy, also among those that were not compared."""
+    """The held-out images that have a copy, also among those that were not compared."""
+    are_many: bool
+    message: str
 
 
-def mark_copies(splits: dict[str, Split], settings: Settings) -> np.ndarray:
-    """A mask of the training images to leave out. A new run stops if they are many."""
+def looks_for_copies(settings: Settings) -> bool:
+    is_asked = settings.is_new_run or settings.reading_rules > 1
+    return is_asked and settings.overlap != "keep" and not settings.is_overfitting
+
+
+def drop_copies(splits: dict[str, Split], settings: Settings) -> Split:
+    """The training split without them. A new run stops if they are many."""
+    if settings.is_new_run and not settings.val_data:
+        _check_val_and_test(splits)
     train, drops_all = splits["train"], settings.overlap == "drop"
-    is_copy = np.zeros(len(train), bool)
-    for name, copies in find_copies(splits, settings, everywhere=drops_all).items():
-        held, count = splits[name], len({index for index, _ in copies.pairs})
-        is_copy[[index for _, index in copies.pairs]] = True
-        keeps_classes = set(train.strata()[~is_copy]) == set(train.strata())
+    is_kept = np.ones(len(train), bool)
+    for copies in run_on_rank(0, lambda: find_copies(splits, settings, everywhere=drops_all)):
+        is_kept[copies.in_training] = False
+        keeps_classes = set(train.strata()[is_kept]) == set(train.strata())
         may_drop = settings.reading_rules > 1 and keeps_classes and copies.estimate < len(train)
-        is_many = are_many(copies.estimate, len(held)) and count >= min(3, len(held))
-        finding = describe_copies(splits, name, copies)
         if settings.is_new_run:
-            check_copies(finding, is_many, may_drop, settings.overlap)
-        log.info("%s. Training leaves those copies out.", finding)
-    return is_copy
+            check_copies(copies.message, copies.are_many, may_drop, settings.overlap)
+        log.info("%s. Training leaves those copies out.", copies.message)
+    return train.select(is_kept)
 
 
-def check_val_and_test(splits: dict[str, Split], settings: Settings) -> None:
+def _check_val_and_test(splits: dict[str, Split]) -> None:
     val, test = splits["val"], splits.get("test")
-    if test and test is not val and not settings.val_data and settings.reading_rules > 1:
-        assert val.ids is not None and test.ids is not None
+    if test and test is not val and val.ids is not None and test.ids is not None:
         shared = len(np.intersect1d(val.ids, test.ids))
         if are_many(shared, len(test)):
             raise UsageError(
@@ -65,18 +72,7 @@ def check_val_and_test(splits: dict[str, Split], settings: Settings) -> None:
             )
 
 
-def describe_copies(splits: dict[str, Split], name: str, copies: Copies) -> str:
-    (index, twin), held = copies.pairs[0], splits[name]
-    about = "about " * (copies.estimate > len({index for index, _ in copies.pairs}))
-    return (
-        f"{about}{copies.estimate:,} of the {len(held):,} {name} images have a copy in training, "
-        f"such as {held.describe(index)} in {splits['train'].describe(twin)}"
-    )
-
-
-def find_copies(
-    splits: dict[str, Split], settings: Settings, everywhere: bool
-) -> dict[str, Copies]:
+def find_copies(splits: dict[str, Split], settings: Settings, everywhere: bool) -> list[Copies]:
     """For each held-out split that has some. The search is made once for the same images."""
     train = splits["train"]
     held_out = {name: split for name, split in splits.items() if name != "train"}
@@ -95,14 +91,14 @@ def find_copies(
                 if not is_mirrored or np.array_equal(held.labels[index], train.labels[twin]):
                     kept.append([index, twin])
             if kept:
-                found[name] = (kept, _estimate(kept, held, train, sampled * own_sampled))
-        write_atomically(folder / "copies.json", json.dumps(found))
+                found[name] = (kept, sampled * own_sampled)
+        write_atomically(folder / "pairs.json", json.dumps(found))
         return short_hash(found)
 
-    key = short_hash([most, train.pixel_range, {n: s.fingerprint() for n, s in splits.items()}])
-    home = Path(settings.data_dir).expanduser().absolute() / "copies" / key
-    found = json.loads((build_once(home, key, search) / "copies.json").read_text())
-    return {name: Copies(*copies) for name, copies in found.items()}
+    key = short_hash([{n: s.fingerprint() for n, s in splits.items()}, most, train.pixel_range])
+    folder = build_once(settings.cache_dir / "copies" / key, key, search)
+    found = json.loads((folder / "pairs.json").read_text())
+    return [_sum_up(name, splits[name], train, *result) for name, result in found.items()]
 
 
 def _choose(split: Split, others: list[Split], most: int) -> tuple[np.ndarray, float]:
@@ -114,11 +110,19 @@ def _choose(split: Split, others: list[Split], most: int) -> tuple[np.ndarray, f
     return np.flatnonzero(is_chosen), min(1, most / len(split))
 
 
-def _estimate(pairs: list[list[int]], held: Split, train: Split, share_compared: float) -> int:
+def _sum_up(name: str, held: Split, train: Split, pairs: list[list[int]], share: float) -> Copies:
+    """Each pair is a held-out image and a training image. `share` of all pairs were compared."""
     with_copy, identical = {first for first, _ in pairs}, set()
     if held.ids is not None and train.ids is not None:
         identical = {first for first, second in pairs if held.ids[first] == train.ids[second]}
-    return min(len(held), round(len(identical) + len(with_copy - identical) / share_compared))
+    estimate = min(len(held), round(len(identical) + len(with_copy - identical) / share))
+    is_many = are_many(estimate, len(held)) and len(with_copy) >= min(3, len(held))
+    about = "about " if estimate > len(with_copy) else ""
+    message = (
+        f"{about}{estimate:,} of the {len(held):,} {name} images have a copy in training, such as "
+        f"{held.describe(pairs[0][0])} in {train.describe(pairs[0][1])}"
+    )
+    return Copies([twin for _, twin in pairs], estimate, is_many, message)
 
 
 def _read_thumbnails(split: Split, indices: np.ndarray, name: str) -> torch.Tensor:

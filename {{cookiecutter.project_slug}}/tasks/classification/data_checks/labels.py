@@ -1,4 +1,4 @@
-"""Find labels that are no plain classes: several tags, a measurement, or a class and more text."""
+"""Find labels that are no plain classes: multi-label data, measurements, or classes with notes."""
 
 import re
 from collections import Counter, defaultdict
@@ -6,13 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tasks.classification.data_checks.doubt import Changes, Doubt
-from tasks.classification.data_checks.neighbours import other_readings
+from tasks.classification.data_checks.finding import Changes, Finding
+from tasks.classification.data_checks.unused_files import other_data_paths
 from tasks.classification.reading.labels import split_tags
 from tasks.classification.reading.listings import Listing
-from tasks.classification.reading.table_files import TABLE_NAME
 from tasks.classification.settings import Settings
-from utils.textfiles import decode, open_bytes
 
 NO_CLASS = re.compile(r"[a-z]\W?_?\d+$|^\d{4}|^(train|val|test)", re.IGNORECASE)
 """A folder of a patient, a batch, a date or a split."""
@@ -22,40 +20,42 @@ BEGINNINGS = (r"^[^,;:|(]+", r"^[\w-]+", r"^[^\W_]+")
 FEWEST_MEASUREMENTS = 20
 
 
-def doubt_labels(train: Listing, settings: Settings) -> Iterator[Doubt]:
-    if not settings.encoding and _has_open_encoding(train):
-        finding = f"{train.source} is not Unicode, and its labels depend on the encoding."
-        readings = [{"encoding": encoding} for encoding in USUAL_ENCODINGS]
-        yield Doubt(finding, readings, {"encoding": "cp1252"})
+def check_labels(train: Listing, settings: Settings) -> Iterator[Finding]:
+    # A path that is found with such letters settles the encoding.
+    has_open_encoding = train.encoding_is_a_guess and not "".join(train.labels).isascii()
+    if has_open_encoding and all(map(str.isascii, train.split.names())):
+        message = f"{train.source} is not Unicode, and its labels depend on the encoding."
+        options = [{"encoding": encoding} for encoding in USUAL_ENCODINGS]
+        yield Finding(message, options, {"encoding": "cp1252"})
     if settings.is_multi_label or settings.label_pattern or settings.label_bins or train.classes:
         return
     counts = train.count_labels()
     example = max(counts, key=len)
-    reading: Changes
+    option: Changes
     if train.label_column and _are_measurements(counts):
         values = np.repeat([float(label) for label in counts], list(counts.values()))
         edges = {float(f"{edge:.3g}") for edge in np.quantile(values, [1 / 3, 2 / 3])}
         looks = f"a measured number, from {values.min():g} to {values.max():g}"
         looks += ". That calls for a regression task, or for ranges"
-        reading = {"label_bins": sorted(edges)}
+        option = {"label_bins": sorted(edges)}
     elif pattern := _find_beginning(counts):
         looks = f"a class with more text after it, as in {example[:60]!r}"
-        reading = {"label_pattern": pattern}
+        option = {"label_pattern": pattern}
     elif separator := _find_separator(list(counts)):
-        looks = f"several tags in a cell, as in {example[:60]!r}"
-        reading = {"label_separator": separator}
+        looks = f"multi-label data, as in {example[:60]!r}"
+        option = {"label_separator": separator}
     elif train.label_column and (spellings := _find_spellings(counts, settings.label_map)):
-        looks = "fewer classes in several spellings, such as {!r} and {!r}"
-        looks = looks.format(*next(iter(spellings.items())))
-        reading = {"label_map": settings.label_map | spellings}
+        rare, usual = next(iter(spellings.items()))
+        looks = f"fewer classes in several spellings, such as {rare!r} and {usual!r}"
+        option = {"label_map": settings.label_map | spellings}
     else:
         return
     where = f" in {train.label_column!r}" if train.label_column else ""
-    finding = f"{train.source}: the {len(counts)} labels{where} look like {looks}."
-    yield Doubt(finding, [reading], "labels")
+    message = f"{train.source}: the {len(counts)} labels{where} look like {looks}."
+    yield Finding(message, [option], "labels")
 
 
-def doubt_class_folders(train: Listing, settings: Settings) -> Iterator[Doubt]:
+def check_class_folders(train: Listing, settings: Settings) -> Iterator[Finding]:
     """If the classes hold folders of the same names, either level may be the classes."""
     if train.lines is not None or settings.label_column:
         return
@@ -65,22 +65,12 @@ def doubt_class_folders(train: Listing, settings: Settings) -> Iterator[Doubt]:
     shared = [parts for parts, name in inner.items() if classes_with[name] > 1]
     if len(classes_with) > 1 and sum(folders[parts] for parts in shared) > len(train) / 2:
         first = shared[0]
-        yield Doubt(
+        yield Finding(
             f"{train.source}: folders such as {first[0]} count as the classes, but they hold "
             f"folders of the same names, such as {first[-1]}.",
-            [*other_readings(train.source), {"label_column": f"folder_{len(first)}"}],
+            [*other_data_paths(train.source), {"label_column": f"folder_{len(first)}"}],
             "labels",
         )
-
-
-def _has_open_encoding(train: Listing) -> bool:
-    """A path that is found with such letters settles it."""
-    if not TABLE_NAME.search(train.source.name) or train.source.suffix.lower() == ".parquet":
-        return False
-    if "".join(train.labels).isascii() or not all(map(str.isascii, train.split.names())):
-        return False
-    with open_bytes(train.source) as (_, file):
-        return not (decode(file.read())[1] or "").startswith("utf")
 
 
 def _find_spellings(counts: dict[str, int], renamed: dict[str, str]) -> dict[str, str]:
@@ -126,11 +116,8 @@ def _find_beginning(counts: dict[str, int]) -> str | None:
         heads = {head for head, _ in parts}
         # Among tags, one that begins a label also stands later in others.
         mixed = sum(bool({*re.findall(r"[\w-]+", rest)} & (heads - {head})) for head, rest in parts)
-        if (
-            len(parts) == len(counts)
-            and 2 <= len(heads) <= len(counts) / 3
-            and mixed < len(parts) / 5
-        ):
+        are_few = len(parts) == len(counts) and 2 <= len(heads) <= len(counts) / 3
+        if are_few and mixed < len(parts) / 5:
             return pattern
     return None
 

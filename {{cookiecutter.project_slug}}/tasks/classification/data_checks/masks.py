@@ -2,18 +2,16 @@
 
 import contextlib
 import glob
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from tasks.classification.data_checks.doubt import Doubt
-from tasks.classification.data_checks.neighbours import other_readings
-from tasks.classification.decoding import is_image_name
+from tasks.classification.data_checks.finding import Finding
+from tasks.classification.data_checks.unused_files import other_data_paths
+from tasks.classification.decoding import is_image_name, read_image
 from tasks.classification.folders import subfolders
 from tasks.classification.images import Split
 from tasks.classification.reading.listings import Listing
@@ -26,83 +24,65 @@ WORD = re.compile(r"[^a-z/]?[a-z]+/?")  # with what sets it off, as in _mask, ma
 NAME_OF_MASKS = re.compile("mask|seg|label|annot|trimap|truth|gt")
 
 
-def doubt_masks(train: Listing, settings: Settings) -> Iterator[Doubt]:
+def check_masks(train: Listing, settings: Settings) -> Iterator[Finding]:
     """Masks share a word, are flat where the others are not, and each has a partner."""
     split = train.split
     if split.images.ndim > 1:  # pixels or shards, which have no names
         return
-    yield from _doubt_masks_as_images(train)
+    yield from _check_masks_as_images(train)
     step = len(split) // NAMES_SURVEYED | 1  # odd, as a mask may follow each image
     few = list(split.select(np.arange(0, len(split), step)).names())
     counts = Counter(word for name in few for word in set(WORD.findall(name.lower())))
-    of_classes = {
-        word.strip("_-. /") for label in train.labels for word in WORD.findall(label.lower())
-    }
-    words = [
-        word
-        for word, count in sorted(counts.items())
-        if 0.1 <= count / len(few) <= 0.8
-        and (word.strip("_-. /") not in of_classes or NAME_OF_MASKS.search(word))
-    ]
-    for word in sorted(words, key=lambda word: not NAME_OF_MASKS.search(word)):
-        try:
-            example = next(step * place for place, name in enumerate(few) if word in name.lower())
-            count = _count_masks(split, word) if _is_flat(split.read(example)) else 0
-        except UsageError:  # the loader names an unreadable image
+    of_classes = set(re.findall("[a-z]+", " ".join(train.labels).lower()))
+    for word in sorted(counts, key=lambda word: (not NAME_OF_MASKS.search(word), word)):
+        is_a_class = word.strip("_-. /") in of_classes and not NAME_OF_MASKS.search(word)
+        if is_a_class or not 0.1 <= counts[word] / len(few) <= 0.8:
             continue
-        if count:
-            pattern = "|".join(filter(None, [settings.exclude, re.escape(word)]))
-            yield Doubt(
-                f"{train.source}: {count:,} of the {len(split):,} images look like masks of "
-                f"others, such as {split.path(example)}.",
-                [{"exclude": pattern}, *other_readings(Path(settings.data or ""), folders=False)],
-                "masks",
-            )
-            return
+        with contextlib.suppress(UsageError):  # the loader names an unreadable image
+            if masks := _find_masks(split, word):
+                message = (
+                    f"{train.source}: {len(masks):,} of the {len(split):,} images look like masks "
+                    f"of others, such as {split.path(masks[0])}."
+                )
+                pattern = "|".join(filter(None, [settings.exclude, re.escape(word)]))
+                others = other_data_paths(Path(settings.data or ""), folders=False)
+                yield Finding(message, [{"exclude": pattern}, *others], "masks")
+                return
 
 
-def _doubt_masks_as_images(train: Listing) -> Iterator[Doubt]:
+def _check_masks_as_images(train: Listing) -> Iterator[Finding]:
     """A table's bare ids may lead to the masks, if those lie nearer to it than the images."""
     split = train.split
     if train.lines is None or split.root is None:
         return
-    few = split.select(np.arange(0, len(split), max(1, len(split) // IMAGES_COMPARED)))
+    few = split.select(np.array(split.spread(IMAGES_COMPARED)))
+    patterns = [f"{glob.escape(Path(name).stem)}.*" for name in few.names()]
     with contextlib.suppress(UsageError):
         if not all(_is_flat(few.read(place)) for place in range(len(few))):
             return
         for folder in [*subfolders(split.root), *subfolders(split.root.parent)]:
-            twins = _with_same_names(few, folder)
-            if twins and not any(_is_flat(twins.read(place)) for place in range(len(twins))):
-                finding = f"{train.source}: its rows lead to what look like masks: {few.path(0)}."
-                yield Doubt(finding, [{"image_dir": str(folder)}], "masks")
+            found = (filter(is_image_name, map(str, folder.glob(each))) for each in patterns)
+            twins = (next(files, None) for files in found)
+            if all(twin and not _is_flat(read_image(Path(twin))) for twin in twins):
+                message = f"{train.source}: its rows lead to what look like masks: {few.path(0)}."
+                yield Finding(message, [{"image_dir": str(folder)}], "masks")
                 return
 
 
-def _with_same_names(split: Split, folder: Path) -> Split | None:
-    names = []
-    for name in split.names():
-        found = folder.glob(f"{glob.escape(Path(name).stem)}.*")
-        twin = next((file for file in found if is_image_name(file.name)), None)
-        if twin is None:
-            return None
-        names.append(os.fsencode(twin.name))
-    return replace(split, images=np.array(names), root=folder)
-
-
-def _count_masks(split: Split, word: str) -> int:
+def _find_masks(split: Split, word: str) -> list[int]:
+    """The images whose paths have this word, if those are masks."""
+    first = next(place for place, name in enumerate(split.names()) if word in name.lower())
+    if not _is_flat(split.read(first)):  # which spares a pass over all names
+        return []
     names = [name.lower() for name in split.names()]
     marked = [place for place, name in enumerate(names) if word in name]
-    others = {
-        _without_words(name, word): place for place, name in enumerate(names) if word not in name
-    }
-    few = marked[:: max(1, len(marked) // IMAGES_COMPARED)]
-    pairs = 0
+    others = {_without_words(name, word): n for n, name in enumerate(names) if word not in name}
+    few, pairs = marked[:: max(1, len(marked) // IMAGES_COMPARED)], 0
     for place in few:
         partner = others.get(_without_words(names[place], word))
         if partner is not None:
-            mask, image = split.read(place), split.read(partner)
-            pairs += _is_flat(mask) and not _is_flat(image)
-    return len(marked) if pairs > len(few) / 2 else 0
+            pairs += _is_flat(split.read(place)) and not _is_flat(split.read(partner))
+    return marked if pairs > len(few) / 2 else []
 
 
 def _without_words(name: str, word: str) -> str:

@@ -1,10 +1,12 @@
 """A table's columns, and the role of each: by a setting, by its name, or else by its values."""
 
-import logging
+import json
 import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +16,6 @@ from tasks.classification.settings import PART_OF_A_PATH, Settings
 from utils.errors import UsageError, unknown
 from utils.reading.listing import split_in_name
 from utils.reading.tables import plain_name
-
-log = logging.getLogger(__name__)
 
 # The names that each column goes by, without case, spaces and marks. An earlier pattern wins.
 COLUMNS = {
@@ -44,25 +44,32 @@ class Table:
     """All cells are text."""
 
     file: Path
-    names: list[str]
-    columns: list[list[str]]
     lines: Sequence[int]
     """Where each row stands in the file."""
+    columns: dict[str, list[str]] = field(default_factory=dict)
     has_header: bool = True
-    first_lists: dict[str, int] = field(default_factory=dict)
-    """The columns that hold more than texts and numbers, each with the first such row."""
+    encoding_is_a_guess: bool = False
+    nested: list[str] = field(default_factory=list)
+    """The columns that hold lists or objects."""
     class_names: dict[str, list[str]] = field(default_factory=dict)
     """For the columns whose file states their classes."""
 
     def __getitem__(self, name: str) -> list[str]:
-        return self.columns[self.names.index(name)]
+        return self.columns[name]
 
     def where(self, row: int) -> str:
         return f"{self.file}, line {self.lines[row]}"
 
+    def add_column(self, name: str, values: list[Any]) -> None:
+        """Of values from JSON or Parquet. Class names replace their numbers."""
+        self.columns[name] = [_as_text(value, self.class_names.get(name)) for value in values]
+        if any(isinstance(value, list | dict) for value in values):
+            self.nested.append(name)
+
 
 @dataclass
 class Roles:
+    table: Table
     path: str | None = None
     label: str | None = None
     split: str | None = None
@@ -70,12 +77,21 @@ class Roles:
     classes: list[str] = field(default_factory=list)
     """In place of `label`, a column for each class or tag."""
 
-    def unused(self, table: Table) -> list[str]:
+    @property
+    def unused(self) -> list[str]:
         taken = {"", self.path, self.label, self.split, self.group, *self.classes}
-        return [name for name in table.names if name not in taken]
+        return [name for name in self.table.columns if name not in taken]
+
+    def __str__(self) -> str:
+        said = [f"{name!r} for the {role}" for role in COLUMNS if (name := getattr(self, role))]
+        if self.classes:
+            said.append(f"one for each class or tag: {name_some(self.classes)}")
+        elif not self.label:
+            said.append("none for the label")
+        return ", ".join(said) + (f"; unused: {name_some(self.unused)}" if self.unused else "")
 
 
-def find_by_name(role: str, names: list[str], settings: Settings) -> list[str]:
+def find_by_name(role: str, names: Collection[str], settings: Settings) -> list[str]:
     given = getattr(settings, f"{role}_column")
     for pattern in [re.escape(plain_name(given))] if given else COLUMNS[role]:
         if found := [name for name in names if name and re.fullmatch(pattern, plain_name(name))]:
@@ -83,16 +99,11 @@ def find_by_name(role: str, names: list[str], settings: Settings) -> list[str]:
     return []
 
 
-def has_named_label(table: Table, settings: Settings) -> bool:
-    given = [settings.label_column or "", *(settings.label_columns or [])]
-    return any(name and plain_name(name) in map(plain_name, given) for name in table.names)
-
-
 def find_path_column(table: Table, settings: Settings, is_an_id: Callable[[str], bool]) -> str:
-    found = find_by_name("path", table.names, settings)
+    found = find_by_name("path", table.columns, settings)
     if not found and not settings.path_column:
         for names_an_image in (is_image_name, is_an_id):
-            found = found or [name for name in table.names if _mostly(names_an_image, table[name])]
+            found = found or [n for n in table.columns if _mostly(names_an_image, table[n])]
         found = found if table.has_header else found[:1]
     if not found and not table.has_header:
         raise UsageError(
@@ -104,41 +115,30 @@ def find_path_column(table: Table, settings: Settings, is_an_id: Callable[[str],
 
 def choose_roles(table: Table, settings: Settings, path: str | None, is_main: bool) -> Roles:
     """Only the main table, which is the training split's, must have all that the settings name."""
-    roles = Roles(path)
-    if not settings.label_columns and (
-        found := find_by_name("label", roles.unused(table), settings)
-    ):
+    roles = Roles(table, path)
+    found = find_by_name("label", roles.unused, settings)
+    if found and not settings.label_columns:
         roles.label = _only_one("label", found, table, settings)
     for role in ("split", "group"):
-        found = find_by_name(role, roles.unused(table), settings)
+        found = find_by_name(role, roles.unused, settings)
         if found or (is_main and f"{role}_column" in settings.named_columns):
             setattr(roles, role, _only_one(role, found, table, settings))
     if FILE_OF_SPLITS.search(table.file.name) and not is_main and not roles.split:
-        is_mapped = (n for n in roles.unused(table) if set(table[n]) <= settings.split_map.keys())
+        is_mapped = (n for n in roles.unused if set(table[n]) <= settings.split_map.keys())
         roles.split = next(is_mapped, None)
 
     if PART_OF_A_PATH.fullmatch(settings.label_column or ""):
         return roles
-    if not is_main and not roles.label and not roles.unused(table):  # it picks from the main one
+    if not is_main and not roles.label and not roles.unused:  # it picks from the main one
         return roles
     if settings.label_columns:
-        roles.classes = _find_tag_columns(table, roles.unused(table), settings.label_columns)
+        roles.classes = _find_tag_columns(table, roles.unused, settings.label_columns)
     elif not roles.label:
-        _find_label_by_values(table, roles, settings)
+        _find_label_by_values(roles, settings)
     return roles
 
 
-def log_roles(table: Table, roles: Roles) -> None:
-    said = [f"{name!r} for the {role}" for role in COLUMNS if (name := getattr(roles, role))]
-    if roles.classes:
-        said.append(f"one for each class or tag: {name_some(roles.classes)}")
-    elif not roles.label:
-        said.append("none for the label")
-    unused = f"; unused: {name_some(roles.unused(table))}" if roles.unused(table) else ""
-    log.info("Columns of %s: %s%s", table.file.name, ", ".join(said), unused)
-
-
-def is_binary(cells: Sequence[str]) -> bool:
+def is_binary(cells: Collection[str]) -> bool:
     return all(cell.lower() in TRUTH for cell in set(cells))
 
 
@@ -147,27 +147,28 @@ def name_some(names: list[str], most: int = 12) -> str:
     return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _find_label_by_values(table: Table, roles: Roles, settings: Settings) -> None:
-    others = roles.unused(table)
+def _find_label_by_values(roles: Roles, settings: Settings) -> None:
+    table, others = roles.table, roles.unused
     if settings.label_column:
         _only_one("label", [], table, settings)
     if not table.has_header:  # a running number before the path is an id
         others = [n for n in others if n != "1" or len(set(table[n])) < len(table.lines)]
-    if roles.path and not others and (not table.has_header or table.names == [roles.path]):
+    if roles.path and not others and (not table.has_header or list(table.columns) == [roles.path]):
         return  # a list of paths, in class folders
     with_names = [name for name in others if name in table.class_names]
     binary = [name for name in others if is_binary(table[name]) and not split_in_name(name)]
     # A column whose values recur may be the label, and the marks only some trait.
-    rivals = [name for name in others if not is_binary(table[name]) and _recurs(table[name])]
+    recurring = [name for name in others if 1 < len(set(table[name])) <= len(table.lines) / 2]
+    rivals = [name for name in recurring if not is_binary(table[name])]
     if len(others) == 1 or len(with_names) == 1:
         roles.label = (with_names or others)[0]
-    elif not rivals and (one_hot := _find_one_hot(table, binary)):
+    elif len(binary) > 1 and not rivals and (one_hot := _find_one_hot(table, binary)):
         roles.classes = one_hot
     elif len(binary) > 1 and (table.has_header or binary == others):
         which = "all" if binary == others else "with their names"
         raise NoLabels(
-            f"{table.file}: no column is the label, but {name_some(binary)} hold 0 and 1. If those "
-            f"are tags, add --task.label_columns {which}. Or name one in --task.label_column."
+            f"{table.file}: no column is the label, but {name_some(binary)} hold 0 and 1. For "
+            f"multi-label data, add --task.label_columns {which}. Or set --task.label_column."
         )
     elif others and not table.has_header:
         roles.label = others[0]
@@ -177,8 +178,6 @@ def _find_label_by_values(table: Table, roles: Roles, settings: Settings) -> Non
 
 def _find_one_hot(table: Table, binary: list[str]) -> list[str]:
     """The columns of which each row has exactly one set. One more may stand beside them."""
-    if len(binary) < 2:
-        return []
     marks = {name: np.array([TRUTH[cell.lower()] for cell in table[name]]) for name in binary}
     total = np.sum(list(marks.values()), axis=0)
     if (total == 1).all():
@@ -193,10 +192,9 @@ def _find_tag_columns(table: Table, free: list[str], given: list[str]) -> list[s
         return free
     by_plain_name = {plain_name(name): name for name in free}
     for name in given:
-        if name not in free and plain_name(name) not in by_plain_name:
-            raise NoLabels(
-                str(unknown(f"column of {table.file} in task.label_columns:", name, free))
-            )
+        if plain_name(name) not in by_plain_name:
+            error = unknown(f"column of {table.file} in task.label_columns:", name, free)
+            raise NoLabels(str(error))
     return [name if name in free else by_plain_name[plain_name(name)] for name in given]
 
 
@@ -205,10 +203,11 @@ def _only_one(role: str, found: list[str], table: Table, settings: Settings) -> 
         return found[0]
     given = getattr(settings, f"{role}_column")
     error = NoLabels if role == "label" and not found else UsageError
-    several = ", or several tags in --task.label_columns" if error is NoLabels else ""
+    problem = "several columns could be" if found else "no column is"
+    other_way = ", or for multi-label data --task.label_columns" if error is NoLabels else ""
     raise error(
-        f"{table.file}: {'several columns could be' if found else 'no column is'} the "
-        f"{given or role}, among {found or table.names}. Name one in --task.{role}_column{several}."
+        f"{table.file}: {problem} the {given or role}, among {found or list(table.columns)}. "
+        f"Name one in --task.{role}_column{other_way}."
     )
 
 
@@ -218,5 +217,11 @@ def _mostly(is_true: Callable[[str], bool], cells: list[str]) -> bool:
     return sum(map(is_true, set(few))) > len(few) / 2
 
 
-def _recurs(cells: list[str]) -> bool:
-    return 1 < len(set(cells)) <= len(cells) / 2
+def _as_text(value: Any, class_names: list[str] | None) -> str:
+    if isinstance(value, list):
+        return json.dumps([_as_text(item, class_names) for item in value], ensure_ascii=False)
+    if value is None or value != value:  # pandas writes NaN for nothing
+        return ""
+    if class_names and isinstance(value, int):
+        return class_names[value] if value >= 0 else ""  # the hub's unlabelled rows have -1
+    return sys.intern(str(value).strip())

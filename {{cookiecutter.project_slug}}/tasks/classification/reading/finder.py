@@ -6,11 +6,17 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from tasks.classification.decoding import EXTENSIONS, is_image, is_image_name
-from tasks.classification.reading.rows import Row
+from tasks.classification.decoding import is_image, is_image_name
 from utils.errors import UsageError
 from utils.reading.listing import is_folder, list_entries, normal_name, split_in_name, walk_files
+
+
+class Row(NamedTuple):
+    line: int
+    path: str
+    label: str
 
 
 class Finder:
@@ -53,15 +59,12 @@ class Finder:
             ]
             if all(len(candidates) == 1 for candidates in chosen):
                 return [candidates[0] for candidates in chosen]
-        raise self._ambiguous(rows, found, folders)
-
-    def _ambiguous(self, rows: list[Row], found: list[list[str]], folders: list[str]) -> UsageError:
         if folders[1:]:
             what = f"{self.table} could mean the images in {folders[0]} or those in {folders[1]}"
         else:
             row, paths = next(pair for pair in zip(rows, found, strict=True) if len(pair[1]) != 1)
             what = f"{self.table}, line {row.line}: {row.path} could be any of {paths[:5]}"
-        return UsageError(f"{what}. Set --task.image_dir.")
+        raise UsageError(f"{what}. Set --task.image_dir.")
 
     # ---- In one folder ----
 
@@ -93,21 +96,21 @@ class Finder:
         *parents, name = path.split("/")
         for part in parents:
             is_hidden = part.startswith(".")  # and so in no listing
-            found = [part] if is_hidden else self._match(folder, part, row)
+            found = part if is_hidden else self._match(folder, part, row)
             if not found:
                 return ""
-            folder += f"{found[0]}/"
+            folder += f"{found}/"
         found = self._match(folder, name, row) or self._match(folder, f"{name}.*", row)
-        return folder + found[0] if found and is_image(f"{self.root}/{folder}{found[0]}") else ""
+        return folder + found if found and is_image(f"{self.root}/{folder}{found}") else ""
 
-    def _match(self, folder: str, name: str, row: Row) -> list[str]:
+    def _match(self, folder: str, name: str, row: Row) -> str:
         found = self.names_in(folder).get(name.casefold(), [])
         if found[1:]:
             stem = name.removesuffix(".*")
             found = [n for n in found if normal_name(n).startswith(stem)] or found
         if found[1:]:
             raise UsageError(f"{self.table}, line {row.line}: {row.path} could be any of {found}.")
-        return found
+        return found[0] if found else ""
 
     def _names_in(self, folder: str) -> dict[str, list[str]]:
         names = defaultdict(list)
@@ -135,9 +138,8 @@ class Finder:
     def _by_stem(self) -> dict[str, list[str]]:
         paths = defaultdict(list)
         for path in walk_files(self.root):
-            stem, extension = os.path.splitext(_key(os.path.basename(path)))
-            if extension in EXTENSIONS:
-                paths[stem].append(path)
+            if is_image_name(path):
+                paths[_key(os.path.splitext(os.path.basename(path))[0])].append(path)
         return paths
 
 

@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tasks.classification.images import Split
-from tasks.classification.reading.listings import Listing
+from tasks.classification.images import Data
+from tasks.classification.reading.listings import Listing, Listings
 from tasks.classification.settings import Settings
 from utils.errors import UsageError, unknown
 from utils.reading.leaks import identify
@@ -21,9 +21,7 @@ BETWEEN_COLUMNS = "\n"
 """Joins the names of an image's `label_columns` into its label."""
 
 
-def number_classes(
-    listings: dict[str, Listing], settings: Settings, known: list[str] | None = None
-) -> tuple[list[str], dict[str, Split]]:
+def number_classes(listings: Listings, settings: Settings, known: list[str] | None = None) -> Data:
     """Unless `known`, the classes are those of `train`."""
     meanings = {
         name: {label: _classes_in(label, listing, settings) for label in listing.count_labels()}
@@ -46,10 +44,8 @@ def number_classes(
                 row[tags] = 1
         else:
             codes = np.array([found[0] if found else -1 for found in by_label])
-        labels = codes[listing.split.labels]
-        splits[name] = replace(
-            listing.split, labels=labels, groups=_number_groups(listing, settings)
-        )
+        groups = _number_groups(listing, settings)
+        splits[name] = replace(listing.split, labels=codes[listing.split.labels], groups=groups)
     return classes, splits
 
 
@@ -107,14 +103,12 @@ def _order_classes(train: Listing, meanings: Iterable[list[str]], settings: Sett
     else:
         classes = sorted(found)
     if settings.class_order != "auto":
-        classes = sorted(
-            sorted(classes), key=natural_key if settings.class_order == "natural" else None
-        )
+        classes.sort()
+    if settings.class_order == "natural":
+        classes.sort(key=natural_key)
 
     if len(found) < (1 if settings.is_multi_label else 2):
-        raise UsageError(
-            f"{train.source} needs at least two labels in training, but has {sorted(found)}."
-        )
+        raise UsageError(f"{train.source} needs at least two labels, but has {sorted(found)}.")
     return classes
 
 

@@ -3,7 +3,7 @@
 import functools
 import json
 import mmap
-import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,25 +27,20 @@ def image_columns(file: Path) -> list[str]:
     """Those of plain bytes, or of `bytes` and `path` as the Hugging Face hub has them."""
     with open_parquet(file) as parquet:
         leaves = [parquet.schema.column(place) for place in range(len(parquet.schema))]
-    raw = [
-        c.path for c in leaves if (c.physical_type, c.logical_type.type) == ("BYTE_ARRAY", "NONE")
-    ]
-    return [path.removesuffix(".bytes") for path in raw]
+    raw = [c for c in leaves if (c.physical_type, c.logical_type.type) == ("BYTE_ARRAY", "NONE")]
+    return [leaf.path.removesuffix(".bytes") for leaf in raw]
 
 
 def read_columns(file: Path) -> Table:
-    """All but the images. Where the hub has stored class names, they replace the numbers."""
+    """All but the images."""
     images = {name.partition(".")[0] for name in image_columns(file)}
     with open_parquet(file) as parquet:
-        names = [name for name in parquet.schema_arrow.names if name not in images]
-        table = Table(file, names, [], range(1, parquet.metadata.num_rows + 1))
+        table = Table(file, range(1, parquet.metadata.num_rows + 1))
         table.class_names = _read_class_names(parquet.schema_arrow.metadata or {})
-        for name in names:
-            values = parquet.read([name], use_threads=False).column(name).to_pylist()
-            table.columns.append([_as_text(v, table.class_names.get(name)) for v in values])
-            nested = (row for row, value in enumerate(values) if isinstance(value, list | dict))
-            if (row := next(nested, None)) is not None:
-                table.first_lists[name] = row
+        for name in parquet.schema_arrow.names:
+            if name not in images:
+                values = parquet.read([name], use_threads=False).column(name)
+                table.add_column(name, values.to_pylist())
     return table
 
 
@@ -66,12 +61,6 @@ def locate_images(file: Path, column: str) -> np.ndarray:
                 places.append((offset, len(image)) if offset >= 0 else (len(places), IN_ROW_GROUP))
                 start = max(start, offset + len(image)) if offset >= 0 else start
     return np.array(places, np.int64).reshape(-1, 2)
-
-
-def largest_row_group(file: Path) -> int:
-    facts = _read_metadata(file)
-    groups = (facts.row_group(group) for group in range(facts.num_row_groups))
-    return max((group.total_byte_size for group in groups), default=0)
 
 
 def read_from_row_group(file: Path, column: str, row: int) -> bytes:
@@ -128,17 +117,6 @@ def _read_class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
         if isinstance(names := feature.get("names"), list):
             # ImageNet has two classes called crane.
-            found[column] = [
-                n if names.count(n) == 1 else f"{n} ({i})" for i, n in enumerate(names)
-            ]
+            counts = Counter(names)
+            found[column] = [n if counts[n] == 1 else f"{n} ({i})" for i, n in enumerate(names)]
     return found
-
-
-def _as_text(value: Any, class_names: list[str] | None) -> str:
-    if isinstance(value, list):
-        return json.dumps([_as_text(item, class_names) for item in value], ensure_ascii=False)
-    if value is None or value != value:  # pandas writes NaN for nothing
-        return ""
-    if class_names and isinstance(value, int):
-        return class_names[value] if value >= 0 else ""  # the hub's unlabelled rows have -1
-    return sys.intern(str(value).strip())

@@ -4,13 +4,12 @@ import contextlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
 from tasks.classification.images import Split
-from tasks.classification.reading.columns import TRUTH, Roles, Table, is_binary, log_roles
+from tasks.classification.reading.columns import TRUTH, Table, choose_roles, is_binary
 from tasks.classification.reading.labels import BETWEEN_COLUMNS, split_tags
 from tasks.classification.reading.listings import Listing, NoLabels
 from tasks.classification.settings import Settings
@@ -20,27 +19,22 @@ from utils.reading.listing import normal_name, split_in_name
 log = logging.getLogger(__name__)
 
 
-class Row(NamedTuple):
-    line: int
-    path: str
-    label: str
-    split: str | None = None
-    group: str | None = None
-
-
 class Rows:
-    """A table whose columns have their roles. Rows go by their places in it."""
+    """A table's labels, groups and splits. A row goes by its index."""
 
-    def __init__(self, table: Table, roles: Roles, settings: Settings) -> None:
-        self.table, self.roles, self.settings = table, roles, settings
-        log_roles(table, roles)
+    def __init__(self, table: Table, settings: Settings, path: str | None, default: str) -> None:
+        """`default` is the split of all rows, unless a column says otherwise."""
+        self.table, self.settings, self.default = table, settings, default
+        self.roles = roles = choose_roles(table, settings, path, is_main=default == "train")
+        log.info("Columns of %s: %s", table.file.name, roles)
+        self.has_labels = bool(roles.label or roles.classes)
         if settings.most_votes and roles.classes:
             self.labels = self._count_votes()
         elif roles.classes:
             self.labels = self._join_class_columns()
         else:
             self.labels = self.cells(roles.label)
-        self.groups = self.cells(roles.group)
+        self.groups, self.splits = self.cells(roles.group), self._read_splits()
         self.stated_classes = list(map(_tidy, table.class_names.get(roles.label or "", [])))
         if settings.label_columns:
             self.stated_classes = roles.classes
@@ -52,10 +46,10 @@ class Rows:
         if name is None:
             return [""] * len(self.table.lines)
         cells = self.table[name]
-        holds_tags = name == self.roles.label and self.settings.label_separator
-        if name in self.table.first_lists and not holds_tags:
-            advice = " For several tags, add --task.label_separator ," * (name == self.roles.label)
-            where = self.table.where(self.table.first_lists[name])
+        is_label = name == self.roles.label
+        if name in self.table.nested and not (is_label and self.settings.label_separator):
+            where = self.table.where([cell[:1] in ("[", "{") for cell in cells].index(True))
+            advice = " For multi-label data, add --task.label_separator ," if is_label else ""
             raise UsageError(f"{where}: each field must be one text or number.{advice}")
         tidied = {}
         for cell in dict.fromkeys(cells):
@@ -64,43 +58,36 @@ class Rows:
             tidied[cell] = normal_name(cell) if name == self.roles.path else _tidy(cell)
         return [tidied[cell] for cell in cells]
 
-    def by_split(self, default: str) -> dict[str, list[int]]:
+    def by_split(self) -> dict[str, list[int]]:
         """The rows of each split. Test rows may lack a label, and are then left out."""
         splits: dict[str, list[int]] = {"train": [], "val": [], "test": []}
-        for row, split in enumerate(self._splits(default)):
-            splits[split].append(row)
-        if not self.roles.label and not self.roles.classes:
-            return {split: rows for split, rows in splits.items() if rows}
-
-        test = splits["test"]
-        labelled = [row for row in test if self.labels[row]]
-        if test and not labelled and default == "test":
-            raise NoLabels(f"{self.table.file} has no labels.")
-        if len(labelled) < len(test) and not (labelled and self.settings.is_multi_label):
-            count, splits["test"] = len(test) - len(labelled), labelled
-            log.info("Ignoring %d test row(s) of %s that have no label.", count, self.table.file)
-        for row in splits["train"] + splits["val"]:
-            if not self.labels[row] and not self.settings.is_multi_label:
+        for row, split in enumerate(self.splits):
+            if self.labels[row] or not self.has_labels or self.settings.is_multi_label:
+                splits[split].append(row)
+            elif split != "test":
                 raise UsageError(f"{self.table.where(row)}: the label is empty.")
+        if self.has_labels and not any(self.labels[row] for row in splits["test"]):
+            splits["test"] = []
+        if count := self.splits.count("test") - len(splits["test"]):
+            if self.default == "test" and not splits["test"]:
+                raise NoLabels(f"{self.table.file} has no labels.")
+            log.info("Ignoring %d test row(s) of %s that have no label.", count, self.table.file)
         return {split: rows for split, rows in splits.items() if rows}
 
-    def listing(self, rows: list[int], make_split: Callable[[np.ndarray], Split]) -> Listing:
-        """`make_split` adds the images to the labels' numbers."""
-
-        def pick(cells: list[str]) -> np.ndarray:
-            return np.array(cells, object)[rows]
-
+    def listing(self, rows: list[int], images: Split) -> Listing:
+        """`images` are those of these rows, as yet without labels."""
         labels = sorted({self.labels[row] for row in rows})
-        places = {label: place for place, label in enumerate(labels)}
+        numbers = {label: number for number, label in enumerate(labels)}
         return Listing(
             self.table.file,
-            make_split(np.array([places[self.labels[row]] for row in rows])),
+            replace(images, labels=np.array([numbers[self.labels[row]] for row in rows])),
             labels,
             label_column=self.roles.label or ", ".join(self.roles.classes) or None,
             classes=self.stated_classes,
             lines=np.array(self.table.lines)[rows],
-            groups=pick(self.groups) if self.roles.group else None,
-            unused_columns={name: pick(self.table[name]) for name in self.roles.unused(self.table)},
+            groups=np.array(self.groups, object)[rows] if self.roles.group else None,
+            unused_columns={n: np.array(self.table[n], object)[rows] for n in self.roles.unused},
+            encoding_is_a_guess=self.table.encoding_is_a_guess,
         )
 
     def _join_class_columns(self) -> list[str]:
@@ -110,7 +97,7 @@ class Rows:
             for row, cell in enumerate(self.table[name]):
                 value = renamed.get(cell, renamed.get(cell.removesuffix(".0"), cell)).lower()
                 if value not in TRUTH:
-                    cure = f"For tags, add --task.label_map '{{{cell}: 0}}', or 1 for its 0."
+                    cure = f"Map it to 0 or 1, as in --task.label_map '{{{cell}: 0}}'."
                     if self._read_votes() is not None:
                         cure = "For the class with the most votes, add --task.most_votes true."
                     raise UsageError(
@@ -148,12 +135,14 @@ class Rows:
         }
         self.labels = [tags.get(label, "") for label in self.labels]
 
-    def _splits(self, default: str) -> list[str]:
+    def _read_splits(self) -> list[str]:
         if not self.roles.split:
-            return [default] * len(self.table.lines)
+            return [self.default] * len(self.table.lines)
         cells = self.cells(self.roles.split)
         words = {cell.lower(): split for cell in set(cells) if (split := split_in_name(cell))}
-        words |= _meanings_of_a_flag(self.roles.split, cells)
+        if (marked := split_in_name(self.roles.split)) and is_binary(cells):  # as in `is_valid`
+            rest = "val" if marked == "train" else "train"
+            words |= {word: marked if is_true else rest for word, is_true in TRUTH.items()}
         words |= {value.lower(): split for value, split in self.settings.split_map.items()}
         for cell in dict.fromkeys(cells):
             if cell.lower() not in words:
@@ -165,15 +154,6 @@ class Rows:
                     "'{0: train, 1: val}', or ignore them with --task.split_column none."
                 )
         return [words[cell.lower()] for cell in cells]
-
-
-def _meanings_of_a_flag(name: str, cells: list[str]) -> dict[str, str]:
-    """For a column such as `is_valid`, whose name says which split its true rows are in."""
-    marked = split_in_name(name)
-    if marked is None or not all(cell.lower() in TRUTH for cell in set(cells)):
-        return {}
-    rest = "val" if marked == "train" else "train"
-    return {word: marked if is_true else rest for word, is_true in TRUTH.items()}
 
 
 def _tidy(text: str) -> str:

@@ -3,12 +3,14 @@
 import contextlib
 import io
 import itertools
-import json
 import logging
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import clevercsv
 
@@ -17,7 +19,7 @@ from tasks.classification.reading.columns import Table, find_by_name
 from tasks.classification.reading.parquet import is_parquet, read_columns
 from tasks.classification.settings import Settings
 from utils.errors import UsageError
-from utils.reading.listing import list_entries
+from utils.reading.listing import SPLIT_NAMES, is_folder, list_entries
 from utils.reading.tables import (
     COMPRESSED,
     LINES_BEFORE_HEADER,
@@ -32,6 +34,7 @@ from utils.textfiles import decode, open_bytes, parse_json_lines, read_blocks, s
 log = logging.getLogger(__name__)
 
 TABLE_NAME = re.compile(rf"\.(csv|tsv|txt|jsonl|parquet){COMPRESSED}$", re.IGNORECASE)
+MOST_TABLES_IN_A_FOLDER = 50  # more are a text file beside each image
 MOST_TABLES_TO_JOIN = 20
 LINES_IN_A_SAMPLE = 200
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", "space": " "}
@@ -41,14 +44,23 @@ PATH_AND_REST = re.compile(
 NUMBERS = re.compile(r"[-+.\de\s]*")
 
 
+def list_tables(folder: Path) -> list[Path]:
+    files = [
+        Path(e) for e in list_entries(folder) if TABLE_NAME.search(e.name) and not is_folder(e)
+    ]
+    if len(files) > MOST_TABLES_IN_A_FOLDER:
+        files = [file for file in files if file.suffix != ".txt" or file.stem in SPLIT_NAMES]
+    return files
+
+
 def open_table(file: Path, settings: Settings, is_an_id: Callable[[str], bool]) -> Table:
     """`is_an_id` tells whether a text is the name of an image, and so cannot be a column's."""
     if is_parquet(file):
         return read_columns(file)
-    lines = _read_lines(file, settings.encoding)
+    lines, is_a_guess = _read_lines(file, settings.encoding)
     looks_like_json = "".join(lines[:LINES_BEFORE_HEADER]).lstrip().startswith(("{", "["))
     if ".jsonl" in file.name.lower() or (looks_like_json and ".csv" not in file.name.lower()):
-        return _read_json_lines(file, lines)
+        return replace(_read_json_lines(file, lines), encoding_is_a_guess=is_a_guess)
 
     delimiter = DELIMITERS.get(settings.delimiter or "") or _guess_delimiter(lines, settings)
     first, header = _find_header(lines, delimiter, settings, is_an_id)
@@ -56,28 +68,28 @@ def open_table(file: Path, settings: Settings, is_an_id: Callable[[str], bool]) 
         rows = _read_word_list(lines, first, is_an_id)
     else:
         rows = _read_csv(file, lines, first, delimiter)
-    return _collect(file, rows, header, delimiter)
+    return replace(_collect(file, rows, header, delimiter), encoding_is_a_guess=is_a_guess)
 
 
 def join_paths(table: Table, settings: Settings, is_an_id: Callable[[str], bool]) -> None:
     """If no cell names an image, a table beside it may have a path for each id in column 1."""
-    first_cells = (cell for column in table.columns for cell in column[:LINES_BEFORE_HEADER])
-    if not table.lines or any(is_image_name(cell) or is_an_id(cell) for cell in first_cells):
+    cells = (cell for column in table.columns.values() for cell in column[:LINES_BEFORE_HEADER])
+    if not table.lines or any(is_image_name(cell) or is_an_id(cell) for cell in cells):
         return
-    files = [Path(e) for e in list_entries(table.file.parent) if TABLE_NAME.search(e.name)]
-    for file in files[:MOST_TABLES_TO_JOIN]:
+    for file in list_tables(table.file.parent)[:MOST_TABLES_TO_JOIN]:
         with contextlib.suppress(UsageError, ValueError, LookupError):
-            ids, *others = open_table(file, settings, is_an_id).columns
-            (paths,) = (cells for cells in others if all(map(is_image_name, cells)))
-            path_of = dict(zip(ids, paths, strict=True))
-            table.columns[0] = [path_of[cell] for cell in table.columns[0]]
+            ids, *others = open_table(file, settings, is_an_id).columns.values()
+            (paths,) = (column for column in others if all(map(is_image_name, column)))
+            path_of, first = dict(zip(ids, paths, strict=True)), next(iter(table.columns), "")
+            table.columns[first] = [path_of[cell] for cell in table[first]]
             log.info("%s has the path for each id in %s.", file.name, table.file.name)
             return
 
 
-def _read_lines(file: Path, encoding: str | None) -> list[str]:
+def _read_lines(file: Path, encoding: str | None) -> tuple[list[str], bool]:
+    """Also tells whether the encoding is a guess."""
     if encoding:
-        return list(split_lines(file, read_blocks(file, encoding)))
+        return list(split_lines(file, read_blocks(file, encoding))), False
     with open_bytes(file) as (_, opened):
         text, encoding = decode(opened.read())
     if not encoding or "\0" in text[:4096]:
@@ -87,28 +99,22 @@ def _read_lines(file: Path, encoding: str | None) -> list[str]:
         )
     if not encoding.startswith("utf"):
         log.info("Reading %s as %s. --task.encoding names another.", file.name, encoding)
-    return list(split_lines(file, io.StringIO(text, newline=None)))
+    return list(split_lines(file, io.StringIO(text, newline=None))), not encoding.startswith("utf")
 
 
 def _read_json_lines(file: Path, lines: list[str]) -> Table:
     """A field that a line lacks is empty there."""
-    table, numbers = Table(file, [], [], []), list[int]()
-    blocks = (f"{line}\n" for line in lines)
+    fields: dict[str, dict[int, Any]] = defaultdict(dict)
+    blocks, numbers = (f"{line}\n" for line in lines), []
     for number, record in parse_json_lines(file, blocks, parse_int=str, parse_float=str):
-        for name in record:
-            if name not in table.names:
-                table.names.append(name)
-                table.columns.append([""] * len(numbers))
-        for name, column in zip(table.names, table.columns, strict=True):
-            value = record.get(name)
-            if isinstance(value, list | dict | float):  # a float is NaN
-                table.first_lists.setdefault(name, len(numbers))
-                value = json.dumps(value, ensure_ascii=False)
-            column.append("" if value is None else sys.intern(str(value).strip()))
         numbers.append(number)
+        for name, value in record.items():
+            fields[name][number] = value
     if not numbers:
         raise UsageError(f"{file} has no rows.")
-    table.lines = numbers
+    table = Table(file, numbers)
+    for name, values in fields.items():
+        table.add_column(name, list(map(values.get, numbers)))
     return table
 
 
@@ -198,4 +204,9 @@ def _collect(file: Path, rows: Rows, header: list[str] | None, delimiter: str) -
             numbers.append(number)
             for column, cell in zip(columns, cells, strict=True):
                 column.append(sys.intern(cell))
-    return Table(file, names, columns, numbers, has_header=header is not None)
+    table = Table(file, numbers, has_header=header is not None)
+    for name, column in zip(names, columns, strict=True):
+        while name and name in table.columns:  # both stay, so that neither is picked unasked
+            name += "'"
+        table.columns.setdefault(name, column)
+    return table

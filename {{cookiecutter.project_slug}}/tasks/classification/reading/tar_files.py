@@ -19,39 +19,32 @@ LONGEST_LABEL = 1 << 16
 
 Place = tuple[int, int]
 """An offset and a size."""
+Parts = dict[str, Place]
+"""A sample's files, by their extensions."""
 
 
 def index_tar(file: Path, settings: Settings) -> tuple[Table, np.ndarray]:
-    """A sample's parts are its columns, by their extensions. Only the label's cells are read."""
-    label = settings.label_column or "cls"
+    """Each extension is a column. Only the label's cells are read."""
+    label = f".{settings.label_column or 'cls'}"
     wanted = {f".{settings.path_column}"} if settings.path_column else EXTENSIONS
     try:
         with file.open("rb") as raw:
-            samples: dict[str, dict[str, Place]] = defaultdict(dict)
-            members = list(_list_members(file, raw))
-            keys = {name[: -len(label) - 1] for name, _ in members if name.endswith(f".{label}")}
-            for name, place in members:
-                key, extension = _split_name(name, keys)
-                if extension in samples[key]:
-                    raise UsageError(f"{file} holds {name} twice.")
-                samples[key][extension] = place
-            others = {
-                extension[1:] for parts in samples.values() for extension in parts.keys() - wanted
-            }
+            samples = _group_by_key(file, list(_list_members(file, raw)), label)
+            others = {end for parts in samples.values() for end in parts.keys() - wanted}
             places, labels = [], []
             for key, parts in samples.items():
                 images = sorted(parts.keys() & wanted)
                 images = images or [end for end in parts if end.endswith(tuple(wanted))]
-                if f".{label}" not in parts and (not images or _belongs_to_another(key, samples)):
+                if label not in parts and not images:
                     continue
+                if label in others and label not in parts:
+                    raise UsageError(f"{file}: the sample {key} has no {label} file.")
                 if len(images) != 1:
                     flags = " or ".join(flag("task.path_column", end[1:]) for end in images)
                     advice = f" Name one kind, with {flags}" if images else ""
                     raise UsageError(f"{file}: the sample {key} has {len(images)} images.{advice}")
-                if label in others and f".{label}" not in parts:
-                    raise UsageError(f"{file}: the sample {key} has no .{label} file.")
                 places.append(parts[images[0]])
-                labels.append(_read_text(raw, parts.get(f".{label}", (0, 0))))
+                labels.append(_read_text(raw, parts.get(label, (0, 0))))
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}.") from error
     except tarfile.TarError as error:
@@ -59,10 +52,8 @@ def index_tar(file: Path, settings: Settings) -> tuple[Table, np.ndarray]:
             f"{file} is cut short, or no plain tar file ({error}). If it is compressed, decompress "
             "it, as images are read by their offsets."
         ) from error
-    names = sorted(others)
-    columns = [labels if name == label else [""] * len(labels) for name in names]
-    table = Table(file, names, columns, range(1, len(labels) + 1))
-    return table, np.array(places, np.int64).reshape(-1, 2)
+    columns = {end[1:]: labels if end == label else [""] * len(labels) for end in sorted(others)}
+    return Table(file, range(len(labels)), columns), np.array(places, np.int64).reshape(-1, 2)
 
 
 def _list_members(file: Path, raw: BinaryIO) -> Iterator[tuple[str, Place]]:
@@ -84,19 +75,20 @@ def _list_members(file: Path, raw: BinaryIO) -> Iterator[tuple[str, Place]]:
             raise UsageError(f"{file} is cut short or damaged after byte {tar.offset:,}.")
 
 
-def _split_name(name: str, keys: set[str]) -> tuple[str, str]:
-    """The key and the extension. `a.rgb.jpg` belongs to `a`, if that has a label."""
-    key = plain_key = os.path.splitext(name)[0]
-    while key not in keys and os.path.splitext(key)[1]:
-        key = os.path.splitext(key)[0]
-    key = key if key in keys else plain_key
-    return key, name[len(key) :].lower()
-
-
-def _belongs_to_another(key: str, samples: dict[str, dict[str, Place]]) -> bool:
-    """As 17.depth.png does to 17.jpg."""
-    shorter, extra = os.path.splitext(key)
-    return bool(extra) and shorter in samples
+def _group_by_key(file: Path, members: list[tuple[str, Place]], label: str) -> dict[str, Parts]:
+    """`a.rgb.jpg` belongs to `a`, if that has a label."""
+    labelled = {name[: -len(label)] for name, _ in members if name.lower().endswith(label)}
+    samples: dict[str, Parts] = defaultdict(dict)
+    for name, place in members:
+        key = plain_key = os.path.splitext(name)[0]
+        while key not in labelled and os.path.splitext(key)[1]:
+            key = os.path.splitext(key)[0]
+        key = key if key in labelled else plain_key
+        extension = name[len(key) :].lower()
+        if extension in samples[key]:
+            raise UsageError(f"{file} holds {name} twice.")
+        samples[key][extension] = place
+    return samples
 
 
 def _read_text(raw: BinaryIO, place: Place) -> str:

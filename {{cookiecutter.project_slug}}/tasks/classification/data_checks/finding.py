@@ -1,4 +1,4 @@
-"""What a check of the data has found, and the ways to read it."""
+"""What a check of the data has found, and the settings that would deal with it."""
 
 import contextlib
 import logging
@@ -13,18 +13,18 @@ Changes = dict[str, Any]
 
 
 @dataclass
-class Doubt:
-    finding: str
-    readings: list[Changes]
+class Finding:
+    message: str
+    options: list[Changes]
     """Each is tried before it is taken or named."""
     as_is: str | Changes
     """What trains on the data as it is: a name in `task.as_is`, or other settings."""
     is_safe: bool = False
-    """Whether the first reading can do no harm, and so is taken without asking."""
+    """Whether the first option can do no harm, and so is taken without asking."""
 
 
 @contextlib.contextmanager
-def trying() -> Iterator[None]:
+def dry_run() -> Iterator[None]:
     """A mistake ends the block, and nothing in it is logged."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
