@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.projects import TINY, parameter_distance, trainer, write_images
+from support.projects import write_images
 from tasks.classification.holdout import hold_out
 from tasks.classification.settings import Settings
 from tasks.classification.splits import load_splits, read_data
@@ -159,10 +159,11 @@ def test_holding_out_cuts_no_group_and_loses_no_class(samples, fraction):
     assert set(labels[~held]) == set(labels)
 
 
-def test_a_table_trains_as_its_folder_does(train, images, tmp_path):
+def test_a_table_gives_its_folders_images_in_the_same_order(read_data, images, tmp_path):
     cells = [f"{file};{file.parent.name};{file.parts[-3]}" for file in images.glob("*/*/*.png")]
     (tmp_path / "t.csv").write_text("\n".join(["Image;Class;Split", *cells]), "utf-16")
-    train(tmp_path / "folder", *TINY, "--steps", 5).expect()
-    train(tmp_path / "table", *TINY, "--steps", 5, "--task.data", tmp_path / "t.csv").expect_clean()
-    assert parameter_distance(tmp_path / "table", tmp_path / "folder") == 0
-    assert trainer(tmp_path / "table")["task"]["classes"] == ["blue", "green", "red"]
+    folder, table = read_data(images), read_data(tmp_path / "t.csv")
+    assert table.classes == folder.classes == ["blue", "green", "red"] and not table.warnings
+    for ours, theirs in zip(table.splits.values(), folder.splits.values(), strict=True):
+        assert list(ours.places()) == list(theirs.places())
+        assert ours.labels.tolist() == theirs.labels.tolist()

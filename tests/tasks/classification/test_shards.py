@@ -12,7 +12,7 @@ import pytest
 
 from support.data_sets import noise, write_parquet, write_tar
 from support.faults import in_update, send
-from support.projects import EVERYTHING, TINY, assert_same_run, parameter_distance, script
+from support.projects import EVERYTHING, parameter_distance, script
 from tasks.classification.decoding import read_image
 from tasks.classification.reading import shards
 from utils.errors import UnreadableSample, UsageError
@@ -174,8 +174,17 @@ def test_a_broken_image_and_a_missing_library_are_named(read_data, tmp_path, mon
         read_data(file.parent)
 
 
+@pytest.fixture(scope="module")
+def run_on_the_folder(train, tmp_path_factory):
+    run = tmp_path_factory.mktemp("folder") / "run"
+    train(run, *EVERYTHING, "--steps", 8).expect()
+    return run
+
+
 @pytest.mark.parametrize("form", ["tar", "parquet"])
-def test_shards_train_as_their_folder_does(train, resume, project, images, run, tmp_path, form):
+def test_shards_train_as_their_folder_does(
+    train, resume, project, images, run, run_on_the_folder, tmp_path, form
+):
     classes, data = ["blue", "green", "red"], tmp_path / "shards"
     for split in ("train", "val"):
         files = sorted(images.glob(f"{split}/*/*"))
@@ -185,12 +194,10 @@ def test_shards_train_as_their_folder_does(train, resume, project, images, run, 
             as_tar(file, part) if form == "tar" else as_parquet(
                 file, part, classes, compression="zstd"
             )
-    flags = [*EVERYTHING, "--steps", 8]
-    train(tmp_path / "folder", *flags).expect()
-    flags += ["--task.data", data, "--task.data_dir", tmp_path / "cache"]
+    flags = [*EVERYTHING, "--steps", 8, "--task.data", data, "--task.data_dir", tmp_path / "cache"]
     train(run, *flags, before=[in_update(6, send(SIGKILL))]).expect(-SIGKILL)
     resume(run, "--task.data", data.rename(tmp_path / "moved")).expect()
-    assert parameter_distance(run, tmp_path / "folder") == 0
+    assert parameter_distance(run, run_on_the_folder) == 0
     output = script(
         project,
         "evaluate.py",
@@ -204,7 +211,7 @@ def test_shards_train_as_their_folder_does(train, resume, project, images, run, 
     assert "the run's own data" in output.expect().output
 
 
-def test_gnu_tar_with_links_and_the_cache(train, run, tmp_path):
+def test_gnu_tar_with_links_and_the_cache(read_data, tmp_path):
     for n in range(12):
         (tmp_path / f"{'long' * 30}{n}.png").write_bytes(noise(n, 16))
         label = tmp_path / f"{'long' * 30}{n}.cls"
@@ -213,18 +220,15 @@ def test_gnu_tar_with_links_and_the_cache(train, run, tmp_path):
         )
     names = sorted(file.name for file in tmp_path.iterdir())
     subprocess.run(["tar", "cf", "all.tar", *names], cwd=tmp_path, check=True)
-    flags = [
-        *TINY,
-        "--steps",
-        2,
-        "--task.data",
-        tmp_path / "all.tar",
-        "--task.data_dir",
-        tmp_path / "cache",
-    ]
-    train(run, *flags).expect_clean()
-    train(tmp_path / "cached", *flags, "--task.cache_side", 16).expect_clean()
-    assert_same_run(run, tmp_path / "cached")
+    data = read_data(tmp_path / "all.tar")
+    cached = data.again("--task.cache_side", 16)
+    assert sum(data.sizes.values()) == 12 and not data.warnings and not cached.warnings
+    numbers = {read_image("", content=noise(n, 16)).tobytes(): n for n in range(12)}
+    for name, split in cached.splits.items():
+        assert split.slots.any(1).all() and split.fingerprint() == data.splits[name].fingerprint()
+        for index, label in enumerate(split.labels):
+            assert np.array_equal(split.read(index), data.splits[name].read(index))
+            assert numbers[split.read(index).tobytes()] % 2 == label
 
 
 def test_keys_with_several_dots(read_data, tmp_path):

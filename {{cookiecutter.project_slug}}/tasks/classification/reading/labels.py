@@ -108,7 +108,9 @@ def _order_classes(train: Listing, meanings: Iterable[list[str]], settings: Sett
         classes.sort(key=natural_key)
 
     if len(found) < (1 if settings.is_multi_label else 2):
-        raise UsageError(f"{train.source} needs at least two labels, but has {sorted(found)}.")
+        raise UsageError(
+            f"{train.source} needs at least two labels in training, but has {sorted(found)}."
+        )
     return classes
 
 
