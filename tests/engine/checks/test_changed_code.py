@@ -53,6 +53,7 @@ def test_without_an_example_input_the_samples_show_it(own_task, run, edit):
     if edit == "targets":
         scored.expect_mistake("no longer what the run had")
         task.train(run).expect_mistake("it has other samples")
+        task.train(run, "--check").expect_mistake("it has other samples")
     else:
         assert words in scored.expect().output
         task.train(run).expect_mistake(words)

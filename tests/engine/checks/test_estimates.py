@@ -10,10 +10,8 @@ from torch import nn
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
-from config import Config
-from engine.checks.estimates import Estimate
-from engine.checks.fake_step import count_activation_bytes, count_optimizer_bytes
-from engine.checks.sizes import Sizes
+from engine.checks.estimates import note_save_time
+from engine.checks.sizes import count_activation_bytes, count_optimizer_bytes
 from engine.process.hardware import GIB, Hardware, find_hardware
 from support.faults import before_call, have_4_gib_of_memory
 from support.processes import start_training
@@ -71,14 +69,12 @@ def test_an_optimizers_state_is_that_of_a_real_update(name):
 
 
 @pytest.mark.parametrize(
-    ("form", "megabytes", "warnings"),
-    [("sharded", 1000, 0), ("sharded", 200, 1), ("whole", 200, 2)],
+    ("writers", "megabytes", "warnings"), [(8, 1000, 0), (8, 200, 1), (1, 200, 2)]
 )
-def test_a_slow_save_is_compared_with_both_signals(caplog, form, megabytes, warnings):
-    sizes = Sizes(*[0] * 4, checkpoint=96 * 10**9, gathered=0, activations=0, starts_empty=True)
+def test_a_slow_save_is_compared_with_both_signals(caplog, writers, megabytes, warnings):
     hardware = Hardware("the script", 8, 8, 8, None, None, warning_seconds=300)
     with caplog.at_level(logging.WARNING):
-        Estimate(Config(checkpoint_format=form), hardware, sizes).note_save_time(megabytes * 1e6)
+        note_save_time(hardware, 96 * 10**9, writers, megabytes * 1e6)
     assert len(caplog.records) == warnings
 
 

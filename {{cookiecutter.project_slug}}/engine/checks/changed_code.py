@@ -10,21 +10,20 @@ Beside them, `outline` has digests that do not depend on the weights, so that ru
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from config import Config
-from engine.checks.probe import Probe, on_the_side
+from engine.checks.probe import Probe, as_tensor, gpu_state, on_the_side, tensors_in
+from engine.checks.samples import are_close
 from engine.folder.code import digest_loss
 from engine.loop.evaluation import all_in_eval_mode
-from engine.loop.totals import is_list_of_rows
-from tasks.base import Rows, Task, find_curricula
+from tasks.base import Task, find_curricula
 from utils.distributed import gather_objects, get_rank
 from utils.files import short_hash
 from utils.seeding import preserve_rng, seed_device
@@ -37,7 +36,6 @@ Results = dict[str, dict[str, Any]]
 MOST_SAMPLES = 4
 MOST_NUMBERS = 32
 ROUNDINGS_ALLOWED = 10
-SMALLEST_DIFFERENCE = 1e-5
 NUMBERS = Tensor | np.ndarray | np.number | int | float
 
 STORED_FOR = {"model": "model", "val": "val", "train": "train", "batch": "train"}
@@ -68,7 +66,7 @@ class Reference:
         if not self.repeatable:  # an unseeded generator would pass for a change
             again = self._measure_all(Probe(self.task, self.model, self.datasets))
             self.repeatable = {
-                part: [key for key in values if self._agree(values, again[part], key)]
+                part: [key for key in values if self._agree(values[key], again[part].get(key, []))]
                 for part, values in measured.items()
             }
         for part, values in measured.items():
@@ -119,7 +117,7 @@ class Reference:
             before, rounding = stored[part]["values"], stored[part].get("rounding", 0)
             today = self._measure(part, stored[part]["samples"], self.probe)
             for key in before:
-                if key in today and not self._agree(before, today, key, rounding):
+                if key in today and not self._agree(before[key], today[key], rounding):
                     changes[what] = f"{CHANGES[what]} ({key} {_example(before[key], today[key])})"
                     break
         return changes
@@ -132,56 +130,34 @@ class Reference:
             all_in_eval_mode(self.task, self.model),
             contextlib.suppress(Exception),
         ):
+            compute = partial(_compute, probe, part)
             if part == "model":
-                found = _without_device_draws(probe.device, lambda: _outputs(probe))
-            elif part == "batch":
-                found = probe.call(_tensors_of, "train", range(samples)).value
+                found = compute(None)
             else:
-                found = probe.call(_evaluator(probe), part, range(samples)).value
-            found = {key: value for key, value in found.items() if not is_list_of_rows(value)}
+                found = probe.call(compute, STORED_FOR[part], range(samples)).values
             if gathers_in_bf16(self.model) and part != "batch":  # rounding may flip a right answer
                 found = {key: value for key, value in found.items() if not _is_count(value)}
             values = {key: _some_numbers(value) for key, value in found.items()}
         return {key: numbers for key, numbers in values.items() if all(map(math.isfinite, numbers))}
 
-    def _agree(
-        self, first: Mapping[str, Any], second: Mapping[str, Any], key: str, rounding: float = 0
-    ) -> bool:
-        if len(first[key]) != len(second.get(key, [])):
-            return False
+    def _agree(self, first: list[float], second: list[float], rounding: float = 0) -> bool:
         share = min(0.1, ROUNDINGS_ALLOWED * max(rounding, self.probe.rounding))
-        allowed = share * math.hypot(*first[key]) + SMALLEST_DIFFERENCE
-        return math.dist(first[key], second[key]) <= allowed
+        return are_close(first, second, share)
 
 
-def _outputs(probe: Probe) -> dict[str, Tensor]:
-    export = probe.task.describe_export(probe.model)
-    return {"output": export.module(export.make_batch(1).to(probe.device))}
-
-
-def _tensors_of(batch: Any) -> dict[str, Tensor]:
-    tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.numel()]
-    return {f"tensor {number}": tensor for number, tensor in enumerate(tensors)}
-
-
-def _evaluator(probe: Probe) -> Callable[[Any], Mapping[str, Any]]:
-    def evaluate(batch: Any) -> Mapping[str, Any]:
-        return _without_device_draws(probe.device, lambda: probe.task.evaluate(probe.model, batch))
-
-    return evaluate
-
-
-def _without_device_draws(
-    device: torch.device, compute: Callable[[], Mapping[str, Any]]
-) -> Mapping[str, Any]:
+def _compute(probe: Probe, part: str, batch: Any) -> dict[str, Any]:
     """Nothing if it draws random numbers on a GPU, as another device would draw others."""
-    seed_device(device, "reference")
-    if device.type == "cpu":
-        return compute()
-    generator_state = torch.get_device_module(device).get_rng_state
-    before = generator_state(device)
-    values = compute()
-    return values if torch.equal(before, generator_state(device)) else {}
+    seed_device(probe.device, "reference")
+    before = gpu_state(probe.device)
+    if part == "model":
+        export = probe.task.describe_export(probe.model)
+        values = {"output": export.module(export.make_batch(1).to(probe.device))}
+    elif part == "batch":
+        tensors = [tensor for tensor in tensors_in(batch) if tensor.numel()]
+        values = {f"tensor {number}": tensor for number, tensor in enumerate(tensors)}
+    else:
+        values = probe.evaluate(batch)
+    return values if gpu_state(probe.device) == before else {}
 
 
 def _is_count(value: Any) -> bool:
@@ -189,7 +165,7 @@ def _is_count(value: Any) -> bool:
 
 
 def _some_numbers(value: Any) -> list[float]:
-    tensor = torch.as_tensor(value.tensor if isinstance(value, Rows) else value).flatten()
+    tensor = as_tensor(value).flatten()
     stride = math.ceil(len(tensor) / MOST_NUMBERS) | 1  # odd, so as not to stay in one column
     return [float(f"{number:.6g}") for number in tensor[::stride].tolist()]
 
@@ -211,13 +187,17 @@ def _record_gathers(model: nn.Module) -> Iterator[list[nn.Module]]:
         yield called
 
 
-def create_reference(
-    cfg: Config, task: Task, model: nn.Module, train_set: Any, val_sets: Mapping[str, Any]
-) -> Reference:
+def choose_datasets(cfg: Config, train_set: Any, val_sets: Mapping[str, Any]) -> dict[str, Any]:
     datasets = {"train": train_set, "val": next(iter(val_sets.values()))}
     if find_curricula(train_set):
         del datasets["train"]  # its samples are meant to change
+    return {} if cfg.overfit else datasets
+
+
+def create_reference(
+    cfg: Config, task: Task, model: nn.Module, train_set: Any, val_sets: Mapping[str, Any]
+) -> Reference:
     batch_size = min(cfg.micro_batch_size, cfg.eval_batch_size or cfg.micro_batch_size)
-    reference = Reference(task, model, {} if cfg.overfit else datasets, batch_size)
+    reference = Reference(task, model, choose_datasets(cfg, train_set, val_sets), batch_size)
     reference.loss = digest_loss()
     return reference

@@ -1,6 +1,7 @@
 """Loader workers have their own copy of the data sets and the task, and miss any later change."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 
 from engine.checks.probe import Probe
@@ -52,7 +53,7 @@ class DataChanges:
         probe, found = self.probe, {}
         with preserve_rng(), contextlib.suppress(Exception):
             for split in self.splits:
-                samples = [probe.sample(split, number, again=True) for number in range(SAMPLES)]
+                samples = [copy.deepcopy(probe.load(split, number)) for number in range(SAMPLES)]
                 seed_cpu("probe")
                 batch = take_snapshot({"batch": probe.task.collate(samples)})
                 found[f"what the {split} set and collate() make of a few samples"] = batch

@@ -1,19 +1,25 @@
-"""For `--check`: the memory of each device and each host, and the time of a save, by arithmetic."""
+"""For `--check`: whether the memory and the disk are enough, and the time of a save."""
 
 import logging
+import os
+import shutil
+import tempfile
+import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from pathlib import Path
 
 from config import Config
-from engine.checks.disk import find_disk, is_writable, time_the_disk
-from engine.checks.sizes import Sizes, accumulates, uses_gpus
+from engine.checks.sizes import Sizes
 from engine.process.hardware import GIB, Hardware, this_machine
 from engine.process.layout import count_shards, saves_shards
+from utils.files import synced_file
+from utils.storage.checkpoint_files import list_checkpoints
 
 log = logging.getLogger(__name__)
 
 LIBRARY_BYTES = GIB // 2  # of each process, before it builds a model
 GRACE_SECONDS = 30  # SLURM's default KillWait, from a preemption to the kill
+MOST_BYTES_TO_TIME = 2**28
 
 
 def fits_here(sizes: Sizes, on_cpu: bool) -> bool:
@@ -24,116 +30,126 @@ def fits_here(sizes: Sizes, on_cpu: bool) -> bool:
     return sizes.state <= here.gpu_bytes and to_save <= (here.host_bytes or 0)
 
 
-@dataclass
-class Estimate:
-    """For those settings on that hardware."""
+def check_estimates(cfg: Config, hardware: Hardware, sizes: Sizes) -> Iterator[str]:
+    is_fsdp, tasks = cfg.parallel == "fsdp", hardware.tasks
+    shards = count_shards(cfg.shard_size, hardware.processes) if is_fsdp else 1
+    is_sharded_save = saves_shards(cfg, cfg.parallel, sizes.checkpoint)
+    writers = hardware.nodes if is_sharded_save else 1
 
-    cfg: Config
-    hardware: Hardware
-    sizes: Sizes
+    step = {"weights, gradients and optimizer": sizes.state // shards}
+    if is_fsdp:
+        step["gathered blocks"] = sizes.gathered
+    elif hardware.processes > 1 and sizes.accumulates:
+        step["DDP's buckets"] = sizes.gradients  # which else hold the only gradients
+    step["activations"] = sizes.activations or 0
+    if sizes.activations is None:
+        log.info("Activations are not counted, as the loss does not run on fake tensors.")
+    if sizes.on_gpus:
+        yield from _check_gpu(step, hardware.gpu_bytes, is_fsdp)
 
-    @property
-    def is_fsdp(self) -> bool:
-        return self.cfg.parallel == "fsdp"
+    # A resume takes no more, as it maps the checkpoint and copies it tensor by tensor.
+    start = {"libraries": tasks * LIBRARY_BYTES}
+    if sizes.starts_empty:
+        start["shards"] = tasks * sizes.weights // shards
+    else:
+        start["whole models"] = tasks * (sizes.weights + sizes.moving_average)
 
-    @property
-    def saves_shards(self) -> bool:
-        return saves_shards(self.cfg, self.cfg.parallel, self.sizes.checkpoint)
+    save = {"libraries": tasks * LIBRARY_BYTES}  # on the fullest host
+    if not sizes.on_gpus:
+        save["training"] = tasks * sum(step.values())
+    if is_sharded_save:
+        save["the copy to save"] = sizes.checkpoint // writers if cfg.background_save else 0
+    elif cfg.background_save or is_fsdp:
+        save["the copy to save"] = sizes.checkpoint
+    else:  # the rest is written tensor by tensor
+        save["the copy to save"] = sizes.weights if sizes.on_gpus else 0
+    yield from _check_host(start, save, hardware)
 
-    @property
-    def shards(self) -> int:
-        return count_shards(self.cfg.shard_size, self.hardware.processes) if self.is_fsdp else 1
+    if is_writable(disk := find_disk(cfg)):
+        note_save_time(hardware, sizes.checkpoint, writers, _time_the_disk(disk, sizes.checkpoint))
 
-    def check(self) -> Iterator[str]:
-        yield from self.check_device()
-        yield from self.check_host()
-        if is_writable(disk := find_disk(self.cfg)):
-            self.note_save_time(time_the_disk(disk, self.sizes.checkpoint))
 
-    def on_a_device(self) -> dict[str, int]:
-        parts = {"weights, gradients and optimizer": self.sizes.state // self.shards}
-        if self.is_fsdp:
-            parts["gathered blocks"] = self.sizes.gathered
-        elif self.hardware.processes > 1 and accumulates(self.cfg, self.hardware):
-            parts["DDP's buckets"] = self.sizes.gradients  # which else hold the only gradients
-        return parts | {"activations": self.sizes.activations or 0}
+def _check_gpu(need: Mapping[str, int], limit: int | None, is_fsdp: bool) -> Iterator[str]:
+    text = f"GPU needs about {_describe(need)}"
+    if limit is None:
+        log.info("Each %s. To compare, name its type, as in --gpus-per-node=h100:8.", text)
+    elif sum(need.values()) <= limit:
+        log.info("Each %s, and has at most %s.", text, _in_gib(limit))
+    elif sum(need.values()) - need["activations"] <= limit:
+        cure = "Lower --micro_batch_size, or recompute the activations."
+        log.warning("Each %s, but has at most %s. %s", text, _in_gib(limit), cure)
+    else:
+        cure = "Shard over more GPUs." if is_fsdp else "Use --parallel fsdp on several."
+        yield f"each {text}, but has at most {_in_gib(limit)}. {cure}"
 
-    def on_a_host_at_the_start(self) -> dict[str, int]:
-        """A resume takes no more, as it maps the checkpoint and copies it tensor by tensor."""
-        sizes, tasks = self.sizes, self.hardware.tasks
-        parts = {"libraries": tasks * LIBRARY_BYTES}
-        if sizes.starts_empty:
-            return parts | {"shards": tasks * sizes.weights // self.shards}
-        return parts | {"whole models": tasks * (sizes.weights + sizes.moving_average)}
 
-    def on_a_host_in_a_save(self) -> dict[str, int]:
-        """The fullest one."""
-        sizes, tasks = self.sizes, self.hardware.tasks
-        parts = {"libraries": tasks * LIBRARY_BYTES}
-        if not uses_gpus(self.cfg, self.hardware):
-            parts["training"] = tasks * sum(self.on_a_device().values())
-        if self.saves_shards:
-            copy = sizes.checkpoint // self.hardware.nodes if self.cfg.background_save else 0
-        elif self.cfg.background_save or self.is_fsdp:
-            copy = sizes.checkpoint
-        else:  # the rest is written tensor by tensor
-            copy = sizes.weights if uses_gpus(self.cfg, self.hardware) else 0
-        return parts | {"the copy to save": copy}
+def _check_host(start: dict[str, int], save: dict[str, int], hardware: Hardware) -> Iterator[str]:
+    limit, source = hardware.host_bytes, hardware.source
+    text = f"host needs about {_describe(start)} to start or resume, and {_describe(save)} to save"
+    if limit is None:
+        log.info("A %s; %s names no amount.", text, source)
+    elif max(sum(start.values()), sum(save.values())) <= limit:
+        log.info("A %s, and %s gives it %s.", text, source, _in_gib(limit))
+    else:
+        yield f"a {text}, but {source} gives it {_in_gib(limit)}."
 
-    def check_device(self) -> Iterator[str]:
-        if self.sizes.activations is None:
-            log.info("Activations are not counted, as the loss does not run on fake tensors.")
-        if not uses_gpus(self.cfg, self.hardware):
-            return
-        need, limit = self.on_a_device(), self.hardware.gpu_bytes
-        text = f"GPU needs about {_describe(need)}"
-        if limit is None:
-            log.info("Each %s. To compare, name its type, as in --gpus-per-node=h100:8.", text)
-        elif sum(need.values()) <= limit:
-            log.info("Each %s, and has at most %s.", text, _in_gib(limit))
-        elif sum(need.values()) - need["activations"] <= limit:
-            cure = "Lower --micro_batch_size, or recompute the activations."
-            log.warning("Each %s, but has at most %s. %s", text, _in_gib(limit), cure)
-        else:
-            cure = "Shard over more GPUs." if self.is_fsdp else "Use --parallel fsdp on several."
-            yield f"each {text}, but has at most {_in_gib(limit)}. {cure}"
 
-    def check_host(self) -> Iterator[str]:
-        start, save = self.on_a_host_at_the_start(), self.on_a_host_in_a_save()
-        limit, source = self.hardware.host_bytes, self.hardware.source
-        text = (
-            f"host needs about {_describe(start)} to start or resume, and {_describe(save)} to save"
+def note_save_time(hardware: Hardware, size: int, writers: int, bytes_per_second: float) -> None:
+    seconds, warning = size / writers / bytes_per_second, hardware.warning_seconds
+    log.info(
+        f"A checkpoint of {_in_gib(size)} takes about {seconds:.1f} s, if {writers} node(s) write "
+        f"at the {bytes_per_second / 1e6:.0f} MB/s that this one just did."
+    )
+    # A signal may find one save under way, and the last one waits for that.
+    if warning and 2 * seconds > warning:
+        log.warning(
+            f"Two saves may outlast the {warning} s before the time limit, and the job would not "
+            f"be requeued. Raise the number in {hardware.source}'s --signal to {3 * seconds:.0f}."
         )
-        if limit is None:
-            log.info("A %s; %s names no amount.", text, source)
-        elif max(sum(start.values()), sum(save.values())) <= limit:
-            log.info("A %s, and %s gives it %s.", text, source, _in_gib(limit))
-        else:
-            yield f"a {text}, but {source} gives it {_in_gib(limit)}."
-
-    def note_save_time(self, bytes_per_second: float) -> None:
-        writers = self.hardware.nodes if self.saves_shards else 1
-        seconds = self.sizes.checkpoint / writers / bytes_per_second
-        log.info(
-            "A %s checkpoint of %s takes about %.1f s, if %d node(s) write at the %.0f MB/s that "
-            "this one just did.",
-            *("sharded" if self.saves_shards else "whole", _in_gib(self.sizes.checkpoint)),
-            *(seconds, writers, bytes_per_second / 1e6),
+    if warning and seconds > GRACE_SECONDS:
+        log.warning(
+            f"A save outlasts the {GRACE_SECONDS} s that SLURM gives a preempted job by default, "
+            "so a preemption costs the steps since the last one. --save_minutes limits that."
         )
-        warning = self.hardware.warning_seconds
-        # A signal may find one save under way, and the last one waits for that.
-        if warning and 2 * seconds > warning:
-            log.warning(
-                "Two saves may outlast the %d s before the time limit, and the job would not be "
-                "requeued. Raise the number in %s's --signal to %d or more.",
-                *(warning, self.hardware.source, 3 * seconds),
-            )
-        if warning and seconds > GRACE_SECONDS:
-            log.warning(
-                "A save outlasts the %d s that SLURM gives a preempted job by default, so a "
-                "preemption costs the steps since the last one. --save_minutes limits that.",
-                GRACE_SECONDS,
-            )
+
+
+def check_room(cfg: Config, size: int) -> Iterator[str]:
+    """For checkpoints of so many bytes."""
+    disk = find_disk(cfg)
+    if not is_writable(disk):
+        yield f"cannot write the run to {disk}."
+        return
+    earlier = list_checkpoints(Path(cfg.output_dir or "runs", "checkpoints"))
+    # Beside those that are kept: the best, and the one that is being written.
+    milestones = (cfg.steps or 0) // cfg.keep_every if cfg.keep_every else 0
+    needed = size * max(1, cfg.keep_checkpoints + milestones + 2 - len(earlier))
+    free = shutil.disk_usage(disk).free
+    room = f"checkpoints of {size / 1e6:,.1f} MB need {needed / 1e6:,.1f} MB"
+    room += f", and the disk of {disk} has {free / 1e6:,.0f} MB free (your quota was not measured)"
+    if needed > free:
+        yield f"{room}. Lower --keep_checkpoints, or use another --output_dir."
+    else:
+        log.info("There is room: %s.", room)
+
+
+def find_disk(cfg: Config) -> Path:
+    """The run's folder, or the nearest above it that exists."""
+    run_dir = Path(cfg.output_dir or "runs").absolute()
+    return next(folder for folder in (run_dir, *run_dir.parents) if folder.exists())
+
+
+def is_writable(folder: Path) -> bool:
+    return folder.is_dir() and os.access(folder, os.W_OK)
+
+
+def _time_the_disk(folder: Path, checkpoint_bytes: int) -> float:
+    """Bytes a second, for one writer."""
+    content = os.urandom(min(max(checkpoint_bytes, 2**20), MOST_BYTES_TO_TIME))
+    with tempfile.TemporaryDirectory(prefix=".check-", dir=folder) as temporary:
+        began = time.perf_counter()
+        with synced_file(Path(temporary, "trial")) as file:
+            file.write(content)
+        return len(content) / (time.perf_counter() - began)
 
 
 def _describe(parts: Mapping[str, int]) -> str:

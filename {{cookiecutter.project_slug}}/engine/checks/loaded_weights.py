@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from config import Config
-from engine.checks.changed_code import create_reference
+from engine.checks.changed_code import Reference, choose_datasets
 from engine.loop.data import Data
 from engine.settings.parsing import show
 from engine.settings.saved import settings_to_save
@@ -89,7 +89,7 @@ def check_stored_results(
     if cfg.accept_changes or set(differing) & set(names_for_task(cfg.given)):
         return
     stored = meta.get("reference", {})
-    reference = create_reference(cfg, task, model, data.train_set, data.val_sets)
+    reference = Reference(task, model, choose_datasets(cfg, data.train_set, data.val_sets))
     is_same_data = stored.get("outline", {}).get("samples") == reference.outline.get("samples")
     has_state = task.extra_state() or task.state_dict() or "after_init" in meta["contents"]
     parts = ["model", "val"] if is_same_data and not has_state else ["model"]

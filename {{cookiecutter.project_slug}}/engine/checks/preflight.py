@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -14,20 +14,20 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from config import Config
 from engine.checks.changed_code import create_reference
-from engine.checks.disk import check_room
-from engine.checks.estimates import Estimate, fits_here
+from engine.checks.estimates import check_estimates, check_room, fits_here
 from engine.checks.largest_batch import check_memory
 from engine.checks.losses import check_evaluation, check_loss
-from engine.checks.probe import build_probe, create_probe, start_task
+from engine.checks.probe import build_probe, start_task
 from engine.checks.randomness import check_seeding
-from engine.checks.sizes import find_sizes
+from engine.checks.sizes import Sizes
 from engine.checks.state import check_buffers
-from engine.checks.trial_run import check_trial, mute_tasks, tries_on_cpu
+from engine.checks.trial_run import Train, check_trial, tries_on_cpu
 from engine.checks.watch import find_problems
 from engine.folder.progress import Progress
 from engine.folder.resuming import find_newest_sound
-from engine.folder.revising import note_changes
+from engine.folder.revising import check_samples, note_changes
 from engine.folder.saved_run import SavedRun, pick_checkpoint
+from engine.loop.data import open_dataset
 from engine.loop.model import build_model, finish_init
 from engine.loop.task import find_task_class
 from engine.process.batch_sizes import describe_plan
@@ -40,33 +40,27 @@ from utils.launcher import Launch, find_launcher
 from utils.logs import init_logger, kept_records
 from utils.runs.signals import EXIT_STATUS, stop_signals
 
-log = logging.getLogger("preflight")
+log, tasks_log = logging.getLogger("preflight"), logging.getLogger("tasks")
 
 
-def check_run(cfg: Config, train: Callable[[Config], int]) -> int:
+def check_run(cfg: Config, train: Train) -> int:
     """Report all problems at once, and return the exit status. `train` is the real loop."""
     if find_launcher().world_size > 1:
         raise UsageError("--check is for plain python. It reads the batch script by itself.")
     if threading.current_thread() is threading.main_thread():
         for number in stop_signals():  # nothing to save, but a folder to remove
-            signal.signal(
-                number, lambda received, _: sys.exit(EXIT_STATUS[signal.Signals(received)])
-            )
+            signal.signal(number, lambda got, _: sys.exit(EXIT_STATUS[signal.Signals(got)]))
     init_logger(quiet=cfg.quiet)
     if cfg.deterministic:  # ahead of the trial run's init_training, as the checks use the GPU first
         use_deterministic_kernels()
     problems: dict[str, None] = {}
-    has_warned = False
-    for findings in _list_checks(cfg, train):
-        try:
-            for problem in findings:
-                problems[problem] = None
-        except (UsageError, RunError) as error:
-            problems[str(error)] = None
-        except Exception as error:
-            traceback.print_exception(error)
-            problems[f"{type(error).__name__}: {error} (see the traceback above)"] = None
-        has_warned |= any(record.levelno >= logging.WARNING for record in kept_records())
+    has_warned, level = False, tasks_log.level
+    try:
+        for findings in _list_checks(cfg, train):
+            problems |= dict.fromkeys(_with_errors(findings))
+            has_warned |= any(record.levelno >= logging.WARNING for record in kept_records())
+    finally:
+        tasks_log.setLevel(level)
     if problems:
         listed = "".join(f"\n  - {problem}" for problem in problems)
         raise UsageError(f"{len(problems)} problem(s) would stop or corrupt the run:{listed}")
@@ -74,26 +68,35 @@ def check_run(cfg: Config, train: Callable[[Config], int]) -> int:
     return 0
 
 
-def _list_checks(cfg: Config, train: Callable[[Config], int]) -> Iterator[Iterator[str]]:
+def _with_errors(findings: Iterator[str]) -> Iterator[str]:
+    try:
+        yield from findings
+    except (UsageError, RunError) as error:
+        yield str(error)
+    except Exception as error:
+        traceback.print_exception(error)
+        yield f"{type(error).__name__}: {error} (see the traceback above)"
+
+
+def _list_checks(cfg: Config, train: Train) -> Iterator[Iterator[str]]:
     """Each is run before the next is asked for."""
     hardware = find_hardware()
     yield check_batches(cfg, hardware)
     yield check_data(cfg)
+    tasks_log.setLevel(logging.ERROR)  # the data's report has been given
     try:
-        with mute_tasks():
-            sizes = find_sizes(cfg, hardware)
+        sizes = Sizes(cfg, hardware)
     except Exception as error:  # if the task is at fault, the trials say how
         log.info("No estimate of memory, because of %s.", type(error).__name__)
-        sizes = None
-    if sizes:
-        yield Estimate(cfg, hardware, sizes).check()
-    if sizes and not fits_here(sizes, tries_on_cpu(cfg)):
-        log.warning(
-            "This machine cannot hold the whole model, so neither the task's rules nor a step, a "
-            "save or a resume are tried. Run --check once more, with a smaller model of its kind."
-        )
-        yield check_room(cfg, sizes.checkpoint)
-        return
+    else:
+        yield check_estimates(cfg, hardware, sizes)
+        if not fits_here(sizes, tries_on_cpu(cfg)):
+            log.warning(
+                "This machine cannot hold the whole model, so the task and a trial run are not "
+                "tested. Run --check once more, with a smaller model of its kind."
+            )
+            yield check_room(cfg, sizes.checkpoint)
+            return
     yield check_task(cfg)
     yield check_trial(cfg, train)
     yield check_checkpoint(cfg)
@@ -114,17 +117,14 @@ def check_batches(cfg: Config, hardware: Hardware) -> Iterator[str]:
         yield f"device {cfg.device} with batch_norm {cfg.batch_norm} needs GPUs; {where} has none."
     if cfg.logger_rank >= nodes * tasks:
         yield f"logger_rank is {cfg.logger_rank}, but {where} starts {nodes * tasks} process(es)."
-    if cfg.parallel == "fsdp":
-        try:
-            count_shards(cfg.shard_size, nodes * tasks)
-        except UsageError as error:
-            yield str(error)
     drives_all = nodes * tasks == 1 and cfg.parallel in ("auto", "dp") and not cfg.bitwise
     try:
         plan = fit_batches(cfg, nodes * tasks, max(1, gpus) if drives_all else 1)
         log.info("On the %d node(s) of %s: %s", nodes, where, describe_plan(plan))
     except UsageError as error:
         yield f"on the {nodes} node(s) of {where}, {error}"
+    if cfg.parallel == "fsdp":
+        count_shards(cfg.shard_size, nodes * tasks)  # which raises its problem
 
 
 def check_data(cfg: Config) -> Iterator[str]:
@@ -142,14 +142,13 @@ def check_data(cfg: Config) -> Iterator[str]:
 def check_task(cfg: Config) -> Iterator[str]:
     """Against the rules in tasks/base.py, on a few samples and without the loop."""
     log.info("Fetching the model, and testing the task on a few samples")
-    with mute_tasks():
-        problems = find_problems(cfg, "generators", lambda: check_seeding(cfg.task, _device(cfg)))
-        yield from problems
-        probe = build_probe(cfg.task, _device(cfg))
-        if not problems:  # or else any two results would differ
-            yield from find_problems(cfg, "ranks", lambda: check_buffers(probe))
-            yield from find_problems(cfg, "sums", lambda: check_loss(probe))
-            yield from find_problems(cfg, "sums", lambda: check_evaluation(probe))
+    problems = find_problems(cfg, "generators", check_seeding(cfg.task, _device(cfg)))
+    yield from problems
+    probe = build_probe(cfg.task, _device(cfg))
+    if not problems:  # or else any two results would differ
+        yield from find_problems(cfg, "ranks", check_buffers(probe))
+        yield from find_problems(cfg, "sums", check_loss(probe))
+        yield from find_problems(cfg, "sums", check_evaluation(probe))
     mode = cfg.batch_norm
     if mode == "auto":
         mode = probe.task.recipe(probe.model, "adamw").batch_norm
@@ -170,14 +169,14 @@ def check_checkpoint(cfg: Config) -> Iterator[str]:
     if checkpoint is None:
         return
 
-    with mute_tasks():
-        task, datasets = start_task(cfg.task, _device(cfg), cfg.seed)
-        probe = create_probe(task, build_model(task).to(_device(cfg)), datasets)
+    task, datasets = start_task(cfg.task, _device(cfg), cfg.seed)
     progress = Progress.from_meta(SavedRun(checkpoint))
     progress.check_data(task, datasets)
-    made, val_sets = finish_init(task, probe.model, cfg.seed), dict(probe.datasets)
-    load_checkpoint(checkpoint, {"model": probe.model, "task": task, **made, **task.extra_state()})
-    train_set = val_sets.pop("train")
-    reference = create_reference(cfg, task, probe.model, train_set, val_sets)
+    check_samples(cfg, task, datasets, progress.history)
+    model = build_model(task).to(_device(cfg))
+    made = finish_init(task, model, cfg.seed)
+    load_checkpoint(checkpoint, {"model": model, "task": task, **made, **task.extra_state()})
+    val_sets = {split: open_dataset(dataset, split) for split, dataset in datasets.items()}
+    reference = create_reference(cfg, task, model, val_sets.pop("train"), val_sets)
     note_changes(cfg, checkpoint, progress, reference)
     yield from ()  # each of those raises its problem

@@ -8,7 +8,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from engine.loop.data import open_dataset
 from engine.loop.evaluation import all_in_eval_mode
@@ -24,8 +24,9 @@ from engine.loop.loading import is_opened_stream
 from engine.loop.model import build_model, finish_init
 from engine.loop.passes import preserve_buffers
 from engine.loop.task import create_task
+from engine.loop.totals import is_list_of_rows
 from engine.process.tf32 import without_tf32
-from tasks.base import JointTask, Mean, Task, as_sum
+from tasks.base import JointTask, Mean, Rows, Task, as_sum
 from tasks.settings import TaskSettings
 from utils.errors import UnreadableSample, UsageError
 from utils.reading.transfer import to_device
@@ -40,12 +41,17 @@ NOISY_LAYERS = (_BatchNorm, _DropoutNd, nn.MultiheadAttention)
 
 @dataclass
 class Result:
-    value: Any
-    """In a dict, each Mean has become a sum."""
+    values: dict[str, Any]
+    """Each Mean has become a sum."""
     count: float
     is_random: bool
     rounding: float
     """The share of a value that rounding may change."""
+
+
+Method = Callable[[Any], Mapping[str, Any]]
+Measure = Callable[[tuple[int, ...], int], Result]
+"""Takes the numbers of a batch's samples and a seed."""
 
 
 @dataclass
@@ -69,12 +75,10 @@ class Probe:
     def name(self, method: str) -> str:
         return f"{type(self.task).__name__}.{method}()"
 
-    def sample(self, split: str, number: int, again: bool = False) -> Any:
-        """One from anywhere in the split. It is loaded only once, unless you ask `again`."""
-        if again or (split, number) not in self._samples:
-            # Cloned, as a copy of a view would hold the whole tensor that it is a row of.
-            loaded = self.load(split, number)
-            self._samples[split, number] = tree_map_only(Tensor, Tensor.clone, loaded)
+    def sample(self, split: str, number: int) -> Any:
+        """One from anywhere in the split. It is loaded only once."""
+        if (split, number) not in self._samples:
+            self._samples[split, number] = self.load(split, number)
         return copy.deepcopy(self._samples[split, number])
 
     def load(self, split: str, number: int) -> Any:
@@ -85,24 +89,25 @@ class Probe:
             index = indices[place % len(indices)]
             seed_cpu("probe", index)
             with contextlib.suppress(UnreadableSample):
-                return dataset[index]
+                # Cloned, as a copy of a view would hold the whole tensor that it is a row of.
+                return tree_map_only(Tensor, Tensor.clone, dataset[index])
         raise UsageError(f"too few of the {split} samples are readable.")
 
-    def call(
-        self, method: Callable[[Any], Any], split: str, numbers: Iterable[int], seed: int = 0
-    ) -> Result:
+    def call(self, method: Method, split: str, numbers: Iterable[int], seed: int = 0) -> Result:
         """Collate those samples, and call `method` with the batch."""
         samples = [self.sample(split, number) for number in numbers]
         seed_device(self.device, "probe", seed)
         before = _generator_states(self.device)
         batch = self.task.collate(samples)
         count = self.task.count(batch)
-        value = method(to_device(batch, self.device))
+        values = method(to_device(batch, self.device))
         after = _generator_states(self.device)
         count = len(samples) if count is None else float(count)
-        if isinstance(value, Mapping) and any(isinstance(each, Mean) for each in value.values()):
-            value = {key: as_sum(each, count) for key, each in value.items()}
-        return Result(value, count, after != before, self.rounding)
+        sums = {key: as_sum(value, count) for key, value in values.items()}
+        return Result(sums, count, after != before, self.rounding)
+
+    def measure(self, method: Method, split: str = "train") -> Measure:
+        return cache(partial(self.call, method, split))
 
     def loss(self, batch: Any) -> dict[str, Any]:
         try:
@@ -130,15 +135,23 @@ class Probe:
         for item, state in zip(others, states, strict=True):
             item.load_state_dict(state)
 
-    def evaluate(self, batch: Any) -> Mapping[str, Any]:
+    def evaluate(self, batch: Any) -> dict[str, Any]:
+        """Without lists of rows, which may hold anything."""
         with all_in_eval_mode(self.task, self.model):
-            return self.task.evaluate(self.model, batch)
+            values = self.task.evaluate(self.model, batch)
+        return {key: value for key, value in values.items() if not is_list_of_rows(value)}
+
+
+def as_tensor(value: Any) -> Tensor:
+    return torch.as_tensor(value.tensor if isinstance(value, Rows) else value).detach()
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def _detach(value: Any) -> Any:
-    return (
-        Mean(_detach(value.value)) if isinstance(value, Mean) else torch.as_tensor(value).detach()
-    )
+    return Mean(as_tensor(value.value)) if isinstance(value, Mean) else as_tensor(value)
 
 
 @cache
@@ -158,17 +171,12 @@ def start_task(
     return task, datasets
 
 
-def create_probe(task: Task, model: nn.Module, datasets: Mapping[str, Any]) -> Probe:
-    return Probe(
-        task, model, {split: open_dataset(each, split) for split, each in datasets.items()}
-    )
-
-
 def build_probe(settings: TaskSettings, device: torch.device | str = "cpu", seed: int = 0) -> Probe:
     task, datasets = start_task(settings, device, seed)
     model = build_model(task).to(device).train()
     finish_init(task, model, seed)
-    return create_probe(task, model, datasets)
+    opened = {split: open_dataset(dataset, split) for split, dataset in datasets.items()}
+    return Probe(task, model, opened)
 
 
 @contextlib.contextmanager
@@ -239,11 +247,12 @@ def _all_modules(task: Task, model: nn.Module) -> nn.Module:
 
 
 def _generator_states(device: torch.device) -> object:
-    of_torch = [torch.get_rng_state()]
-    if device.type != "cpu":
-        of_torch.append(torch.get_device_module(device).get_rng_state(device))
-    return (
-        random.getstate(),
-        pickle.dumps(np.random.get_state()),
-        [state.numpy().tobytes() for state in of_torch],
-    )
+    of_numpy = pickle.dumps(np.random.get_state())
+    return random.getstate(), of_numpy, torch.get_rng_state().numpy().tobytes(), gpu_state(device)
+
+
+def gpu_state(device: torch.device) -> list[int]:
+    """Of its random generator."""
+    if device.type == "cpu":
+        return []
+    return torch.get_device_module(device).get_rng_state(device).tolist()

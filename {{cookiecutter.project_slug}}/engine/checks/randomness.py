@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from engine.checks.probe import Probe, build_probe, for_comparing
+from engine.checks.probe import Method, Probe, build_probe, for_comparing
 from engine.checks.snapshots import (
     GENERATOR,
     Snapshot,
@@ -20,8 +20,7 @@ from engine.checks.snapshots import (
 from engine.checks.sums import differ
 from engine.loop.data import plan_epoch
 from engine.loop.loading import is_opened_stream
-from engine.loop.totals import is_list_of_rows
-from tasks.base import JointTask, Rows
+from tasks.base import JointTask
 from tasks.settings import TaskSettings
 from utils.data import SampleStream
 from utils.distributed import get_rank
@@ -45,13 +44,11 @@ def check_seeding(settings: TaskSettings, device: torch.device | str = "cpu") ->
     first = _describe_start(build_probe(settings, device))
     probe = build_probe(settings, device)
     second = _describe_start(probe)
-    yield from dict.fromkeys(check_samples(probe)) or [
+    yield from list(check_repeats(probe)) or [
         f"{probe.name(method)} builds something else each time, under one seed. {GENERATOR_ADVICE}"
         for method in first
         if first[method] != second[method]
     ]
-    yield from check_order(probe)
-    yield from check_passes(probe)
 
 
 def _describe_start(probe: Probe) -> dict[str, Snapshot]:
@@ -59,17 +56,6 @@ def _describe_start(probe: Probe) -> dict[str, Snapshot]:
     samples = {split: [probe.sample(split, n) for n in range(4)] for split in probe.datasets}
     weights = probe.model.state_dict()
     return {"build_dataset": take_snapshot(samples), "build_model": take_snapshot(weights)}
-
-
-def check_samples(probe: Probe, samples: int = 16, strict: bool = True) -> Iterator[str]:
-    """Unless `strict`, what may leave the figures right is a warning, as an unseeded generator."""
-
-    def load(split: str) -> Snapshot:
-        return take_snapshot({"samples": [probe.load(split, n) for n in range(samples)]})
-
-    for split, dataset in probe.datasets.items():
-        name = f"{type(dataset).__name__}.__getitem__(), from {probe.name('build_dataset')},"
-        yield from _check_twice(probe, name, partial(load, split), strict)
 
 
 def describe_order(probe: Probe) -> Snapshot:
@@ -83,40 +69,40 @@ def describe_order(probe: Probe) -> Snapshot:
     return {"epoch_indices": repr(indices.take(0, min(ORDER_LENGTH, indices.epoch_length)))}
 
 
-def check_order(probe: Probe) -> Iterator[str]:
-    for method in changed_paths(describe_order(probe), describe_order(probe)):
-        yield (
-            f"{probe.name(method)} gives two orders for one seed. Draw from the `generator` that "
-            "it is given, and from no other."
-        )
+def check_repeats(probe: Probe, strict: bool = True) -> Iterator[str]:
+    """It stops at the first method that fails, as the others are given what that one made.
 
-
-def check_passes(probe: Probe, strict: bool = True) -> Iterator[str]:
-    """It stops at the first method that fails, as the others are given what that one made."""
-    task, model = probe.task, probe.model
-
-    def run(method: Callable[[Any], Any], split: str = "train") -> Any:
-        return probe.call(method, split, range(2)).value
-
+    Unless `strict`, what may leave the figures right is a warning, as an unseeded generator is.
+    """
+    task, numbers = probe.task, range(16 if strict else 4)
     calls: dict[str, Callable[[], Any]] = {}
-    calls["collate"] = partial(run, lambda batch: take_snapshot({"batch": batch}))
-    if isinstance(task, JointTask):
-        calls["encode"] = partial(run, partial(task.encode, model))
-        calls["joint_loss"] = partial(run, probe.loss)
-    else:
-        calls["loss"] = partial(run, probe.loss)
-    if strict:  # or else it may well gather its results on the task
-        calls["evaluate"] = partial(run, probe.evaluate, task.validation_splits()[0])
 
-    for method, call in calls.items():
+    def load(split: str) -> Snapshot:
+        return take_snapshot({"samples": [probe.load(split, number) for number in numbers]})
+
+    def add(name: str, method: Method, split: str = "train") -> None:
+        calls[probe.name(name)] = lambda: probe.call(method, split, range(2)).values
+
+    for split, dataset in probe.datasets.items():
+        calls[f"{type(dataset).__name__}.__getitem__(), for {split},"] = partial(load, split)
+    add("collate", lambda batch: take_snapshot({"batch": batch}))
+    if isinstance(task, JointTask):
+        add("encode", partial(task.encode, probe.model))
+    add("joint_loss" if isinstance(task, JointTask) else "loss", probe.loss)
+    if strict:  # an order may be costly, and `evaluate` may well gather its results on the task
+        add("evaluate", probe.evaluate, task.validation_splits()[0])
+        for name in describe_order(probe):
+            calls[probe.name(name)] = partial(describe_order, probe)
+
+    for name, call in calls.items():
         with for_comparing(probe):
-            problems = list(_check_twice(probe, probe.name(method), call, strict))
-        if problems:
-            yield from problems
+            problem = _check_twice(probe, name, call, strict)
+        if problem:
+            yield problem
             return
 
 
-def _check_twice(probe: Probe, name: str, call: Callable[[], Any], strict: bool) -> Iterator[str]:
+def _check_twice(probe: Probe, name: str, call: Callable[[], Any], strict: bool) -> str | None:
     def snapshot() -> Snapshot:
         roots = roots_of(probe.task) | {"model": probe.model}
         roots |= {f"{split}_set": dataset for split, dataset in probe.datasets.items()}
@@ -128,30 +114,24 @@ def _check_twice(probe: Probe, name: str, call: Callable[[], Any], strict: bool)
     after = snapshot()
     changed = changed_paths(before, after)
     lasting = [path for path in changed if not is_scratch(path)]
-    differs, problem = not _are_alike(first, second, probe.rounding), None
+    differs = not _are_alike(first, second, probe.rounding)
     if own := [path for path in changed if after.get(path, "").startswith(GENERATOR)]:
-        yield f"{name} draws from a generator of its own, {name_some(own)}. {GENERATOR_ADVICE}"
-    elif differs and changed:
-        yield f"{name} changes {name_some(lasting or changed)}, and then its result. {STATE_ADVICE}"
-    elif differs:
+        return f"{name} draws from a generator of its own, {name_some(own)}. {GENERATOR_ADVICE}"
+    if differs and changed:
+        return f"{name} changes {name_some(lasting or changed)}, and so its result. {STATE_ADVICE}"
+    problem = None
+    if differs:
         problem = f"{name} gives two results for one seed. {GENERATOR_ADVICE}"
     elif lasting and name.endswith("loss()"):  # a counter, or only a list of losses to plot
         problem = f"{name} changes {name_some(lasting)} with every call. {STATE_ADVICE}"
-    if problem and strict:
-        yield problem
-    elif problem and get_rank() == 0:
+    if problem and not strict and get_rank() == 0:
         log.warning("%s", problem)
+    return problem if strict else None
 
 
 def _are_alike(first: Any, second: Any, rounding: float) -> bool:
     """Two dicts of digests, or of numbers, which a GPU may round differently each time."""
-    if first.keys() != second.keys():
-        return False
-    for key in (key for key in first if not is_list_of_rows(first[key])):
-        one, other = (v.tensor if isinstance(v, Rows) else v for v in (first[key], second[key]))
-        if isinstance(one, str):
-            if one != other:
-                return False
-        elif differ(torch.as_tensor(one), torch.as_tensor(other), rounding):
-            return False
-    return True
+    return first.keys() == second.keys() and all(
+        value == second[key] if isinstance(value, str) else not differ(value, second[key], rounding)
+        for key, value in first.items()
+    )

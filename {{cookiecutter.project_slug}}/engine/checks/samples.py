@@ -76,7 +76,9 @@ def find_other_samples(before: Samples, today: Samples) -> str | None:
 
 
 def _agree(first: list[list[float]], second: list[list[float]]) -> bool:
-    return [*map(len, first)] == [*map(len, second)] and all(
-        math.dist(one, other) <= ROUNDING * math.hypot(*one) + 1e-5
-        for one, other in zip(first, second, strict=True)
-    )
+    return len(first) == len(second) and all(map(are_close, first, second))
+
+
+def are_close(first: list[float], second: list[float], share: float = ROUNDING) -> bool:
+    allowed = share * math.hypot(*first) + 1e-5
+    return len(first) == len(second) and math.dist(first, second) <= allowed

@@ -9,8 +9,8 @@ NEGLIGIBLE_SHARE = 1e-4  # of the peak
 
 
 def check_schedule(own: Any, total_steps: int) -> Iterator[str]:
-    """`own` is an OwnScheduler. A copy of it is played forward."""
-    if own.follows_metric:
+    """A copy of the scheduler is played forward, if it is an OwnScheduler that follows the step."""
+    if getattr(own, "follows_metric", True):
         return
     parameters = [p for group in own.optimizer.param_groups for p in group["params"]]
     twin = copy.deepcopy(own, {id(item): item for item in [*parameters, own.optimizer.state]})
@@ -23,9 +23,7 @@ def check_schedule(own: Any, total_steps: int) -> Iterator[str]:
     moving = max((step for step, rate in enumerate(rates, 1) if rate != last), default=0)
     period = getattr(own.scheduler, "T_max", total_steps)
     if useful < len(rates) / 2:
-        fault = (
-            f"has all but stopped training after step {useful}, and ends at a rate of {last:.2g}"
-        )
+        fault = f"has nearly stopped training after step {useful}, and ends at a rate of {last:.2g}"
     elif moving < len(rates) / 10 and last < peak / 2:
         fault = f"has made its last change after step {moving}, to a rate of {last:.2g}"
     elif period < total_steps / 4:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
 
-from engine.checks.probe import Probe, for_comparing
+from engine.checks.probe import Probe, for_comparing, tensors_in
 from engine.checks.snapshots import (
     Snapshot,
     changed_paths,
@@ -86,7 +86,7 @@ def check_buffers(probe: Probe) -> Iterator[str]:
     if not saved_buffers(probe.model):
         return
     with for_comparing(probe):
-        one, other = (probe.call(buffers_after, "train", pair).value for pair in ([0, 1], [2, 3]))
+        one, other = (probe.call(buffers_after, "train", pair).values for pair in ([0, 1], [2, 3]))
     if changed := changed_paths(one, other):
         yield (
             f"the model's forward() in {probe.name('loss')} changes the buffer "
@@ -108,9 +108,7 @@ def check_optimizers(state: Mapping[str, Any], stepped: Collection[Optimizer]) -
     schedulers = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
     for optimizer in others:
         kind = type(optimizer).__name__
-        moments = [
-            each for each in tree_leaves([*optimizer.state.values()]) if isinstance(each, Tensor)
-        ]
+        moments = tensors_in(list(optimizer.state.values()))
         own_schedulers = [each for each in schedulers if each.optimizer is optimizer]
         left_out = {
             f"an optimizer ({kind})": any(id(each) not in saved for each in moments),

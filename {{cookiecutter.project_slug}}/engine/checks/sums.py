@@ -7,20 +7,18 @@ pass. A fault is named only if the numbers fit it, and all that fits none is lef
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from statistics import mode
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from engine.checks.probe import Result
+from engine.checks.probe import Measure, as_tensor
 from tasks.base import Rows
 
 Fault = Literal["shape", "mean", "grows", "function", "weights", "padding", "undecided"]
 Batch = tuple[int, ...]
-Measure = Callable[[Sequence[int], int], Result]
-"""Takes the numbers of a batch's samples and a seed, and gives a dict of values."""
 
 NEGLIGIBLE = 1e-5  # however small the values are
 TIES = 0.01  # the share of decisions, such as each pixel's argmax, that rounding may tip
@@ -40,8 +38,8 @@ class Value:
 
     def total(self, batch: Batch, seed: int = 0) -> Tensor:
         result = self.measure(batch, seed)
-        value = result.count if self.key == "count" else result.value.get(self.key, 0)
-        return torch.as_tensor(value).detach().cpu().double()
+        value = result.count if self.key == "count" else result.values.get(self.key, 0)
+        return as_tensor(value).cpu().double()
 
     def count(self, batch: Batch, seed: int = 0) -> float:
         return self.measure(batch, seed).count or math.nan  # with which no comparison holds
@@ -51,7 +49,7 @@ class Value:
 
 
 def find_faults(measure: Measure, samples: int | None) -> dict[str, Fault]:
-    """`measure` should keep its results. For sound values and 8 samples it makes six small batches.
+    """For sound values and 8 samples it makes six small batches.
 
     More samples meet what shows in few, such as a rare label. None: as many as there is time for.
     """
@@ -63,7 +61,7 @@ def find_faults(measure: Measure, samples: int | None) -> dict[str, Fault]:
             for four in fours[-2:]:
                 measure(four, 0)
     results = [measure(four, 0) for four in fours[: 1 if is_random else None]]
-    keys = [key for each in results for key, v in each.value.items() if not isinstance(v, Rows)]
+    keys = [key for each in results for key, v in each.values.items() if not isinstance(v, Rows)]
     faults = {key: _judge(Value(measure, key), fours) for key in dict.fromkeys(["count", *keys])}
     return {key: fault for key, fault in faults.items() if fault}
 
@@ -189,11 +187,11 @@ def _size(values: Tensor) -> float:
     return float(values.norm())
 
 
-def differ(first: Tensor, second: Tensor, rounding: float) -> bool:
+def differ(one: Any, other: Any, rounding: float) -> bool:
+    first, second = as_tensor(one).cpu(), as_tensor(other).cpu()
     if first.shape != second.shape:
         return True
     if not first.is_floating_point():
         return bool((first != second).sum() > TIES * first.numel())
-    first, second = (value.detach().cpu().double() for value in (first, second))
-    gap = _size((first - second).nan_to_num(0, 0, 0))
-    return gap > rounding * (_size(first.nan_to_num(0, 0, 0)) + 0.1)
+    gap = _size((first.double() - second.double()).nan_to_num(0, 0, 0))
+    return gap > rounding * (_size(first.double().nan_to_num(0, 0, 0)) + 0.1)

@@ -1,6 +1,5 @@
 """For `--check`: two steps of the real loop. The second is made again after a resume."""
 
-import contextlib
 import copy
 import logging
 import math
@@ -10,13 +9,13 @@ import traceback
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
 from config import Config
-from engine.checks.disk import check_room, find_disk, is_writable
+from engine.checks.estimates import check_room, find_disk, is_writable
 from engine.checks.watch import find_problems
 from utils.distributed import end_training
 from utils.files import discard
@@ -27,15 +26,13 @@ from utils.storage.saved_states import read_model
 
 log = logging.getLogger(__name__)
 
+Row = dict[str, Any]
+Train = Callable[[Config], int]
 RESUME_DIFFERS = (
     "a step gave another result when it was made again after a resume. Look for an unseeded "
     "generator, and for state that is in no state_dict(): that of the task, of what its "
     "build_optimizer() or build_scheduler() gives, or of train.py."
 )
-
-
-class TooFewSamples(Exception):
-    """A metric such as AUROC has failed on the trial's two validation samples."""
 
 
 class Trial(NamedTuple):
@@ -47,66 +44,56 @@ class Trial(NamedTuple):
     after_update: Callable[[int], None] = lambda step: None
 
 
-def check_trial(cfg: Config, train: Callable[[Config], int]) -> Iterator[str]:
+def check_trial(cfg: Config, train: Train) -> Iterator[str]:
     """Train, evaluate, save and resume, on the disk that the run would use."""
-    disk = find_disk(cfg)
-    if not is_writable(disk):
-        disk = Path(tempfile.gettempdir())
     log.info("Trying two steps, an evaluation, a checkpoint and a resume")
-    with tempfile.TemporaryDirectory(
-        prefix=".check-", dir=disk, ignore_cleanup_errors=True
-    ) as folder:
-        try:
-            yield from _make_the_second_step_twice(cfg, train, Path(folder), whole_splits=False)
-        except TooFewSamples as error:
-            log.info("Two samples may be too few (%s), so evaluating on all", error)
-            discard(Path(folder, "run"))
-            yield from _make_the_second_step_twice(cfg, train, Path(folder), whole_splits=True)
-        trial = list_checkpoints(Path(folder, "run/checkpoints"))[-1]
-        size = sum(file.stat().st_size for file in trial.iterdir())
+    disk = find_disk(cfg) if is_writable(find_disk(cfg)) else None
+    with tempfile.TemporaryDirectory(prefix=".check-", dir=disk, ignore_cleanup_errors=True) as tmp:
+        kind, run, unbroken = Trial(cfg.batch_size), Path(tmp, "run"), Path(tmp, "unbroken")
+
+        def start() -> Row:
+            train_alone(train, trial_settings(cfg, tmp, kind), cfg.quiet)
+            return read_rows(run)[-1]
+
+        if not (row := _unless_too_few_samples(start)):
+            log.info("Two samples may be too few for a metric, so evaluating on all")
+            discard(run)
+            kind = Trial(cfg.batch_size, evaluates_one_batch=False)
+            row = start()
+        yield from (f"{key} is not finite in the second step." for key in _find_bad_losses(row))
+
+        *_, first, second = list_checkpoints(run / "checkpoints")
+        second.rename(unbroken)
+        losses = [each.get("train/loss") or 0 for each in (row, start())]
+        # A GPU may round differently each time.
+        weights_differ = _distance(second, unbroken) > 0.01 * _distance(first, unbroken)
+        if weights_differ or not math.isclose(*losses, rel_tol=1e-5):
+            yield from find_problems(cfg, "state", [RESUME_DIFFERS])
+        size = sum(file.stat().st_size for file in second.iterdir())
     yield from check_room(cfg, size)
 
 
-def _make_the_second_step_twice(
-    cfg: Config, train: Callable[[Config], int], folder: Path, whole_splits: bool
-) -> Iterator[str]:
-    """First in one go with the first step, and then after a resume from that."""
-
-    def start() -> None:
-        trial = trial_settings(cfg, folder, Trial(cfg.batch_size, not whole_splits))
-        with as_only_rank(cfg.quiet):
-            try:
-                train(trial)
-            except Exception as error:
-                callers = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
-                if callers & {"summarize", "details"} and not whole_splits:
-                    raise TooFewSamples(error) from error
-                raise
-
-    start()
-    row = read_rows(folder / "run")[-1]
-    not_finite = [key for key, value in row.items() if key.endswith("/loss") and value is None]
-    if not_finite and "train/loss" not in not_finite and not whole_splits:
-        raise TooFewSamples(f"{not_finite[0]} is not finite")
-    for key in not_finite:
-        yield f"{key} is not finite in the second step."
-
-    *_, first, second = list_checkpoints(folder / "run/checkpoints")
-    second.rename(folder / "unbroken")
-    start()
-
-    # A GPU may round differently each time.
-    losses = [each.get("train/loss") or 0 for each in (row, read_rows(folder / "run")[-1])]
-    update = _distance(first, folder / "unbroken")
-    weights_differ = _distance(second, folder / "unbroken") > 0.01 * update
-    if weights_differ or not math.isclose(*losses, rel_tol=1e-5):
-        yield from find_problems(cfg, "state", lambda: [RESUME_DIFFERS])
+def _unless_too_few_samples(start: Callable[[], Row]) -> Row | None:
+    """A metric such as AUROC may fail on the trial's two validation samples."""
+    try:
+        row = start()
+    except Exception as error:
+        callers = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
+        if callers & {"summarize", "details"}:
+            return None
+        raise
+    bad = _find_bad_losses(row)
+    return None if bad and "train/loss" not in bad else row
 
 
-def trial_settings(cfg: Config, folder: Path, kind: Trial) -> Config:
+def _find_bad_losses(row: Row) -> list[str]:
+    return [key for key, value in row.items() if key.endswith("/loss") and value is None]
+
+
+def trial_settings(cfg: Config, folder: str, kind: Trial) -> Config:
     """Two steps of two samples, which a login node can afford."""
     trial = copy.deepcopy(cfg)
-    trial.output_dir = str(folder / "run")
+    trial.output_dir = f"{folder}/run"
     trial.dist_url = f"file://{folder}/meeting-{uuid.uuid4()}"
     trial.batch_size = trial.eval_batch_size = 2
     trial.micro_batch_size = min(2, cfg.micro_batch_size, cfg.batch_size)  # BatchNorm may mind one
@@ -135,34 +122,19 @@ def tries_on_cpu(cfg: Config) -> bool:
     return cfg.device == "cpu" or not torch.cuda.is_available()
 
 
-@contextlib.contextmanager
-def as_only_rank(quiet: bool) -> Iterator[None]:
-    """A group of one, so that DDP or FSDP2 gets to object to the model."""
-    with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE="1"), mute_tasks():
+def train_alone(train: Train, trial: Config, quiet: bool) -> None:
+    """In a group of one, so that DDP or FSDP2 gets to object to the model."""
+    with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE="1"):
         try:
-            yield
+            train(trial)
         finally:
             end_training()
             unlock_run_dirs()
             init_logger(quiet=quiet)
 
 
-@contextlib.contextmanager
-def mute_tasks() -> Iterator[None]:
-    """What the data has to say has been said, but --init_from's report is new."""
-    logger = logging.getLogger("tasks")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-
-
 def _distance(first: Path, second: Path) -> float:
     """Between the weights of two checkpoints."""
     one, other = read_model(first), read_model(second)
-    keys = [
-        key for key, value in one.items() if torch.is_tensor(value) and value.is_floating_point()
-    ]
+    keys = [key for key in one if torch.is_tensor(one[key]) and one[key].is_floating_point()]
     return math.hypot(*((one[key] - other[key]).nan_to_num(0).float().norm() for key in keys))

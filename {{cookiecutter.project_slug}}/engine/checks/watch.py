@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from config import Check, Config
 from engine.checks.data_changes import DataChanges
 from engine.checks.losses import check_evaluation, check_loss
 from engine.checks.probe import Probe
-from engine.checks.randomness import check_passes, check_samples
+from engine.checks.randomness import check_repeats
 from engine.checks.schedules import check_schedule
 from engine.checks.state import UnsavedState, check_optimizers, check_ranks, check_wrapped
 from engine.loop.data import Data
@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 WATCHED_UPDATES = 2
 
 
-def find_problems(cfg: Config, name: Check, check: Callable[[], Iterable[str]]) -> list[str]:
-    """Each with the flag that overrides it."""
-    problems = [] if name in cfg.skip_checks else check()
+def find_problems(cfg: Config, name: Check, check: Iterable[str]) -> list[str]:
+    """Each with the flag that overrides it. A generator that is skipped never starts."""
+    problems = [] if name in cfg.skip_checks else check
     flag = f"--skip_checks {','.join([*cfg.skip_checks, name])}"
     return [f"{problem} If you know it to be right, add {flag}." for problem in problems]
 
@@ -38,9 +38,8 @@ class Watch:
     def __init__(self, cfg: Config, state: Mapping[str, Any], data: Data, is_new: bool) -> None:
         self.cfg, self.state, self.updates, self.checked_updates = cfg, state, 0, 0
         self.tests_the_task = is_new and not cfg.trial  # --check has, and on more samples
-        self.probe = Probe(
-            state["task"], state["model"], {"train": data.train_set, **data.val_sets}
-        )
+        datasets = {"train": data.train_set, **data.val_sets}
+        self.probe = Probe(state["task"], state["model"], datasets)
         self.data_changes = DataChanges(self.probe)
         self.stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
@@ -49,16 +48,14 @@ class Watch:
         return register_optimizer_step_post_hook(lambda optimizer, *_: self.stepped.add(optimizer))
 
     def before_first_step(self, total_steps: int) -> None:
-        if hasattr(scheduler := self.state["scheduler"], "follows_metric"):
-            self._try("schedule", lambda: check_schedule(scheduler, total_steps))
+        self._try("schedule", check_schedule(self.state["scheduler"], total_steps))
         if self.tests_the_task:
-            self._try("generators", lambda: check_samples(self.probe, samples=4, strict=False))
-            self._try("generators", lambda: check_passes(self.probe, strict=False))
+            self._try("generators", check_repeats(self.probe, strict=False))
             self._check_sums(self.probe, samples=8)
 
     def _check_sums(self, probe: Probe, samples: int) -> None:
-        self._try("sums", lambda: check_loss(probe, samples))
-        self._try("sums", lambda: check_evaluation(probe, samples))
+        self._try("sums", check_loss(probe, samples))
+        self._try("sums", check_evaluation(probe, samples))
 
     def after_backward(self) -> None:
         self.data_changes.note_attributes()
@@ -66,21 +63,21 @@ class Watch:
             self.unsaved = UnsavedState(self.state, self.data_changes.parts)
 
     def after_update(self) -> None:
-        self._stop_for("data_changes", self.data_changes.check_attributes)
+        self._stop_for("data_changes", self.data_changes.check_attributes())
         self.updates += 1
         if self.updates == WATCHED_UPDATES:
             self.check_state()
         if self.updates <= WATCHED_UPDATES:
-            self._stop_for("state", self.unsaved.check)
+            self._stop_for("state", self.unsaved.check())
 
     def check_state(self) -> None:
         """Call it before a result is logged or saved."""
         if self.updates > self.checked_updates:
-            self._stop_for("data_changes", self.data_changes.check_batches)
-            self._stop_for("ranks", lambda: check_ranks(self.state))
-            self._stop_for("state", lambda: check_optimizers(self.state, self.stepped))
+            self._stop_for("data_changes", self.data_changes.check_batches())
+            self._stop_for("ranks", check_ranks(self.state))
+            self._stop_for("state", check_optimizers(self.state, self.stepped))
             if self.cfg.trial and self.cfg.parallel != "dp":
-                self._stop_for("ranks", lambda: check_wrapped(self.state, self.stepped))
+                self._stop_for("ranks", check_wrapped(self.state, self.stepped))
         self.checked_updates = self.updates
 
     def after_evaluation(self, step: int, samples_trained: int) -> None:
@@ -89,7 +86,7 @@ class Watch:
             self._check_sums(replace(self.probe, step=step), min(64, samples_trained // 32))
             self.tests_the_task = False
 
-    def _try(self, name: Check, check: Callable[[], Iterable[str]]) -> None:
+    def _try(self, name: Check, check: Iterator[str]) -> None:
         """A task may refuse a batch that the run itself never gives it, and that is no fault."""
         problems = []
         try:
@@ -100,6 +97,6 @@ class Watch:
         if problems:
             raise UsageError(problems[0])
 
-    def _stop_for(self, name: Check, check: Callable[[], Iterable[str]]) -> None:
+    def _stop_for(self, name: Check, check: Iterator[str]) -> None:
         if problems := find_problems(self.cfg, name, check):
             raise UsageError(problems[0])
