@@ -1,9 +1,19 @@
 """`--check` and a plain run name a task's faults, their cures work, and sound tasks pass."""
 
+import importlib
+from types import SimpleNamespace
+
 import pytest
 
+import tasks
+from config import Config
+from engine.checks.preflight import check_task
+from engine.checks.probe import build_probe
+from engine.checks.watch import Watch
 from support.projects import TINY, assert_same_run, logged, saved_steps
 from support.texts import TINY_GPT
+from tasks.settings import TaskSettings
+from utils.errors import UsageError
 
 
 def loss(body, terms="{}"):
@@ -115,7 +125,7 @@ def scheduler(code):
     """
 
 
-# A new run stops for these, as `--check` does.
+# A new run stops for these before its first step, as `--check` does.
 STOPS = {
     "mean": (MEAN, IS_A_MEAN, "Mean(value)", "--skip_checks sums"),
     "noisy mean": (loss(f"F.cross_entropy({NOISY}, y)"), IS_A_MEAN),
@@ -150,6 +160,13 @@ STOPS = {
     "ranks as rows": (evaluate(f"Rows({RANKS})"), "Rows 'mine' of Mine.evaluate() depend on"),
     "generator in data": (OWN_NOISE, "Noisy.__getitem__()", "train_set.rng", "global generators"),
     "generator in loss": (OWN_GENERATOR, "Mine.loss() draws from a generator of its own, self.rng"),
+    "saved, but changed in loss": (
+        with_state("self.scale = torch.ones(())", "pass", "self.scale.mul_(0.9).item()")
+        + SAVE_SCALE,
+        "Mine.loss() changes self.scale",
+    ),
+}
+STOPS_IN_THE_LOOP = {
     "counter": (COUNTER, "Mine changes self.scale", "state_dict()", "--skip_checks state"),
     "counter for later": (
         with_state("self.seen = 0", "self.seen += 1", "(1 + (self.seen > 1000))"),
@@ -169,16 +186,11 @@ STOPS = {
     ),
     "a mean that warms up": (loss(f"{SUM} + step * model(x).abs().mean()"), IS_A_MEAN),
     "teacher": (TEACHER, "Mine changes self.teacher", "extra_state()"),
-    "saved, but changed in loss": (
-        with_state("self.scale = torch.ones(())", "pass", "self.scale.mul_(0.9).item()")
-        + SAVE_SCALE,
-        "Mine.loss() changes self.scale",
-    ),
     "epochs: step": (scheduler("StepLR(optimizer, 3, 0.1)"), "StepLR", "total_steps"),
     "epochs: milestones": (scheduler("MultiStepLR(optimizer, [3, 6])"), "last change after step 6"),
     "epochs: cosine": (scheduler("CosineAnnealingLR(optimizer, 10)"), "T_max of 10"),
 }
-# These take more samples, or a second start.
+# These take more samples, or a second task.
 ONLY_FOR_THE_CHECK = {
     "unseeded data": (noisy_data("np.random.default_rng().random()"), "Noisy.__getitem__()"),
     "generator in the split": (
@@ -190,11 +202,19 @@ ONLY_FOR_THE_CHECK = {
         "def epoch_indices(self, data, generator): return np.random.default_rng().permutation(99)",
         "Mine.epoch_indices()",
     ),
-    "hidden counter": (COUNTER.replace("scale", "_scale"), "again after a resume"),
     "counter in loss": (
         with_state("self.calls = [0]", "pass", "(self.calls.append(0) or 1)"),
         "Mine.loss() changes self.calls with every call",
     ),
+    "mean of rare labels": (
+        loss("(model(x)[:, 0] ** 2 * (x[:, 7] > 1.5)).sum() / (x[:, 7] > 1.5).sum().clamp(min=1)"),
+        IS_A_MEAN,
+    ),
+    "mean of rare hits": (evaluate("(x[:, 7] > 1.5).float().mean()"), "'mine' of Mine.evaluate()"),
+    "buffer": (CENTRE, "changes the buffer centre", "joint_loss()"),
+}
+ONLY_FOR_THE_TRIAL = {
+    "hidden counter": (COUNTER.replace("scale", "_scale"), "again after a resume"),
     "in the optimizer": (
         """
         def build_optimizer(self, model, settings):
@@ -207,12 +227,6 @@ ONLY_FOR_THE_CHECK = {
         """,
         "build_optimizer()",
     ),
-    "mean of rare labels": (
-        loss("(model(x)[:, 0] ** 2 * (x[:, 7] > 1.5)).sum() / (x[:, 7] > 1.5).sum().clamp(min=1)"),
-        IS_A_MEAN,
-    ),
-    "mean of rare hits": (evaluate("(x[:, 7] > 1.5).float().mean()"), "'mine' of Mine.evaluate()"),
-    "buffer": (CENTRE, "changes the buffer centre", "joint_loss()"),
 }
 
 SOUND = {
@@ -221,11 +235,16 @@ SOUND = {
     "a balancing loss": loss(
         f"Mean(F.cross_entropy(model(x), y) + 0.01 * {BALANCE})", f"{{'b': Mean({BALANCE})}}"
     ),
-    "an attack": loss(
-        "F.cross_entropy(model(x + torch.autograd.grad(model(x.requires_grad_()).sum(), x)[0]), y, "
-        "reduction='sum')"
-    ),
     "mixup": loss("F.cross_entropy(model(x.lerp(x.flip(0), random.random())), y, reduction='sum')"),
+    "a mean for each sample": loss("sum(F.mse_loss(model(row), row[:3]) for row in x)"),
+    "penalty times n": loss(f"{SUM} + len(x) * next(model.parameters()).square().sum()"),
+    "rows": evaluate("Rows(logits)"),
+    "a sum as wide as the batch": evaluate("x[:, :4].sum(0)"),
+    "a generator for each sample": noisy_data("np.random.default_rng(index).random()"),
+    "a tie that tips": evaluate("(torch.arange(len(x) * 500) > len(x) // 4 * 2 - 1).sum()"),
+    "a tie that tips in rows": evaluate("Rows(torch.arange(500).expand(len(x), -1) > len(x))"),
+}
+SOUND_IN_THE_LOOP = {
     "batch norm": "def build_model(self): return nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 3))",
     "features from a hook": """
     def build_model(self):
@@ -236,18 +255,15 @@ SOUND = {
     + loss(f"{SUM} + self._features.square().sum()"),
     "a schedule that ends at zero": scheduler("PolynomialLR(optimizer, total_steps, power=3)"),
     "a joint Mean": joint(body="Mean(F.cross_entropy(z @ z.T, torch.arange(len(z))))"),
-    "a mean for each sample": loss("sum(F.mse_loss(model(row), row[:3]) for row in x)"),
-    "penalty times n": loss(f"{SUM} + len(x) * next(model.parameters()).square().sum()"),
-    "rows": evaluate("Rows(logits)"),
-    "a sum as wide as the batch": evaluate("x[:, :4].sum(0)"),
-    "global generator": noisy_data("np.random.rand()"),
-    "a generator for each sample": noisy_data("np.random.default_rng(index).random()"),
     "saved counter": COUNTER + SAVE_SCALE,
     "saved teacher": TEACHER + "\n    def extra_state(self): return {'teacher': self.teacher}",
     "scratch": with_state("self._seen = 0", "self._seen += 1", "1"),
     "joint": joint(),
-    "a tie that tips": evaluate("(torch.arange(len(x) * 500) > len(x) // 4 * 2 - 1).sum()"),
-    "a tie that tips in rows": evaluate("Rows(torch.arange(500).expand(len(x), -1) > len(x))"),
+    "global generator": noisy_data("np.random.rand()"),
+    "an attack": loss(
+        "F.cross_entropy(model(x + torch.autograd.grad(model(x.requires_grad_()).sum(), x)[0]), y, "
+        "reduction='sum')"
+    ),
     "odd attributes": with_state(
         "self.odd = [torch.eye(2).to_sparse(), torch.nested.nested_tensor([torch.ones(2)], "
         "layout=torch.jagged), random.SystemRandom(), np.array([{}]), self]",
@@ -270,18 +286,60 @@ SOUND = {
 }
 
 
-@pytest.mark.cross_product
+@pytest.fixture
+def config_of(own_task, monkeypatch):
+    """Settings for a task with these methods, which this process can import."""
+
+    def config_of(methods):
+        task = own_task(methods)
+        monkeypatch.setattr(tasks, "__path__", [*tasks.__path__, str(task.project / "tasks")])
+        importlib.invalidate_caches()
+        return Config(task=TaskSettings(name=task.name), device="cpu")
+
+    return config_of
+
+
+def watch_the_start(cfg):
+    probe = build_probe(cfg.task)
+    state = {"task": probe.task, "model": probe.model, "scheduler": None}
+    data = SimpleNamespace(train_set=probe.datasets.pop("train"), val_sets=probe.datasets)
+    Watch(cfg, state, data, is_new=True).before_first_step(100)
+
+
 @pytest.mark.parametrize("fault", STOPS)
-def test_a_new_run_stops_and_names_the_cure(own_task, run, fault):
+def test_a_fault_is_found_before_the_first_step(config_of, fault):
     methods, *words = STOPS[fault]
+    with pytest.raises(UsageError) as error:
+        watch_the_start(config_of(methods))
+    assert all(word in str(error.value) for word in words), error.value
+
+
+@pytest.mark.parametrize("fault", ONLY_FOR_THE_CHECK)
+def test_the_check_finds_more(config_of, fault):
+    methods, *words = ONLY_FOR_THE_CHECK[fault]
+    listed = "".join(check_task(config_of(methods)))
+    assert all(word in listed for word in words), listed
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_task_passes_both(config_of, caplog, recwarn, name):
+    watch_the_start(cfg := config_of(SOUND[name]))
+    assert not list(check_task(cfg))
+    assert "WARNING" not in caplog.text and not recwarn.list
+
+
+@pytest.mark.cross_product
+@pytest.mark.parametrize("fault", ["mean", "generator in data", *STOPS_IN_THE_LOOP])
+def test_a_new_run_stops_and_names_the_cure(own_task, run, fault):
+    methods, *words = (STOPS | STOPS_IN_THE_LOOP)[fault]
     own_task(methods).train(run, "--steps", 100).expect_mistake(*words)
     assert not saved_steps(run)
 
 
 @pytest.mark.cross_product
-@pytest.mark.parametrize("fault", [*ONLY_FOR_THE_CHECK, "mean", "teacher", "epochs: step"])
+@pytest.mark.parametrize("fault", [*ONLY_FOR_THE_TRIAL, "mean", "teacher", "epochs: step"])
 def test_the_check_names_the_method_and_the_cure(own_task, run, fault):
-    methods, *words = (STOPS | ONLY_FOR_THE_CHECK)[fault]
+    methods, *words = (STOPS | STOPS_IN_THE_LOOP | ONLY_FOR_THE_TRIAL)[fault]
     result = own_task(methods).train(run, "--check", "--steps", 100)
     result.expect_mistake()
     listed = result.output.partition("error:")[2]
@@ -289,9 +347,9 @@ def test_the_check_names_the_method_and_the_cure(own_task, run, fault):
 
 
 @pytest.mark.cross_product
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", SOUND_IN_THE_LOOP)
 def test_a_sound_task_raises_no_alarm(own_task, run, name):
-    task = own_task(SOUND[name])
+    task = own_task(SOUND_IN_THE_LOOP[name])
     task.train(run, "--check").expect_clean()
     task.train(run, "--steps", 3).expect_clean()
 
@@ -317,7 +375,7 @@ def test_what_differs_between_processes_stops_the_run(own_task, run, methods, na
 
 @pytest.mark.parametrize("name", ["saved counter", "saved teacher", "global generator"])
 def test_the_cure_gives_an_exact_resume(own_task, tmp_path, name):
-    task = own_task(SOUND[name])
+    task = own_task(SOUND_IN_THE_LOOP[name])
     task.train(tmp_path / "unbroken").expect_clean()
     task.stop_and_resume(tmp_path / "resumed")
     assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
@@ -348,7 +406,13 @@ def test_a_fault_in_summarize_is_still_one_on_the_whole_split(own_task, run):
 def test_mixup_passes_and_batch_norm_is_named(train, run):
     output = train(run, *TINY, "--check", "--task.mixup", 0.4, "--task.cutmix", 1).expect().output
     assert "BatchNorm couples the samples" in output
-    assert "BatchNorm" not in train(run, *TINY, "--check", "--batch_norm", "frozen").expect().output
+
+
+def test_frozen_batch_norm_is_not_named(config_of, caplog):
+    caplog.set_level("INFO")
+    cfg = config_of(SOUND_IN_THE_LOOP["batch norm"])
+    cfg.batch_norm = "frozen"
+    assert not list(check_task(cfg)) and "BatchNorm" not in caplog.text
 
 
 @pytest.mark.slow

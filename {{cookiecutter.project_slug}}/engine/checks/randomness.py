@@ -94,12 +94,11 @@ def check_repeats(probe: Probe, strict: bool = True) -> Iterator[str]:
         for name in describe_order(probe):
             calls[probe.name(name)] = partial(describe_order, probe)
 
-    for name, call in calls.items():
-        with for_comparing(probe):
-            problem = _check_twice(probe, name, call, strict)
-        if problem:
-            yield problem
-            return
+    with for_comparing(probe):
+        for name, call in calls.items():
+            if problem := _check_twice(probe, name, call, strict):
+                yield problem
+                return
 
 
 def _check_twice(probe: Probe, name: str, call: Callable[[], Any], strict: bool) -> str | None:
