@@ -210,16 +210,3 @@ def test_a_whole_model_learns_to_stop_and_its_export_stops_too(
     assert generation.top_k == 1 and tokenizer.eos_token_id in generation.eos_token_id
     written = transformers.pipeline("text-generation", str(folder))(chat("hi"), max_new_tokens=20)
     assert written[0]["generated_text"][-1]["content"] == "a cat"
-
-
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [
-        (["--task.lora_alpha", 8], "needs --task.lora_rank"),
-        (["--task.lora_rank", 2, "--task.pretrained", "false"], "pretrained Hugging Face model"),
-        (["--task.lora_rank", 2, "--task.lora_targets", "q_proj,v_prj"], "'v_proj'"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_mistake_gets_one_message(tune, run, flags, words):
-    tune(run, *flags).expect_mistake(words)

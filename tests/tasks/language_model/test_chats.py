@@ -32,7 +32,7 @@ def test_each_answer_counts_with_its_end_and_nothing_else(read_chats):
     records = [*unequal_chats(5), {"messages": chat("assistant\n", "", "a <turn>", "naïve 鳥")}]
     task = read_chats(*records)
     train = task.splits["train"]
-    for number, (inputs, targets) in zip(train.span[:6], train, strict=False):
+    for number, (inputs, targets) in zip(train.records.numbers[:6], train, strict=False):
         ids, labels = label_by_hand(task.tokenizer.inner, records[number % 6]["messages"])
         assert inputs.tolist() == ids[:-2] and targets.tolist() == labels[1:-1]
 

@@ -16,6 +16,8 @@ from support.processes import start_training
 from support.projects import assert_same_run, parameter_distance, rows, weights
 from support.texts import TINY_GPT, TINY_HF, prose, unequal_pairs, write_lines
 from tasks.language_model.network import GPT
+from tasks.language_model.settings import Settings
+from utils.errors import UsageError
 
 SGD = ["--optimizer.name", "sgd"]
 
@@ -155,26 +157,35 @@ def test_a_kill_while_tokenising_leaves_no_half_cache(train_text, run, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("flags", "words"),
+    ("settings", "words"),
     [
-        (["--task.pretrained"], "gpt has no pretrained weights"),
-        (["--task.model_args", "{depth: 3}"], "'depth'"),
-        (["--task.model_args", "{width: 30}"], "multiple of twice the 4 heads"),
-        (["--task.model", "./nowhere"], "does not exist"),
-        (["--task.model", "HF", "--task.context_length", 33], "at most 32"),
-        (["--task.model", "HF", "--task.tokenizer", "bytes"], "its own tokenizer"),
-        (["--task.model", "HF", "--task.model_args", "{hiden_size: 8}"], "'hidden_size'"),
-        (["--task.model", "BERT"], "no causal language model"),
-        (["--task.tokenizer", "GPT2"], "no tokenizer files"),
-        (["--task.tokenizer", "characters", "--task.sample_prompt", "Z"], "'Z'"),
+        ({"pretrained": True}, "gpt has no pretrained weights"),
+        ({"model_args": {"width": 30}}, "multiple of twice the 4 heads"),
+        ({"model": "./nowhere"}, "does not exist"),
+        ({"model": "HF", "context_length": 33}, "at most 32"),
+        ({"model": "HF", "tokenizer": "bytes"}, "its own tokenizer"),
+        ({"model": "HF", "model_args": {"hiden_size": 8}}, "'hidden_size'"),
+        ({"model": "BERT"}, "no causal language model"),
+        ({"tokenizer": "GPT2"}, "no tokenizer files"),
+        ({"tokenizer": "characters", "sample_prompt": "Z"}, "'Z'"),
+        ({"model": "HF", "lora_alpha": 8}, "needs --task.lora_rank"),
+        ({"model": "HF", "lora_rank": 2, "pretrained": False}, "pretrained Hugging Face model"),
+        ({"model": "HF", "lora_rank": 2, "lora_targets": ["q_proj", "v_prj"]}, "'v_proj'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_mistake_gets_one_message(train_text, hf_model, run, tmp_path, flags, words):
+def test_a_mistake_is_named(read_text, corpus, hf_model, tmp_path, settings, words):
     from transformers import BertConfig, GPT2Config
 
     BertConfig(architectures=["BertForMaskedLM"]).save_pretrained(tmp_path / "BERT")
     GPT2Config().save_pretrained(tmp_path / "GPT2")
     folders = {"HF": hf_model, "BERT": tmp_path / "BERT", "GPT2": tmp_path / "GPT2"}
-    train_text(run, *TINY_HF, *(folders.get(flag, flag) for flag in flags)).expect_mistake(words)
+    settings = settings | {k: str(folders[v]) for k, v in settings.items() if str(v) in folders}
+    with pytest.raises(UsageError, match=words):
+        Settings(**settings).check()
+        read_text(corpus, **settings).build_model()
+
+
+def test_a_mistake_gets_one_message_and_leaves_no_folder(train_text, run):
+    train_text(run, *TINY_HF, "--task.model_args", "{depth: 3}").expect_mistake("'depth'")
     assert not run.exists()

@@ -12,7 +12,7 @@ from support.faults import in_update, send
 from support.processes import start_training
 from support.projects import assert_same_run, parameter_distance, rows, script
 from support.texts import TINY_GPT, prose, unequal_pairs, write_lines
-from tasks.language_model.settings import Settings, settings_of_each_corpus
+from tasks.language_model.settings import Settings
 from utils.errors import UsageError
 
 
@@ -41,7 +41,7 @@ def test_each_batch_has_the_shares_and_no_sample_comes_early(read_text, mixture)
     first, second = pairs[:count], pairs[count : 2 * count]
     assert sorted(first) == sorted(second) == [*range(count)] and first != second
     assert len({index for name, index in drawn if name == "python"}) == (
-        train.parts["python"].windows_in_an_epoch
+        train.parts["python"].epoch_length
     )
     assert order[50:60] == [order[place] for place in reversed(range(50, 60))][::-1]
 
@@ -57,7 +57,7 @@ def test_a_validation_set_too_small_for_the_weights_is_reported(read_text, mixtu
 def test_a_corpus_takes_several_fields_in_brackets(mixture):
     _, pairs, _ = mixture
     settings = Settings(mixture={pairs: {"weight": 1, "prompt_field": ["a", "b"]}})
-    assert settings_of_each_corpus(settings)[0].prompt_field == "a,b"
+    assert settings.corpora()["pairs"].prompt_field == "a,b"
     with pytest.raises(UsageError, match="go in brackets"):
         Settings(mixture={pairs: {"weight": 1, "prompt_field": "a", "b": None}}).check()
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from tasks.language_model.chats import PLACEHOLDER, THINKING, ChatTemplate, Sample
+from tasks.language_model.chats import PLACEHOLDER, THINKING, ChatTemplate, Encoded
 from tasks.language_model.messages import THOUGHT, THOUGHTS, has_thoughts, is_trained
 from utils.errors import UsageError
 from utils.files import short_hash
@@ -46,7 +46,7 @@ class Chat:
     def variables(self) -> Record:
         return (THINKING if any(map(has_thoughts, self.messages)) else {}) | self.options
 
-    def encode(self, context: int) -> list[Sample]:
+    def encode(self, context: int) -> list[Encoded]:
         try:
             texts = self.write(context)
         except UsageError as error:
@@ -65,6 +65,7 @@ class Chat:
         roles = [message["role"] for message in messages]
         first = roles.index("user") if "user" in roles else 0  # no prompt asks for a greeting
         texts: list[tuple[str, list[tuple[int, int]]]] = []
+        beside = {"role": "", "tools": self.tools, "chat_template_kwargs": [*self.options.values()]}
         checked, sure_to_fit = 0, context
         for index in (i for i in range(first + 1, len(messages)) if is_trained(messages[i])):
             prompt = self._render(messages[:index], asks=True)
@@ -76,11 +77,6 @@ class Chat:
                 sure_to_fit = len(prompt) + room
             answer = self._write_answer(prompt, messages[: index + 1])
             asked = [m for m in messages[checked:index] if m["role"] != "assistant"]
-            beside = {
-                "role": "",
-                "tools": self.tools,
-                "chat_template_kwargs": [*self.options.values()],
-            }
             self._check([*asked, beside], prompt)
             self._check([messages[index]], answer)
             checked = index
@@ -151,9 +147,8 @@ class Chat:
         asked, answered = (UNIT.findall(text.rpartition(PLACEHOLDER)[2]) for text in texts)
         shared = sum(itertools.takewhile(bool, map(operator.eq, asked, answered)))
         only_asked = [unit for unit in asked[shared:] if unit[0] == "<"]
-        if any(PLACEHOLDER not in text for text in texts) or {*only_asked[-1:]} & {
-            *answered[shared:]
-        }:
+        opens_later = bool(only_asked) and only_asked[-1] in answered[shared:]
+        if opens_later or any(PLACEHOLDER not in text for text in texts):
             raise UsageError("an answer does not follow its prompt")
         return "".join(answered[shared:])
 

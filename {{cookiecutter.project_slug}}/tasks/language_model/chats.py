@@ -23,9 +23,8 @@ FILL_IN_THE_DATE = "".join(f"|replace('%{c}', '{DATE.strftime(f'%{c}')}')" for c
 FIXED_CLOCK = "{% macro strftime_now(form) %}{{ form" + FILL_IN_THE_DATE + " }}{% endmacro %}"
 THINKING: Record = {"enable_thinking": True, "thinking": True}  # the switch has two usual names
 QUESTION = {"role": "user", "content": "Hello"}
-WAY_FORWARD = "Give another in --task.chat_template: a .jinja file, or `plain`."
 
-Sample = tuple[np.ndarray, np.ndarray]
+Encoded = tuple[np.ndarray, np.ndarray]
 """Ids, and for each whether it is trained."""
 
 
@@ -52,10 +51,9 @@ class ChatTemplate:
         self.tokenizer, self.name = tokenizer, name
         self.identity = [tokenizer.chat_template, tokenizer.special_tokens_map]
         self.added_tokens = tokenizer.get_added_vocab()
-        added = [token for token in self.added_tokens if token.strip()]
-        longest_first = sorted(added, key=len, reverse=True)
+        self.endings = tuple(token for token in self.added_tokens if token.strip())
+        longest_first = sorted(self.endings, key=len, reverse=True)
         self.closing = re.compile(rf"\s*({'|'.join(map(re.escape, longest_first))})")
-        self.endings = tuple(added)
         self.knows_think_tags = "</think>" in str(tokenizer.chat_template)
 
     @cached_property
@@ -112,7 +110,7 @@ class ChatTemplate:
     def tokenize(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def encode(self, text: str, spans: list[tuple[int, int]]) -> Sample:
+    def encode(self, text: str, spans: list[tuple[int, int]]) -> Encoded:
         """The ids up to the last span's end, and for each whether it lies in a span."""
         encoded = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
@@ -157,7 +155,7 @@ class ChatTemplate:
     def refusal(self, reason: str) -> UsageError:
         return UsageError(
             f"the turns cannot be told apart in the chat template of {self.name}, because "
-            f"{reason}. {WAY_FORWARD}"
+            f"{reason}. Give another in --task.chat_template: a .jinja file, or `plain`."
         )
 
 

@@ -62,7 +62,7 @@ def _find_losses(corpus: Corpus, settings: Settings) -> Iterator[str]:
         yield "Give a template that writes it in --task.chat_template."
         if max(count for _, (count, _) in losses) < notes.records:
             yield "  To leave those chats out: --task.lossy_chats drop"
-        if len(corpus.pairs):
+        if len(corpus.records):
             yield "  To train on what it writes: --task.lossy_chats keep"
     elif settings.reading_rules < 3 and (notes.with_calls or notes.with_thoughts):
         yield f"reading rules {settings.reading_rules} may lose thoughts, and train tools' results."

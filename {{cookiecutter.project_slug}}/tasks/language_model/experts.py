@@ -13,8 +13,10 @@ WIDTH_MULTIPLE = 8  # the 16-bit kernels take no other
 
 
 def balancing_weight(configuration: Any) -> float:
-    """0 if it has none. transformers adds the loss only with `output_router_logits`."""
+    """0 unless the configuration asks for the loss, as transformers has it."""
     text = configuration.get_text_config()
+    if not getattr(text, "output_router_logits", False):
+        return 0
     return getattr(text, "router_aux_loss_coef", None) or getattr(text, "aux_loss_coef", None) or 0
 
 
@@ -26,9 +28,8 @@ def balancing_loss(configuration: Any, router_logits: list[Tensor], is_target: T
     loads = torch.zeros_like(probabilities).scatter(-1, chosen, 1)
     shares = (is_real / is_real.sum().clamp(min=1))[:, None]
     load, probability = ((each.mean(0) * shares).sum(0) for each in (loads, probabilities))
-    return (
-        balancing_weight(configuration) * len(load) * (load * probability).sum() * is_target.sum()
-    )
+    imbalance = (load * probability).sum()
+    return balancing_weight(configuration) * len(load) * imbalance * is_target.sum()
 
 
 def autocast_experts() -> None:

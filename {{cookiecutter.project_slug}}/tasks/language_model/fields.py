@@ -19,14 +19,12 @@ class Fields:
     kind: str
     """`text`, `pairs` or `chats`."""
     text: tuple[str, ...] = ()
-    """Those of a document or a completion. Plain text has none."""
+    """Those of a document, a completion or a chat's turns. Plain text has none."""
     prompt: tuple[str, ...] = ()
-    messages: tuple[str, ...] = ()
-    """Those with a chat's turns, which are joined."""
 
     @property
-    def names(self) -> list[str]:
-        return [*self.messages, *self.prompt, *self.text]
+    def names(self) -> tuple[str, ...]:
+        return *self.prompt, *self.text
 
 
 def holds_records(file: Path, settings: Settings) -> bool:
@@ -61,7 +59,7 @@ def choose_fields(files: list[Path], settings: Settings) -> Fields:
             has_turns = all(isinstance(value, list) for value in values)
             has_turns |= settings.reading_rules > 2 and any(map(are_turns, values))
             if fields.kind == "pairs" and has_turns:  # as TRL has conversations
-                return Fields("chats", messages=(*fields.prompt, *fields.text))
+                return Fields("chats", fields.names)
             return fields
     return candidates[0] if asked else _fields_of("text", record, settings)  # its reading will fail
 
@@ -72,9 +70,7 @@ def _fields_of_preferences(record: Record, settings: Settings) -> Fields:
     if prompt := next((name for name in names if name in record), None):
         chosen = replace(settings, prompt_field=prompt, completion_field="chosen")
         return _fields_of("pairs", record, chosen)
-    if are_turns(record["chosen"]):
-        return Fields("chats", messages=("chosen",))
-    return Fields("text", ("chosen",))
+    return Fields("chats" if are_turns(record["chosen"]) else "text", ("chosen",))
 
 
 def check_fields_have_a_file(files: list[Path], settings: Settings) -> None:
@@ -134,7 +130,7 @@ def _fields_of(kind: str, record: Record, settings: Settings) -> Fields:
         return Fields(kind, text, prompt)
     name = settings.messages_field
     is_sharegpt = name == "messages" and name not in record and "conversations" in record
-    return Fields(kind, messages=split("conversations" if is_sharegpt else name))
+    return Fields(kind, split("conversations" if is_sharegpt else name))
 
 
 def text_of(record: Record, names: tuple[str, ...], origin: str) -> str:
@@ -149,9 +145,9 @@ def text_of(record: Record, names: tuple[str, ...], origin: str) -> str:
 
 def _as_lines(value: Any) -> Any:
     """A list of texts, such as choices, has a line for each."""
-    parts = (
-        list(map(_as_lines, value)) if isinstance(value, list) else ["" if value is None else value]
-    )
+    if not isinstance(value, list):
+        return "" if value is None else value
+    parts = list(map(_as_lines, value))
     return "\n".join(parts) if all(isinstance(part, str) for part in parts) else value
 
 
@@ -185,12 +181,8 @@ def _value_of(record: Record, name: str, origin: str) -> Any:
 
 def _checked(text: object, name: str, origin: str) -> str:
     if not isinstance(text, str):
-        advice = (
-            f" For a chat, use {flag('task.messages_field', name)}."
-            if isinstance(text, list)
-            else ""
-        )
-        advice = "" if name == "content" else advice
+        may_be_a_chat = isinstance(text, list) and name != "content"
+        advice = f" For a chat, use {flag('task.messages_field', name)}." if may_be_a_chat else ""
         raise UsageError(f"{origin}: {name!r} must be text, not {text!r:.60}.{advice}")
     try:
         text.encode()

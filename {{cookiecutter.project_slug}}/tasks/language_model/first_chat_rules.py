@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tasks.language_model.chats import PLACEHOLDER, QUESTION, ChatTemplate, Sample
+from tasks.language_model.chats import PLACEHOLDER, QUESTION, ChatTemplate, Encoded
 from tasks.language_model.messages import is_trained
 from utils.reading.records import Record
 
 
-def encode_whole_chat(template: ChatTemplate, messages: list[Record], tools: Any) -> Sample:
+def encode_whole_chat(template: ChatTemplate, messages: list[Record], tools: Any) -> Encoded:
     messages = list(map(template.without_end, messages))
     text = template.render(messages, tools)
     answers = [index for index, message in enumerate(messages) if is_trained(message)]

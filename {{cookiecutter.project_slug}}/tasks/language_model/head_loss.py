@@ -40,7 +40,7 @@ def head_loss(
     ]
     hidden, targets = hidden.flatten(0, -2).to(dtype), targets.flatten()
     is_compiled = torch.compiler.is_compiling()
-    return _in_chunks(hidden, weight, bias, targets, scale, cap, wanted, is_compiled)[0]
+    return _in_chunks(hidden, weight, bias, wanted, targets, scale, cap, is_compiled)[0]
 
 
 # As an operator, it is one node to torch.compile, which would otherwise unroll the loop.
@@ -49,14 +49,14 @@ def _in_chunks(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    wanted: list[bool],
     targets: Tensor,
     scale: float,
     cap: float | None,
-    wanted: list[bool],
     is_compiled: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The loss, and its gradients for `hidden`, `weight` and `bias`: empty unless `wanted`."""
-    loss, to_hidden, to_weight, to_bias = _zeros(hidden, weight, bias, targets, scale, cap, wanted)
+    loss, to_hidden, to_weight, to_bias = _zeros(hidden, weight, bias, wanted)
     vocabulary = len(weight)
     weight, bias = _as_factors(weight, bias, hidden.dtype)
     cross_entropy = _compiled_cross_entropy() if is_compiled else _cross_entropy
@@ -86,16 +86,7 @@ def _in_chunks(
 
 
 @_in_chunks.register_fake
-def _zeros(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    scale: float,
-    cap: float | None,
-    wanted: list[bool],
-    is_compiled: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _zeros(hidden: Tensor, weight: Tensor, bias: Any, wanted: list[bool], *unused: Any) -> Any:
     return (
         hidden.new_zeros(1, dtype=torch.float32),
         hidden.new_zeros(hidden.shape if wanted[0] else 0),

@@ -11,7 +11,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tasks.language_model.experts import autocast_experts
 from tasks.language_model.lora import add_adapters
@@ -27,7 +27,7 @@ LARGEST_FILE = "2GB"  # a larger model is exported in parts
 
 
 def load_tokenizer(name: str, data_dir: str) -> Any:
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # workers that tokenise switch it off
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would hang a forked worker
     auto = _transformers().AutoTokenizer
 
     class WithVocabulary:
@@ -116,8 +116,11 @@ def load_model(
     if with_weights:
         # Its threads would read all weights ahead, while a sharded start keeps only some rows.
         with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
-            model = _load_pretrained(settings.model, config=configuration, dtype=dtype)
-        _add_rows(model, text.vocab_size, vocabulary)
+            model = load_pretrained(settings.model, config=configuration, dtype=dtype)
+        if vocabulary > (before := text.vocab_size):
+            model.resize_token_embeddings(vocabulary, mean_resizing=False)
+            for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+                layer.weight.data[before:] = _row_for_an_added_token(layer.weight.data[:before])
     else:
         model = _transformers().AutoModelForCausalLM.from_config(configuration, dtype=dtype)
     autocast_experts()
@@ -133,84 +136,55 @@ def load_model(
     return model
 
 
-@torch.no_grad()
-def _add_rows(model: Any, before: int, vocabulary: int) -> None:
-    """For added tokens. As the mean of the others, they hardly change the model's output."""
-    if vocabulary > before:
-        model.resize_token_embeddings(vocabulary, mean_resizing=False)
-        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-            layer.weight[before:] = layer.weight[:before].mean(0, dtype=torch.float64)
+def _row_for_an_added_token(rows: Tensor) -> Tensor:
+    """As the mean of the others, it hardly changes the model's output."""
+    return rows.mean(0, dtype=torch.float64).to(rows.dtype)
 
 
 def with_rows_for_added_tokens(
-    model: nn.Module, weights: dict[str, torch.Tensor], added: Sequence[int]
-) -> dict[str, torch.Tensor]:
+    model: nn.Module, weights: dict[str, Tensor], added: Sequence[int]
+) -> dict[str, Tensor]:
     """For --init_from, if the tokenizer has added tokens since."""
     for name, own in model.state_dict().items():
         old = weights.get(name, own)
         is_shorter = old.ndim == 2 and old.shape[1:] == own.shape[1:] and len(old) < len(own)
         if is_shorter and set(range(len(old), len(own))) <= set(added):
-            weights[name] = torch.cat([old, old.mean(0).expand(len(own) - len(old), -1)])
+            new = _row_for_an_added_token(old).expand(len(own) - len(old), -1)
+            weights[name] = torch.cat([old, new])
     return weights
 
 
-def load_output_rows(name: str, configuration: Any) -> torch.Tensor:
+def load_output_rows(name: str, configuration: Any) -> Tensor:
     """The output layer's weight, without the memory that the whole model would take."""
     configuration, logs = copy.deepcopy(configuration), _transformers().logging
     configuration.get_text_config().num_hidden_layers = 1
     verbosity = logs.get_verbosity()
     logs.set_verbosity_error()  # it would list the other layers as unexpected
     try:
-        return _load_pretrained(name, config=configuration).get_output_embeddings().weight.data
+        return load_pretrained(name, config=configuration).get_output_embeddings().weight.data
     finally:
         logs.set_verbosity(verbosity)
 
 
-def _load_pretrained(name: str, **options: Any) -> Any:
+def load_pretrained(name: str, **options: Any) -> Any:
     """On CUDA, `model.train()` would fetch kernels from the hub, which an offline node cannot."""
     return load_hf(_transformers().AutoModelForCausalLM, name, use_kernels=False, **options)
 
 
-def read_as_transformers_does(file: Path, configuration: Any) -> dict[str, torch.Tensor] | None:
+def read_as_transformers_does(file: Path, configuration: Any) -> dict[str, Tensor] | None:
     """It renames some weights of a hub folder, and joins experts. None: no folder of this kind."""
     saved = file.with_name("config.json")
     if file.name not in (*HUB_FILES, HUB_INDEX) or not saved.is_file():
         return None
     if json.loads(saved.read_bytes()).get("model_type") != configuration.model_type:
         return None
-    model, report = _load_pretrained(str(file.parent), output_loading_info=True)
+    model, report = load_pretrained(str(file.parent), output_loading_info=True)
     return {k: v for k, v in model.state_dict().items() if k not in report["missing_keys"]}
-
-
-def load_generation_config(name: str) -> Any:
-    """None if the model has none."""
-    try:
-        return load_hf(_transformers().GenerationConfig, name)
-    except UsageError:
-        return None
 
 
 def position_limit(configuration: Any) -> int | None:
     limit = getattr(configuration.get_text_config(), "max_position_embeddings", None)
     return limit if limit and limit > 0 else None
-
-
-def save_to_folder(model: Any, tokenizer: Any, folder: Path) -> nn.Module:
-    """As the hub has it, and loaded back from there."""
-    model.save_pretrained(folder, max_shard_size=LARGEST_FILE)
-    tokenizer.save_pretrained(folder)
-    return _load_pretrained(str(folder))
-
-
-class LogitsOnly(nn.Module):
-    """From ids to logits, as the GPT goes."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self.model(tokens, use_cache=False).logits
 
 
 def _transformers() -> Any:

@@ -17,12 +17,14 @@ def import_peft() -> Any:
     return import_optional("peft", "for --task.lora_rank")
 
 
-def add_adapters(model: nn.Module, settings: Settings) -> None:
+def add_adapters(model: Any, settings: Settings) -> None:
     """In place, so that the model keeps its class, its `generate` and its blocks for FSDP2."""
     names = [name for name, _ in model.named_modules()]
     for target in settings.lora_targets or []:  # peft is content if one of them matches
         if not any(name == target or name.endswith(f".{target}") for name in names):
-            raise unknown("layer in task.lora_targets", target, _kinds_of_layers(model))
+            matrices = (name for name, value in model.named_parameters() if value.ndim == 2)
+            layers = {name.split(".")[-2] for name in matrices if "." in name}
+            raise unknown("layer in task.lora_targets", target, sorted(layers))
     if settings.lora_dropout and _find_experts(model, settings):
         raise UsageError(
             "peft has no dropout for adapters on experts. Leave out --task.lora_dropout, or keep "
@@ -35,6 +37,7 @@ def add_adapters(model: nn.Module, settings: Settings) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad:  # in 16 bits, small updates would round to nothing
             parameter.data = parameter.data.float()
+    model.adapts_experts = any(type(each).__name__ == "ParamWrapper" for each in model.modules())
 
 
 def lora_configuration(settings: Settings, model: Any) -> Any:
@@ -65,16 +68,11 @@ def _find_experts(model: nn.Module, settings: Settings) -> list[str]:
 
 
 def check_data_parallel(model: nn.Module) -> None:
-    if any(type(module).__name__ == "ParamWrapper" for module in model.modules()):
+    if isinstance(model, nn.DataParallel) and getattr(model.module, "adapts_experts", False):
         raise UsageError(
             "peft's adapters on experts do not work under DataParallel. Start the run with "
             "scripts/torchrun.sh, or add --parallel none for one GPU."
         )
-
-
-def _kinds_of_layers(model: nn.Module) -> list[str]:
-    matrices = (name for name, value in model.named_parameters() if value.ndim == 2)
-    return sorted({name.split(".")[-2] for name in matrices if "." in name})
 
 
 def check_adapters_fit(model: nn.Module, weights: dict[str, Tensor], file: Path) -> None:

@@ -20,7 +20,6 @@ from utils.wrappers import unwrap_model
 
 log = logging.getLogger(__name__)
 
-HIDDEN_STATES_ONLY = {"output_hidden_states": True, "logits_to_keep": 1}
 LARGE_LOGITS = 64  # a factor on the weight that makes any cap show
 
 
@@ -43,21 +42,16 @@ def takes_targets(model: nn.Module) -> bool:
 
 
 def loss_in_model(
-    model: nn.Module,
-    inputs: Tensor,
-    targets: Tensor,
-    positions: Tensor | None = None,
-    balances: bool = False,
+    model: nn.Module, inputs: Tensor, targets: Tensor, positions: Tensor | None = None
 ) -> Tensor:
-    """The summed cross-entropy and, if it `balances`, the balancing loss after it."""
+    """The summed cross-entropy and, for experts that are balanced, their balancing loss."""
     if isinstance(unwrap_model(model), GPT):
         return model(inputs, positions, targets).sum()[None]
-    options: dict[str, Any] = {"use_cache": False} | (
-        HIDDEN_STATES_ONLY if takes_targets(model) else {}
-    )
-    options |= {} if positions is None else {"position_ids": positions}
-    losses = model(inputs, targets=targets, **options)
-    return losses.sum(0)[: 1 + balances]  # DataParallel gives a row for each device
+    options: dict[str, Any] = {} if positions is None else {"position_ids": positions}
+    if takes_targets(model):
+        options |= {"output_hidden_states": True, "logits_to_keep": 1}
+    losses = model(inputs, targets=targets, use_cache=False, **options)
+    return losses.sum(0)  # DataParallel gives a row for each device
 
 
 def _loss_in_place_of_output(
@@ -90,7 +84,7 @@ def _gives_the_same_loss(
 
     def is_the_same() -> bool:
         expected = F.cross_entropy(logits_of(inputs)[0].float(), targets[0], reduction="sum")
-        return bool(loss_in_model(model, inputs, targets).isclose(expected, rounding, rounding))
+        return bool(loss_in_model(model, inputs, targets)[0].isclose(expected, rounding, rounding))
 
     own = weight.data
     with eval_mode(model):

@@ -15,6 +15,7 @@ ROLES = {
     **{"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"},
     **dict.fromkeys(["observation", "function", "ipython"], "tool"),
 }
+TRAINING_SWITCHES = ("train", "training", "loss", "loss_mask")
 THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 """Where a turn may have them. In the one form they are in the first."""
 THOUGHT = re.compile(r"\s*+(?:<think>)?(.*?)</think>\s*", re.DOTALL)
@@ -35,9 +36,7 @@ def decoded(value: Any) -> Any:
     """A string may hold JSON, or a list as pandas writes it into a cell."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, ast.literal_eval):
-            with contextlib.suppress(
-                ValueError, SyntaxError, RecursionError, MemoryError, TypeError
-            ):
+            with contextlib.suppress(Exception):  # literal_eval raises five kinds
                 return parse(value)
     return value
 
@@ -104,9 +103,7 @@ def in_one_form(
     waiting: list[Record] = []
     numbers = itertools.count(1)
     for turn in map(dict, turns):
-        if any(
-            turn.get(key) in (False, "false") for key in ("train", "training", "loss", "loss_mask")
-        ):
+        if any(turn.get(key) in (False, "false") for key in TRAINING_SWITCHES):
             turn["weight"] = 0
         thoughts = [turn.pop(name, None) for name in THOUGHTS]
         if thought := next(filter(None, thoughts), None):
@@ -119,10 +116,9 @@ def in_one_form(
             own = (call for call in waiting if call["id"] == turn.get("tool_call_id"))
             waiting.remove(call := next(own, waiting[0]))
             turn = {"name": call["function"]["name"]} | turn | {"tool_call_id": call["id"]}
-        goes_on = (
-            messages and messages[-1]["role"] == "assistant" and not (turn["content"] or thought)
-        )
-        if not (calls and goes_on):  # ShareGPT gives an answer's calls turns of their own
+        only_calls = calls and not (turn["content"] or thought)
+        # ShareGPT gives an answer's calls turns of their own.
+        if not (only_calls and messages and messages[-1]["role"] == "assistant"):
             messages.append(turn)
         if calls:
             messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + calls

@@ -2,16 +2,20 @@
 
 import bisect
 import itertools
+import logging
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch.utils.data import Dataset
 
-from tasks.language_model.datasets import Pairs, Sample, SlidingWindows, Windows
+from tasks.language_model.datasets import Pairs, Sample, Windows
 from tasks.language_model.shuffling import Shuffled
 from utils.seeding import derive_seed
+
+log = logging.getLogger(__name__)
+
+LARGEST_ERROR_OF_A_SHARE = 0.05
 
 Part = Windows | Pairs
 
@@ -23,9 +27,16 @@ class Mixture(Dataset[Sample]):
     parts: dict[str, Part]
     weights: dict[str, float]
 
-    @cached_property
-    def starts(self) -> list[int]:
-        return list(itertools.accumulate(map(len, self.parts.values()), initial=0))
+    def __post_init__(self) -> None:
+        self.counts = self.count_samples()
+        self.starts = list(itertools.accumulate(self.counts.values(), initial=0))
+        self.shares = {name: w / sum(self.weights.values()) for name, w in self.weights.items()}
+        self.description = " + ".join(
+            f"{self.shares[name]:.6g} of {part.description}" for name, part in self.parts.items()
+        )
+
+    def count_samples(self) -> dict[str, int]:
+        return {name: len(part) for name, part in self.parts.items()}
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -41,34 +52,23 @@ class Mixture(Dataset[Sample]):
 
     def samples_in_an_epoch(self) -> dict[str, int]:
         """An epoch lasts until every corpus has been gone through. Smaller ones begin again."""
-        scale = max(samples_in_a_pass(self.parts[n]) / w for n, w in self.weights.items())
+        scale = max(self.parts[n].epoch_length / w for n, w in self.weights.items())
         return {name: round(scale * self.weights[name]) for name in self.parts}
 
     def draw_epoch(self, generator: torch.Generator) -> Shuffled:
         return Interleaved(self, generator)
 
-    def describe(self) -> str:
-        total = sum(self.weights.values())
-        return " + ".join(
-            f"{self.weights[name] / total:.6g} of {part.describe()}"
-            for name, part in self.parts.items()
-        )
-
 
 class HeldOutMixture(Mixture):
     """For scoring: as many samples as the weights allow with none twice, spread evenly."""
 
-    @cached_property
-    def starts(self) -> list[int]:
+    def count_samples(self) -> dict[str, int]:
         scale = min(len(self.parts[name]) / weight for name, weight in self.weights.items())
-        counts = (max(1, round(scale * self.weights[name])) for name in self.parts)
-        return list(itertools.accumulate(counts, initial=0))
+        return {name: max(1, round(scale * weight)) for name, weight in self.weights.items()}
 
     def locate(self, index: int) -> tuple[str, int]:
         name, place = super().locate(index)
-        number = list(self.parts).index(name)
-        count = self.starts[number + 1] - self.starts[number]
-        return name, place * len(self.parts[name]) // count
+        return name, place * len(self.parts[name]) // self.counts[name]
 
 
 class Interleaved(Shuffled):
@@ -87,10 +87,7 @@ class Interleaved(Shuffled):
     def __len__(self) -> int:
         return sum(self.counts)
 
-    def __getitem__(self, place: Any) -> Any:
-        place = range(len(self))[place]
-        if isinstance(place, range):
-            return [self[each] for each in place]
+    def item_at(self, place: int) -> int:
         # The first corpus takes its places at even distances, and the others share the rest alike.
         places = len(self)
         for number, count in enumerate(self.counts):
@@ -102,18 +99,31 @@ class Interleaved(Shuffled):
 
     def _index_of(self, number: int, drawn: int) -> int:
         part = self.parts[number]
-        passes, place = divmod(drawn, samples_in_a_pass(part))
+        passes, place = divmod(drawn, part.epoch_length)
         if number not in self.orders or self.orders[number][0] != passes:
             generator = torch.Generator().manual_seed(derive_seed(self.key, number, passes))
-            self.orders[number] = passes, _draw_pass(part, generator)
+            self.orders[number] = passes, part.draw_epoch(generator)
         return self.orders[number][1][place]
 
 
-def samples_in_a_pass(part: Part) -> int:
-    return part.windows_in_an_epoch if isinstance(part, SlidingWindows) else len(part)
+def mix_corpora(corpora: dict[str, dict[str, Part]], weights: dict[str, float]) -> dict[str, Any]:
+    """`train` and `val` go by the weights. `val_NAME` is all that one corpus holds out."""
 
+    def parts(split: str) -> dict[str, Part]:
+        return {name: splits[split] for name, splits in corpora.items()}
 
-def _draw_pass(part: Part, generator: torch.Generator) -> Shuffled:
-    if isinstance(part, SlidingWindows):
-        return part.draw_epoch(generator)
-    return Shuffled(range(len(part)), generator)
+    train, val = Mixture(parts("train"), weights), HeldOutMixture(parts("val"), weights)
+    for name, count in train.samples_in_an_epoch().items():
+        passes = count / train.parts[name].epoch_length
+        log.info("An epoch has %s samples of %s: %.3g pass(es).", f"{count:,}", name, passes)
+        share, wanted = val.counts[name] / len(val), val.shares[name]
+        if abs(share - wanted) > LARGEST_ERROR_OF_A_SHARE:
+            log.info(
+                "Too little is held out to follow the weights: %s has a share of %.2f in val/loss, "
+                "not %.2f. Hold out more, or choose the best by --best_metric val_NAME/loss.",
+                *(name, share, wanted),
+            )
+    splits = {"train": train, "val": val} | {f"val_{name}": val.parts[name] for name in corpora}
+    if all("test" in own for own in corpora.values()):
+        splits["test"] = HeldOutMixture(parts("test"), weights)
+    return splits

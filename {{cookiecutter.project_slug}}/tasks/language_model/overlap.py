@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tasks.language_model.datasets import Windows, as_dataset
+from tasks.language_model.datasets import Windows, make_dataset
 from tasks.language_model.settings import Settings
 from tasks.language_model.splitting import Selection, Selections
+from tasks.settings import find_task_settings
 from utils.errors import UsageError
 from utils.files import short_hash, write_atomically
 from utils.reading import leaks
@@ -71,12 +72,31 @@ def read_seen(state: dict[str, Any]) -> Seen:
     return {kind: leaks.from_text(ids) for kind, ids in state.get("trained_on", {}).items()}
 
 
-def check_unseen(held: Selection, seen: Seen, name: str, settings: Settings) -> None:
+def check_unseen(
+    corpora: list[Selections], splits: list[str], seen: Seen, settings: Settings
+) -> None:
     """For weights that were trained before."""
-    if seen:
-        counts = leaks.count_seen(held.ids, seen["records"])
-        leaks.check_unseen(*counts, f"{name} records", settings.overlap)
-        _check_passages(held, seen, name, settings)
+    for own in corpora:
+        for name in splits:
+            if seen and name in own:
+                counts = leaks.count_seen(own[name].ids, seen["records"])
+                leaks.check_unseen(*counts, f"{name} records", settings.overlap)
+                _check_passages(own[name], seen, name, settings)
+
+
+def check_first_weights(file: Path, corpora: list[Selections], settings: Settings) -> Seen:
+    """For --init_from. Gives what those weights have seen, if their checkpoint knows."""
+    seen = read_seen(leaks.read_task_state(file))
+    check_unseen(corpora, ["val", "test"], seen, settings)
+    if not seen and (meta := file.with_name("meta.json")).exists():
+        is_same_data = settings.has_data_of(find_task_settings(file.with_name("model.pt")))
+        for own in corpora:
+            val = make_dataset("val", own["val"], settings.context_length)
+            is_held_out = val.corpus is own["train"].corpus
+            if is_held_out and (is_same_data or val.corpus.digest in meta.read_text()):
+                for part in (val.description, val.digest):
+                    leaks.check_same_hold_out(file, part, settings.overlap)
+    return seen
 
 
 def _check_passages(held: Selection, seen: Seen, name: str, settings: Settings) -> None:
@@ -91,9 +111,9 @@ def _check_passages(held: Selection, seen: Seen, name: str, settings: Settings) 
 
 def _passage_ids(part: Selection, settings: Settings) -> np.ndarray:
     """A sketch of them, made once. Pairs and chats have none."""
-    text = as_dataset(part, settings.context_length)
-    if not isinstance(text, Windows):
+    if part.corpus.has_prompts:
         return leaks.sketch()
+    text = Windows(part, settings.context_length)
 
     def write(folder: Path) -> str:
         ids = leaks.sketch()

@@ -6,23 +6,20 @@ Positions start again with each record, which is how the model knows to keep the
 
 import contextlib
 import heapq
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
-from tasks.language_model.datasets import IGNORED
+from tasks.language_model.datasets import IGNORED, Sample
 from utils.modules import eval_mode
 
 ENOUGH_REAL_TOKENS = 0.95  # wider rows would waste more on attention than they save
 WIDEST_ROW = 2048  # unless the context is longer
 
-
-class Packed(NamedTuple):
-    inputs: Tensor
-    targets: Tensor
-    positions: Tensor
+Batch = tuple[Tensor, ...]
+"""Inputs, targets and, if records share rows, each token's position in its record."""
 
 
 def plan_rows(lengths: list[int], widest: int) -> list[list[int]]:
@@ -60,26 +57,22 @@ def _spread(lengths: list[int], count: int) -> list[list[int]]:
     return rows
 
 
-def pack(inputs: Tensor, targets: Tensor, widest: int) -> Packed | tuple[Tensor, Tensor]:
-    """From a padded batch, which stays as it is if it is full enough."""
-    time = inputs.shape[1]
-    steps = torch.arange(1, time + 1)  # a record ends with its last target
-    lengths = ((targets != IGNORED) * steps).amax(dim=1).clamp(min=1).tolist()
-    rows = plan_rows(lengths, widest)
-    if len(rows) == len(lengths):
-        return inputs, targets
+def collate(samples: list[Sample], padding: int, widest: int | None) -> Batch:
+    """Padding goes on the right, where no real token looks, so attention needs no mask."""
+    inputs, targets = zip(*samples, strict=True)
+    rows = []
+    if widest:  # a record ends with its last target
+        lengths = [int((each != IGNORED).cumsum(0).argmax()) + 1 for each in targets]
+        rows = plan_rows(lengths, widest)
+    if len(rows) in (0, len(samples)):
+        return pad_sequence([*inputs], True, padding), pad_sequence([*targets], True, IGNORED)
 
-    # For each place in the new rows: where its token comes from, and its position.
-    shape = (len(rows), _width(rows, lengths))
-    sources, positions = torch.full(shape, -1), torch.zeros(shape, dtype=torch.long)
-    for number, row in enumerate(rows):
-        own_positions = torch.cat([torch.arange(lengths[index]) for index in row])
-        records = torch.tensor(row).repeat_interleave(torch.tensor([lengths[i] for i in row]))
-        sources[number, : len(records)] = records * time + own_positions
-        positions[number, : len(records)] = own_positions
-    return Packed(
-        inputs.take(sources), targets.take(sources).masked_fill(sources < 0, IGNORED), positions
-    )
+    def in_rows(parts: Sequence[Tensor], value: int) -> Tensor:
+        joined = [torch.cat([parts[index][: lengths[index]] for index in row]) for row in rows]
+        return pad_sequence(joined, True, value)
+
+    positions = [torch.arange(length) for length in lengths]
+    return in_rows(inputs, padding), in_rows(targets, IGNORED), in_rows(positions, 0)
 
 
 def keeps_records_apart(

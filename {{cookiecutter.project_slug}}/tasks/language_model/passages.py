@@ -19,6 +19,7 @@ from tasks.language_model.messages import THOUGHTS, decoded, has_thoughts, in_on
 from tasks.language_model.progress import reading_progress
 from tasks.language_model.settings import Settings
 from utils.errors import UsageError
+from utils.reading.leaks import identify
 from utils.reading.listing import split_in_any_name
 from utils.reading.records import PARQUET, Advance, Record, stream_records
 from utils.reading.tables import OnError
@@ -26,6 +27,8 @@ from utils.textfiles import BLOCK_BYTES, read_blocks, stop
 
 # No usual tokenizer joins anything across the start of a space between two words.
 LAST_SAFE_CUT = re.compile(r".*\S(?= \S)", re.DOTALL)
+CHARACTERS_IN_AN_ID = 1 << 15
+SPLITS = (None, "train", "val", "test")
 MOST_FIELDS_NOTED = 100
 MARKS = ("label", "kto_tag", "desirable", "correct", "is_correct")
 """Fields that may say whether an answer is good."""
@@ -58,6 +61,13 @@ class Passage(NamedTuple):
     """If its record names one."""
     following: str = ""
     """The next words of a document that is cut, such as the last word of a short file."""
+
+    def identify(self) -> int:
+        """The same under any tokenizer and template, and for a pair that is made a chat."""
+        text = self.text if self.prompt is None else f"{self.prompt}\n{self.text}"
+        if self.prompt is None and not self.messages:  # of a long document, this is the first part
+            text = (text + self.following)[:CHARACTERS_IN_AN_ID]
+        return identify([text]).view("<i8").item()
 
 
 @dataclass
@@ -123,15 +133,14 @@ class Reader:
                 self.on_error(error)
 
     def _read_records(self, file: Path) -> Iterator[Passage]:
-        settings = self.settings
+        settings, is_parquet = self.settings, bool(PARQUET.search(file.name))
         names = usual_names(settings)
-        for origin, record in stream_records(
-            file, names, settings.encoding, self.on_error, self.advance
-        ):
+        records = stream_records(file, names, settings.encoding, self.on_error, self.advance)
+        for origin, record in records:
             try:
                 if self._is_marked_bad(record, origin):
                     continue
-                passage = self._passage_of(record, origin, bool(PARQUET.search(file.name)))
+                passage = self._passage_of(record, origin, is_parquet)
             except UsageError as error:
                 self.on_error(error)
                 continue
@@ -162,8 +171,8 @@ class Reader:
     def _passage_of(self, record: Record, origin: str, is_parquet: bool) -> Passage | None:
         """None if there is nothing to learn from it."""
         fields = self.fields
-        if fields.messages:
-            turns = messages_of(record, fields.messages, self.settings.reading_rules, origin)
+        if fields.kind == "chats":
+            turns = messages_of(record, fields.text, self.settings.reading_rules, origin)
             return self._chat_of(turns, record, origin, is_parquet)
         text = text_of(record, fields.text, origin)
         if fields.kind == "text":
@@ -222,7 +231,7 @@ def _is_lost(name: str, value: object, passage: Passage, fields: Fields) -> bool
     """Whether an answer may depend on it. An id, a source or a title is no such thing."""
     if fields.kind == "text" or not value or "reject" in name.lower():
         return False
-    if fields.messages and name not in (*THOUGHTS, "system"):
+    if fields.kind == "chats" and name not in (*THOUGHTS, "system"):
         return False
     text = str(value).strip()
     is_all_of_it = passage.text in text and (passage.prompt or "")[:20] in text

@@ -1,22 +1,24 @@
-"""Tokenise on all cores, in pieces that are kept, so that no finished work is done twice."""
+"""Tokenise on all cores, in pieces that are kept, so that no finished work is done twice.
+
+Each source file has a folder with its pieces by number. `read.json` there says how many there are,
+once the file has been read to its end.
+"""
 
 import contextlib
-import itertools
 import json
 import logging
-import os
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from tasks.language_model.encoding import Encoder, Piece, in_batches
+from tasks.language_model.encoding import Encoder, Piece
 from tasks.language_model.passages import Notes, Passage, Reader
 from tasks.language_model.progress import reading_progress
 from utils.errors import UsageError
@@ -33,68 +35,60 @@ SMALLEST_PIECE, LARGEST_PIECE = 1 << 18, 1 << 21
 BYTES_FOR_A_WORKER = 1 << 20
 MOST_GROUPS = 1024
 
-
-class Job(NamedTuple):
-    file: Path
-    passages: list[Passage] | None
-    """None if the file holds the piece already."""
+Job = tuple[Path, list[Passage] | None]
+"""A piece's file, and its passages unless the file is known to be there."""
 
 
-@dataclass
-class Pieces:
-    """Each source file has a folder below `home`, with its pieces by number.
+def tokenise(
+    files: list[Path], reader: Reader, encoder: Encoder, home: Path, keep: bool
+) -> Iterator[Piece]:
+    """`keep` lets the pieces outlive the work. They are needed again when a file is added."""
+    groups = {
+        home / f"{group[0].name[:40]}-{short_hash(group[0])}" / stamp_files(group)[:16]: group
+        for group in _in_groups(files)
+    }
+    finished = {folder: record for folder in groups if (record := _read_record(folder))}
+    missing = [file for folder in groups if folder not in finished for file in groups[folder]]
+    if finished:
+        log.info("%d file(s) have their tokens already.", len(files) - len(missing))
 
-    `read.json` there says how many there are, once the file has been read to its end.
-    """
+    def jobs() -> Iterator[Job]:
+        for folder, group in groups.items():
+            if record := finished.get(folder):
+                yield from ((folder / f"{number}.npz", None) for number in range(record["pieces"]))
+                reader.notes.add(Notes(**record["notes"]))
+                continue
+            if done := len(list(folder.glob("[!.]*.npz"))):
+                log.info("%d piece(s) of %s have their tokens already.", done, group[0])
+            own, count = replace(reader, notes=Notes()), 0
+            for passages in _in_pieces(own.read(group)):
+                yield folder / f"{count}.npz", passages
+                count += 1
+            reader.notes.add(own.notes)
+            if keep:
+                with _new_file(folder / "read.json") as file:
+                    file.write(json.dumps({"pieces": count, "notes": asdict(own.notes)}).encode())
 
-    files: list[Path]
-    reader: Reader
-    encoder: Encoder
-    home: Path
-    keep: bool
-    """Whether they outlive the work. They are needed again when a file is added."""
+    progress = reading_progress("Tokenising", missing) if missing else contextlib.nullcontext()
+    with progress as reader.advance:
+        yield from _run(jobs(), encoder, sum(file.stat().st_size for file in missing))
+    for folder in groups:
+        for other in folder.parent.glob("[!.]*/"):
+            if other != folder or not keep:
+                discard(other)
 
-    def __iter__(self) -> Iterator[Piece]:
-        groups = [(group, self._folder_of(group)) for group in _in_groups(self.files)]
-        finished = {folder: record for _, folder in groups if (record := _read_record(folder))}
-        missing = [file for group, folder in groups if folder not in finished for file in group]
-        if finished:
-            log.info("%d file(s) have their tokens already.", len(self.files) - len(missing))
-        with contextlib.ExitStack() as stack:
-            if missing:
-                self.reader.advance = stack.enter_context(reading_progress("Tokenising", missing))
-            jobs = (
-                job
-                for group, folder in groups
-                for job in self._jobs(group, folder, finished.get(folder))
-            )
-            yield from _run(jobs, self.encoder, sum(file.stat().st_size for file in missing))
-        for _, folder in groups:
-            for other in folder.parent.glob("[!.]*/"):
-                if other != folder or not self.keep:
-                    discard(other)
 
-    def _folder_of(self, group: list[Path]) -> Path:
-        return self.home / f"{group[0].name[:40]}-{short_hash(group[0])}" / stamp_files(group)[:16]
-
-    def _jobs(self, group: list[Path], folder: Path, record: dict | None) -> Iterator[Job]:
-        if record:
-            yield from (Job(folder / f"{number}.npz", None) for number in range(record["pieces"]))
-            self.reader.notes.add(Notes(**record["notes"]))
-            return
-        if done := len(list(folder.glob("[!.]*.npz"))):
-            log.info("%d piece(s) of %s have their tokens already.", done, group[0])
-        reader = replace(self.reader, notes=Notes())
-        growing = range(SMALLEST_PIECE, LARGEST_PIECE, SMALLEST_PIECE // 16)
-        sizes = itertools.chain(growing, itertools.repeat(LARGEST_PIECE))
-        count = 0
-        for passages in in_batches(reader.read(group), sizes):
-            yield Job(folder / f"{count}.npz", passages)
-            count += 1
-        self.reader.notes.add(reader.notes)
-        if self.keep:
-            with _new_file(folder / "read.json") as file:
-                file.write(json.dumps({"pieces": count, "notes": asdict(reader.notes)}).encode())
+def _in_pieces(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+    piece, size, limit = [], 0, SMALLEST_PIECE
+    for passage in passages:
+        piece.append(passage)
+        size += len(passage.text) + len(passage.prompt or "")
+        size += 64 + 256 * len(passage.messages or [])  # each takes time, however short
+        if size >= limit:
+            yield piece
+            piece, size, limit = [], 0, min(limit + SMALLEST_PIECE // 16, LARGEST_PIECE)
+    if piece:
+        yield piece
 
 
 def _in_groups(files: list[Path]) -> Iterator[list[Path]]:
@@ -129,7 +123,6 @@ def _run(jobs: Iterator[Job], encoder: Encoder, size: int) -> Iterator[Piece]:
         sampler=jobs,
         num_workers=workers if workers > 1 else 0,
         collate_fn=list,
-        worker_init_fn=_use_one_thread,
         generator=torch.Generator(),
     )
     with shield_children():
@@ -150,20 +143,20 @@ class _Worker(Dataset[Piece | Exception]):
 
     def __getitem__(self, job: Job) -> Piece | Exception:
         try:
-            return self._load_or_encode(job)
+            return self._load_or_encode(*job)
         except (UsageError, OSError) as error:
             return error  # if raised in a worker, it would come back wrapped in a traceback
 
-    def _load_or_encode(self, job: Job) -> Piece:
+    def _load_or_encode(self, path: Path, passages: list[Passage] | None) -> Piece:
         try:
-            with np.load(job.file) as arrays:
+            with np.load(path) as arrays:
                 return Piece(**arrays)
         except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile) as error:
-            job.file.unlink(missing_ok=True)
-            if job.passages is None:
-                raise UsageError(f"{job.file} was damaged. Start again to make it anew.") from error
-        piece = self.encoder.encode(job.passages)
-        with _new_file(job.file) as file:
+            path.unlink(missing_ok=True)
+            if passages is None:
+                raise UsageError(f"{path} was damaged. Start again to make it anew.") from error
+        piece = self.encoder.encode(passages)
+        with _new_file(path) as file:
             np.savez(file, **piece._asdict())
         return piece
 
@@ -176,7 +169,3 @@ def _new_file(path: Path) -> Iterator[BinaryIO]:
             yield file
         with contextlib.suppress(FileNotFoundError):  # the other has finished, and cleared up
             publish(private, path.parent)
-
-
-def _use_one_thread(worker: int) -> None:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"

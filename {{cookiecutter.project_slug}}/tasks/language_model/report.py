@@ -4,13 +4,12 @@ import itertools
 import logging
 import random
 from collections.abc import Mapping
-from pathlib import Path
 
 from tasks.language_model.corpus import AnyCorpus, Corpus
 from tasks.language_model.data_checks import PREFERENCES
 from tasks.language_model.datasets import IGNORED, Pairs, Sample, Windows
-from tasks.language_model.encoding import SPLITS
 from tasks.language_model.packing import plan_rows, real_share
+from tasks.language_model.passages import SPLITS
 from tasks.language_model.settings import Settings
 from tasks.language_model.tokenizer import Tokenizer
 
@@ -21,32 +20,48 @@ MOST_CHARACTERS_SHOWN = 1200
 RECORDS_TO_MEASURE = 2048
 
 
+def report_sizes(splits: Mapping[str, Windows | Pairs]) -> None:
+    log.info("Data: %s", "; ".join(f"{name} {data.description}" for name, data in splits.items()))
+    for split, data in splits.items():
+        if not isinstance(data, Pairs):
+            continue
+        needed = data.records.sizes - 1
+        excess = needed[needed > data.context] - data.context
+        if not len(excess):
+            log.info("No %s record is cut. The longest needs %d tokens.", split, needed.max())
+            continue
+        log.info(
+            "%d of %d %s %s are cut to fit task.context_length %d, and lose %d of all %d tokens. "
+            "The longest needs %d or more.",
+            *(len(excess), len(data), split, data.corpus.kind, data.context),
+            *(excess.sum(), data.records.sizes.sum(), needed.max()),
+        )
+
+
 def report_corpus(
     splits: Mapping[str, Windows | Pairs], settings: Settings, tokenizer: Tokenizer
 ) -> None:
     train = splits["train"].corpus
-    for split, corpus in ((name, data.corpus) for name, data in splits.items()):
-        if corpus is train and split != "train":
-            is_marked = settings.reading_rules > 2 and SPLITS.index(split) in corpus.records[:, 2]
-            by_field = f", by the field {settings.split_field!r}" * is_marked
-            log.info(
-                "Files for %s: none, so it is a part of the training files%s.", split, by_field
-            )
+    for split, data in splits.items():
+        files = data.corpus.files
+        if data.corpus is train and split != "train":
+            is_marked = settings.reading_rules > 2 and SPLITS.index(split) in train.records[:, 2]
+            how = f", by the field {settings.split_field!r}" if is_marked else ""
+            log.info("Files for %s: none, so it is a part of the training files%s.", split, how)
         else:
-            log.info("Files for %s: %s", split, _name_files(corpus.files))
-            report_fields(corpus, settings)
-    kind = train.kind
-    if kind == "tokens" and settings.tokenizer is None and settings.model == "gpt":
+            named, more = ", ".join(map(str, files[:MOST_FILES_NAMED])), files[MOST_FILES_NAMED:]
+            rest = f" and {len(more):,} more, up to {more[-1]}" if more else ""
+            log.info("Files for %s: %s%s", split, named, rest)
+            report_fields(data.corpus, settings)
+    if train.kind == "tokens" and settings.tokenizer is None and settings.model == "gpt":
         log.info(
             "The ids are taken for bytes. If they are not, the loss is right but all text that is "
             "shown is wrong: give --task.tokenizer, and for `characters` also --task.alphabet."
         )
-    if kind == "pairs" and tokenizer.has_chat_template:
+    if train.kind == "pairs" and tokenizer.has_chat_template:
         log.info("The pairs do not go through the chat template. --task.pairs_as_chats does that.")
-    log.info(
-        "The first training sample, with what is trained in ⟦ ⟧:\n%s",
-        show_sample(splits["train"][0], tokenizer),
-    )
+    sample = show_sample(splits["train"][0], tokenizer)
+    log.info("The first training sample, with what is trained in ⟦ ⟧:\n%s", sample)
 
 
 def report_fields(corpus: AnyCorpus, settings: Settings) -> None:
@@ -72,12 +87,6 @@ def report_fields(corpus: AnyCorpus, settings: Settings) -> None:
         log.info("  Only the chosen answers are trained. %s", PREFERENCES)
 
 
-def _name_files(files: list[Path]) -> str:
-    named = ", ".join(map(str, files[:MOST_FILES_NAMED]))
-    more = len(files) - MOST_FILES_NAMED
-    return f"{named} and {more:,} more, up to {files[-1]}" if more > 0 else named
-
-
 def show_sample(sample: Sample, tokenizer: Tokenizer) -> str:
     inputs, targets = (part.tolist() for part in sample)
     ids = inputs if targets[-1] == IGNORED else [*inputs, targets[-1]]
@@ -99,7 +108,7 @@ def report_padding(records: list[Pairs], widest: int | None) -> None:
     """`widest` is that of a packed row, or None without packing."""
     generator = random.Random(0)
     parts = generator.choices(records, k=RECORDS_TO_MEASURE)
-    lengths = [len(part.window_of(generator.randrange(len(part)))) - 1 for part in parts]
+    lengths = [len(part[generator.randrange(len(part))][0]) for part in parts]
     shares = []
     for size in (4, 32):
         batches = [lengths[start : start + size] for start in range(0, len(lengths), size)]

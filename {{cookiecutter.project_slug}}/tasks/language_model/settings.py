@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal
 
 from tasks.settings import TaskSettings
 from utils.errors import UsageError, check_choice
@@ -49,24 +49,25 @@ class Settings(TaskSettings):
     model: str = "gpt"
     """gpt, the compact model in network.py; or a Hugging Face causal model, by name or folder."""
     pretrained: bool | None = None
-    """Start from the model's published weights. null: yes, unless the model is gpt. Without
-    them, the vocabulary has the tokenizer's size."""
+    """Fine-tune the published weights. null: yes, unless the model is gpt. false trains from
+    scratch, with the tokenizer's vocabulary size."""
     model_args: dict[str, Any] = field(default_factory=dict)
-    """For gpt, its size: '{layers: 4, width: 128, heads: 4}'. For a Hugging Face model, changes
-    to its configuration."""
+    """For gpt, its size: '{layers: 4, width: 128, heads: 4}'. For a Hugging Face model, overrides
+    of its config.json."""
     context_length: Count = 128
-    """The tokens that the model sees at once."""
+    """The maximum sequence length (block size), in tokens."""
     activation_checkpointing: bool = False
-    """Compute each layer again in the backward pass, to save memory."""
+    """Gradient checkpointing: recompute each layer in the backward pass, to save memory."""
     balancing_loss: bool = True
-    """Add the balancing loss of a mixture of experts, if its configuration asks for that."""
+    """Add the auxiliary load-balancing loss of a mixture of experts (MoE), if its config has
+    output_router_logits. Turn that on with --task.model_args '{output_router_logits: true}'."""
     packing: bool = True
-    """Let a micro-batch's pairs or chats share rows, in place of padding. None sees another."""
+    """Sequence packing of pairs and chats, in place of padding. None attends to another."""
     tokenizer: str | None = None
     """bytes, characters, or a Hugging Face tokenizer by name or folder. null: bytes for gpt, else
     the model's own."""
     alphabet: str | None = None
-    """For the tokenizer `characters`: all of them, in the order of their ids. null: the data's."""
+    """The vocabulary of the tokenizer `characters`, in the order of the ids. null: the data's."""
     chat_template: str | None = None
     """A .jinja file, or `plain` for "User: ..." and "Assistant: ...". null: the tokenizer's."""
 
@@ -77,14 +78,14 @@ class Settings(TaskSettings):
     lora_dropout: BelowOne = 0.0
     """Dropout on the adapters' inputs."""
     lora_targets: list[str] | None = None
-    """The layers that get an adapter, such as q_proj,v_proj. null: all linear ones but the head."""
+    """LoRA's target modules, such as q_proj,v_proj. null: all linear layers but the LM head."""
     lora_experts: bool = True
     """Without lora_targets, the experts of a mixture of experts get adapters too."""
     lora_tokens: list[Index] | None = None
-    """The ids whose embeddings train beside the adapters. null: those that the tokenizer adds,
-    and special tokens of the data that the model has never learnt."""
+    """Token ids whose embeddings train with LoRA. null: added tokens, and special tokens in the
+    data that the base model never learnt."""
     base_dtype: Literal["fp32", "bf16"] | None = None
-    """How LoRA keeps the frozen weights. bf16 takes half the memory. null: fp32."""
+    """The dtype of LoRA's frozen base model. bf16 takes half the memory. null: fp32."""
 
     data: str | None = None
     """A file or folder: plain text, JSON Lines, JSON, CSV or Parquet, or tokens in .bin or .npy.
@@ -96,54 +97,60 @@ class Settings(TaskSettings):
     val_data: str | None = None
     """A file or folder to validate on. null: the data's val split, or else a part of it."""
     val_fraction: BelowOne = 0.1
-    """Without validation data: about this share of the records, or a running text's end."""
+    """Without validation data, hold out about this fraction of the records, or of a text's end."""
     max_val_tokens: Count = 1_000_000
-    """The most that is held out, however large the data."""
+    """The largest validation split that is held out, in tokens."""
     split_field: str = "split"
     """The field that says train, val or test, if records have it. none: train on all."""
     label_field: str | None = None
-    """Train only on the records in which this field is true. none: on all, whatever they say."""
+    """Train only on records in which this field is true, as in KTO data. none: on all."""
     lossy_chats: Literal["stop", "drop", "keep"] = "stop"
-    """For chats of which the template would lose something, such as thoughts or tools: stop the
-    run, leave them out, or train on what it writes."""
+    """If the chat template leaves out a part of a chat, such as reasoning or tool calls: stop the
+    run, drop that chat, or keep what the template writes."""
     overlap: Literal["auto", "drop", "keep"] = "auto"
-    """For copies of held-out records in training. auto: leave out a few, and stop for many. drop:
-    leave out all. keep: they are meant."""
+    """Data leakage: duplicates of validation or test records in the training data. auto: drop a
+    few, and stop for many. drop: drop all. keep: train on them."""
     as_is: list[Literal["fields", "file_names", "dropped", "loss"]] = field(default_factory=list)
-    """Checks to leave out, if one stops a run on data or a model that you know to be right."""
+    """Checks to skip, if one stops a run on data or a model that you know to be right."""
     files: str | None = None
-    """Which files of a folder to read, such as '*.txt'. null: those of its main kind."""
+    """A glob pattern for the files of a folder, such as '*.txt'. null: those of its main format."""
     encoding: str | None = None
     """The files' encoding, such as cp1252 or shift_jis. null: UTF-8, UTF-16 or UTF-32."""
     records: Literal["auto", "text", "pairs", "chats"] = "auto"
-    """What a record holds. auto: by the fields that you name, or else by the first record's."""
+    """The data set's format: documents, prompt-completion pairs, or conversations. auto: by the
+    fields that you name, or else by the first record."""
     text_field: str = "text"
-    """The field of a record that holds a document."""
+    """The field (column) with a document's text."""
     prompt_field: str = "prompt"
-    """The field that holds a prompt, which does not count toward the loss. Several, as in
+    """The field with the prompt, which is masked out of the loss. Several, as in
     instruction,input, are joined by a blank line."""
     completion_field: str = "completion"
-    """The field that holds what follows the prompt."""
+    """The field with the completion (response)."""
     messages_field: str = "messages"
-    """The field that holds a chat's turns, or several to join. ShareGPT's `conversations` is
-    found too."""
+    """The field with a chat's messages, or several. ShareGPT's `conversations` is found too."""
     pairs_as_chats: bool = False
-    """Make each pair a user's turn and an assistant's turn, in the chat template."""
+    """Apply the chat template to pairs, as a user message and an assistant message."""
     bin_dtype: Literal["uint16", "uint32"] | None = None
-    """The type of the ids in a .bin file. null: uint16, unless the tokenizer needs more."""
+    """The dtype of the token ids in a .bin file. null: uint16, unless the vocabulary needs more."""
     reading_rules: Annotated[int, Bounds(1, 3, "1, 2 or 3")] = 3
-    """The version of the rules that turn files into tokens. A run keeps the one it began with."""
+    """The version of the preprocessing, from files to tokens. A run keeps the one it began with."""
     data_dir: str = "data"
-    """Where the tokenised data is kept."""
+    """The cache folder for tokenized data."""
 
     sample_prompt: str | None = None
-    """What the text generated after each evaluation starts from. null: the validation data."""
+    """The prompt for the text that is generated after each evaluation. null: validation data."""
     sample_length: Index = 120
-    """Its length in tokens. 0: none."""
+    """The most new tokens in that text. 0: generate none."""
 
     def __post_init__(self) -> None:
         self.names_fields = False
         """Whether this very command does, and not only the run that it reads."""
+        self.weight = 1.0
+        """Of one corpus in a mixture."""
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.model != "gpt" and self.pretrained is not False
 
     @property
     def cache_folder(self) -> Path:
@@ -209,7 +216,7 @@ class Settings(TaskSettings):
             for name in ("lora_alpha", "lora_dropout", "lora_targets", "lora_tokens", "base_dtype"):
                 if getattr(self, name):
                     raise UsageError(f"task.{name} is for LoRA, which needs --task.lora_rank.")
-        elif self.model == "gpt" or self.pretrained is False:
+        elif not self.is_pretrained:
             raise UsageError(
                 "LoRA adapts published weights, so name a pretrained Hugging Face model in "
                 "--task.model."
@@ -229,30 +236,27 @@ class Settings(TaskSettings):
         if len(located) < len(self.mixture):
             raise UsageError("task.mixture names one corpus twice.")
         self.mixture = located
-        corpora_of_mixture(self)
+        self.corpora()
 
+    def corpora(self) -> dict[str, "Settings"]:
+        """The settings of each, sorted by name, so that the map's own order means nothing."""
+        corpora = {}
+        for path, entry in self.mixture.items():
+            options = dict(entry) if isinstance(entry, dict) else {"weight": entry}
+            name = re.sub(r"\W", "_", str(options.pop("name", Path(path).name.partition(".")[0])))
+            if name in corpora:
+                raise UsageError(
+                    f"task.mixture has two corpora called {name}. Give one another name, as in "
+                    f"'{{{path}: {{weight: 1, name: other}}}}'."
+                )
+            corpora[name] = self._for_corpus(path, options)
+        return dict(sorted(corpora.items())) or {"": self}
 
-class Ingredient(NamedTuple):
-    """One corpus of a mixture."""
-
-    weight: float
-    settings: Settings
-
-
-def corpora_of_mixture(settings: Settings) -> dict[str, Ingredient]:
-    """By name, and in the order of the names, so that the map's own order means nothing."""
-    corpora = {}
-    for path, entry in settings.mixture.items():
-        options = dict(entry) if isinstance(entry, dict) else {"weight": entry}
+    def _for_corpus(self, path: str, options: dict[str, Any]) -> "Settings":
         weight = options.pop("weight", None)
+        given: dict[str, Any] = {}
         if type(weight) not in (int, float) or not 0 < weight < float("inf"):
             raise UsageError(f"in task.mixture, {path} needs a weight above 0, not {weight!r}.")
-        name = re.sub(r"\W", "_", str(options.pop("name", Path(path).name.partition(".")[0])))
-        if name in corpora:
-            raise UsageError(
-                f"task.mixture has two corpora called {name}. Give one another name, as in "
-                f"'{{{path}: {{weight: {weight}, name: other}}}}'."
-            )
         for key, value in options.items():
             if value is None and key not in SETTINGS_OF_A_CORPUS:
                 raise UsageError(
@@ -261,22 +265,14 @@ def corpora_of_mixture(settings: Settings) -> dict[str, Ingredient]:
                 )
             known = ["weight", "name", *SETTINGS_OF_A_CORPUS]
             check_choice(f"key for {path} in task.mixture", key, known)
-        options = {key: _as_text(value) for key, value in options.items() if value is not None}
-        own = replace(settings, data=path, mixture={}, **options)
-        own.is_new_run = settings.is_new_run
-        own.follow_flags(options)
+            if value is not None:
+                given[key] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        own = replace(self, data=path, mixture={}, **given)
+        own.is_new_run, own.weight = self.is_new_run, weight
+        own.follow_flags(given)
         check_choice("records in task.mixture", own.records, ["auto", *FIELD_SETTINGS])
         check_encoding("encoding in task.mixture", own.encoding)
-        corpora[name] = Ingredient(weight, own)
-    return dict(sorted(corpora.items()))
-
-
-def _as_text(value: object) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
-
-
-def settings_of_each_corpus(settings: Settings) -> list[Settings]:
-    return [corpus.settings for corpus in corpora_of_mixture(settings).values()] or [settings]
+        return own
 
 
 def _locate_if_local(key: str, name: str) -> str:

@@ -22,8 +22,9 @@ class Shuffled(Sequence[int]):
 
     def __getitem__(self, place: Any) -> Any:
         place = range(len(self))[place]  # checks the bounds, and turns a slice into a range
-        if isinstance(place, range):
-            return [self[each] for each in place]
+        return list(map(self.item_at, place)) if isinstance(place, range) else self.item_at(place)
+
+    def item_at(self, place: int) -> int:
         while True:  # a Feistel cipher permutes a square; go on until the result is in range
             row, column = divmod(place, self.side)
             for key in self.keys:

@@ -43,9 +43,7 @@ def find_files(settings: Settings) -> dict[str, list[Path]]:
         splits["val"] = val_files
         splits["train"] = [file for file in splits["train"] if file.resolve() not in held]
         if not splits["train"]:
-            raise UsageError(
-                "task.val_data holds all of task.data. Leave it out to split the data."
-            )
+            raise UsageError("task.val_data holds all of task.data. Leave it out to split that.")
     named = _held_out_by_name(splits["train"], data)
     if named and settings.is_new_run and "file_names" not in settings.as_is:
         raise UsageError(
@@ -158,12 +156,10 @@ def _size(files: list[Path]) -> int:
 def _kind_of(file: Path, settings: Settings) -> str:
     if file.suffix.lower() == ".json":
         return "JSON"
-    if JSON_LINES.search(file.name):
+    if JSON_LINES.search(file.name) or (PARQUET.search(file.name) and settings.reading_rules > 1):
         return "JSON Lines or Parquet"
     if settings.reading_rules == 1:
         return "text"
-    if PARQUET.search(file.name):
-        return "JSON Lines or Parquet"
     if TOKEN_FILE.search(file.name):
         return "tokens"
     return "CSV" if CSV.search(file.name) else "text"

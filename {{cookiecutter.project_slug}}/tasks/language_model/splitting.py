@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tasks.language_model.corpus import AnyCorpus, Corpus
-from tasks.language_model.encoding import SPLITS
+from tasks.language_model.passages import SPLITS
 from tasks.language_model.settings import Settings
 from utils.reading.leaks import draw_for_each, mix
 
@@ -74,7 +74,7 @@ def _hold_out(records: Selection, settings: Settings) -> tuple[Selection, Select
     order = np.flatnonzero(is_drawn)[np.argsort(draws[is_drawn], kind="stable")]
     too_many = draws[order][held[order].cumsum() > most]  # a chat's samples have one draw
     is_drawn &= (draws < too_many.min(initial=1)) | (draws == draws.min())
-    if not len(corpus.pairs) and not 2 < held[is_drawn].sum() <= max(share, 0.5) * sizes.sum():
+    if not corpus.has_prompts and not 2 < held[is_drawn].sum() <= max(share, 0.5) * sizes.sum():
         return _hold_out_the_end(records, settings)  # as a few documents are too unequal
     return _cut(records, records.ends - held * is_drawn)
 
@@ -83,7 +83,7 @@ def _hold_out_the_end(records: Selection, settings: Settings) -> tuple[Selection
     """For one running text, and for runs of the earlier rules."""
     kept_share, last = 1 - settings.val_fraction, int(records.ends.max(initial=0))
     cut = last - settings.max_val_tokens
-    if len(records.corpus.pairs):
+    if records.corpus.has_prompts:
         first = min(int(records.starts.searchsorted(cut)), len(records.starts) - 1)
         cut = records.starts[max(int(len(records.starts) * kept_share), first)]
     else:

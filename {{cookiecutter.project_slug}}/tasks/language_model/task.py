@@ -11,69 +11,34 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from tasks.base import Export, Recipe, Request, Task, pick_split
-from tasks.language_model import hub, lora, overlap
-from tasks.language_model.audit import audit_texts
+from tasks.language_model import data, hub, huggingface, lora, overlap, packing, probes
 from tasks.language_model.chats import read_template
-from tasks.language_model.corpus import find_alphabet
-from tasks.language_model.data import (
-    Split,
-    find_form,
-    locate,
-    mix_corpora,
-    open_corpora,
-    parts_of,
-    select_records,
-)
-from tasks.language_model.data_checks import check_all_is_read
-from tasks.language_model.datasets import (
-    IGNORED,
-    Chats,
-    Pairs,
-    Sample,
-    SlidingWindows,
-    make_splits,
-)
+from tasks.language_model.data import Split, parts_of
+from tasks.language_model.datasets import IGNORED, Pairs, Sample, Windows
 from tasks.language_model.encoding import Encoder
 from tasks.language_model.experts import balancing_weight
-from tasks.language_model.fields import check_fields_have_a_file
 from tasks.language_model.flops import count_flops
 from tasks.language_model.generation import generate
-from tasks.language_model.huggingface import (
-    LogitsOnly,
-    load_configuration,
-    load_model,
-    load_output_rows,
-    position_limit,
-    read_as_transformers_does,
-    with_rows_for_added_tokens,
-)
 from tasks.language_model.loss_in_model import loss_in_model, offer_targets, takes_targets
 from tasks.language_model.mixture import Mixture
 from tasks.language_model.network import GPT
-from tasks.language_model.packing import WIDEST_ROW, Packed, keeps_records_apart, pack
-from tasks.language_model.probes import find_untrained_tokens, probe_model
-from tasks.language_model.report import report_corpus, report_fields, report_padding
-from tasks.language_model.settings import Settings, corpora_of_mixture, settings_of_each_corpus
-from tasks.language_model.shuffling import Shuffled
-from tasks.language_model.sources import find_files
-from tasks.language_model.splitting import Selections, find_splits
+from tasks.language_model.packing import Batch
+from tasks.language_model.report import report_padding
+from tasks.language_model.settings import Settings
+from tasks.language_model.splitting import Selections
 from tasks.language_model.tokenizer import Bytes, Characters, HuggingFace, Tokenizer
-from tasks.settings import find_task_settings
 from utils.errors import UsageError
 from utils.frozen_base import leave_base_out
 from utils.reading import leaks
-from utils.reading.listing import pick_split_to_score
 from utils.seeding import preserve_rng
 from utils.sharding import runnable
 
 log = logging.getLogger(__name__)
 
-Batch = Sample | Packed
 SAMPLES_TO_MEASURE = 2000
-METHODS_THAT_SEE_BATCHES = ("collate", "count", "loss", "evaluate", "logits", "show_batch")
+BATCH_METHODS = ("collate", "count", "loss", "evaluate", "logits", "show_batch")
 
 
 class LanguageModel(Task):
@@ -86,20 +51,21 @@ class LanguageModel(Task):
             settings.chat_template = read_template(settings.chat_template)
         self.settings, self.device = settings, torch.device("cpu")
         self.is_gpt, self.is_reopened = settings.model == "gpt", False
-        self.configuration: Any = None if self.is_gpt else load_configuration(settings)
+        self.configuration: Any = None if self.is_gpt else huggingface.load_configuration(settings)
         self.tokenizer_name = settings.tokenizer or ("bytes" if self.is_gpt else settings.model)
         self.tokenizer = self.choose_tokenizer()
-        self.balances = not self.is_gpt and self.choose_balancing()
-        self.grows = self.is_pretrained and self.check_vocabulary()
+        can_balance = not self.is_gpt and balancing_weight(self.configuration) > 0
+        self.balances = can_balance and settings.balancing_loss
+        self.grows = settings.is_pretrained and self.check_vocabulary()
         self.form: str | None = None
         """What the run was trained on: `text`, `pairs`, `chats` or `chats with thoughts`."""
-        self.sample_prompt = self.encode_prompt(settings.sample_prompt or "")
         self.records: list[Pairs] = []
         """The training data's pairs and chats, once it has been read."""
         self.widest_row: int | None = None
         """None without packing."""
         self.trained_on: overlap.Seen = {}
         """What the weights have seen, in this run or before it."""
+        self.encode_prompt(settings.sample_prompt or "")  # a bad one stops the run before it begins
 
     def choose_tokenizer(self) -> Tokenizer:
         settings, name = self.settings, self.tokenizer_name
@@ -107,28 +73,13 @@ class LanguageModel(Task):
             return HuggingFace(name, settings.data_dir, settings.chat_template)
         if settings.chat_template:
             raise UsageError(f"task.chat_template needs a Hugging Face tokenizer, not {name}.")
-        if self.is_pretrained:
+        if settings.is_pretrained:
             raise UsageError(f"{settings.model} was trained with its own tokenizer, not {name}.")
         if name == "bytes":
             return Bytes()
         if settings.alphabet is None:  # the run keeps it, as its weights mean nothing without
-            alphabets = [
-                find_alphabet(files, own)
-                for own in settings_of_each_corpus(settings)
-                for files in find_files(own).values()
-            ]
-            settings.alphabet = "".join(sorted(set("".join(alphabets))))
+            settings.alphabet = data.find_alphabet(settings)
         return Characters(settings.alphabet)
-
-    def choose_balancing(self) -> bool:
-        if not (self.settings.balancing_loss and balancing_weight(self.configuration)):
-            return False
-        is_asked = getattr(self.configuration.get_text_config(), "output_router_logits", False)
-        if not is_asked and self.settings.is_new_run:
-            log.info(
-                "To balance the experts, add --task.model_args '{output_router_logits: true}'."
-            )
-        return is_asked
 
     def check_vocabulary(self) -> bool:
         """Whether the tokenizer adds tokens that the model has no rows for."""
@@ -140,85 +91,65 @@ class LanguageModel(Task):
             )
         return size > rows
 
-    @property
-    def is_pretrained(self) -> bool:
-        return not self.is_gpt and self.settings.pretrained is not False
-
     @cached_property
-    def selections(self) -> dict[str, Selections]:
-        return select_records(self.settings, self.tokenizer)
+    def selections(self) -> list[Selections]:
+        return data.select_records(self.settings, self.tokenizer)
 
     @cached_property
     def splits(self) -> Mapping[str, Split]:
-        splits: Mapping[str, Split]
-        if self.settings.mixture:
-            report = not self.is_reopened
-            splits = mix_corpora(self.selections, self.settings, self.tokenizer, report)
-        else:
-            splits = own = make_splits(self.selections[""], self.settings)
-            if not self.is_reopened:
-                report_corpus(own, self.settings, self.tokenizer)
-        parts = parts_of(splits["train"])
-        check_fields_have_a_file([part.corpus.source for part in parts], self.settings)
-        if self.settings.is_new_run and self.settings.reading_rules > 2:
-            self.trained_on = overlap.trained_on([*self.selections.values()], self.settings)
-        self.records = [part for part in parts if isinstance(part, Pairs)]
-        self.form = self.form or find_form(parts)
-        if self.settings.lora_rank and self.settings.lora_tokens is None:
-            self.choose_lora_tokens([part.corpus for part in parts])
+        settings = self.settings
+        splits = data.build_splits(self.selections, settings, self.tokenizer, not self.is_reopened)
+        if settings.is_new_run and settings.reading_rules > 2:
+            self.trained_on = overlap.trained_on(self.selections, settings)
+        self.records = [part for part in parts_of(splits["train"]) if isinstance(part, Pairs)]
+        corpora = [own["train"].corpus for own in self.selections]
+        self.form = self.form or data.find_form(corpora)
+        if settings.lora_rank and settings.lora_tokens is None:
+            with preserve_rng():
+                rows = huggingface.load_output_rows(settings.model, self.configuration)
+            settings.lora_tokens = probes.find_untrained_tokens(rows, self.tokenizer.added, corpora)
+            if shown := self.tokenizer.show(settings.lora_tokens):
+                log.info("These tokens train beside the adapters: %.200s", shown)
         return splits
-
-    def choose_lora_tokens(self, corpora: list[Any]) -> None:
-        with preserve_rng():
-            rows = load_output_rows(self.settings.model, self.configuration)
-        self.settings.lora_tokens = find_untrained_tokens(rows, self.tokenizer.added, corpora)
-        if tokens := self.settings.lora_tokens:
-            log.info("These tokens train beside the adapters: %.200s", self.tokenizer.show(tokens))
 
     def setup(self, device: torch.device) -> None:
         self.device = device
-        if device.type == "cuda" and not self.is_reopened:
-            torch.backends.cuda.enable_cudnn_sdp(self.has_one_shape())
-
-    def has_one_shape(self) -> bool:
-        """Of all training batches: so it is with running text, and not with pairs or chats."""
-        return not (self.records or self.overrides("build_dataset") or self.overrides("collate"))
+        if device.type == "cuda" and not self.is_reopened:  # cuDNN plans anew for each shape
+            may_vary = self.records or self.overrides("build_dataset", "collate")
+            torch.backends.cuda.enable_cudnn_sdp(not may_vary)
 
     def build_model(self) -> nn.Module:
+        settings, is_whole = self.settings, self.building != "empty"
         if self.is_gpt:
             model = self.build_gpt()
         else:
-            with_weights = self.is_pretrained and not (self.is_reopened or self.is_restoring)
-            if self.settings.lora_rank:  # no checkpoint holds LoRA's base
-                with_weights = self.building != "empty"
-            model = load_model(self.settings, self.configuration, self.tokenizer.size, with_weights)
+            loads = settings.is_pretrained and not (self.is_reopened or self.is_restoring)
+            if settings.lora_rank:  # no checkpoint holds LoRA's base
+                loads = is_whole
+            model = huggingface.load_model(settings, self.configuration, self.tokenizer.size, loads)
         if self.building == "shards":  # only its weights are wanted
             return model
 
-        if self.settings.lora_rank:
-            leave_base_out(model, self.settings.model)
+        if settings.lora_rank:
+            leave_base_out(model, settings.model)
         with runnable(model):
             offer_targets(model, partial(self.logits, model))
-            if self.settings.is_new_run and not self.is_gpt and not self.has_own_batches():
-                compares = "loss" not in self.settings.as_is and self.settings.balancing_loss
-                loss_of = partial(self.loss, model, step=0)
-                probe_model(model, loss_of, compares, is_whole=self.building != "empty")
+            if settings.is_new_run and not self.is_gpt and not self.overrides(*BATCH_METHODS):
+                compares = "loss" not in settings.as_is and settings.balancing_loss
+                probes.probe_model(model, partial(self.loss, model, step=0), compares, is_whole)
             if self.records and not self.is_reopened:
-                self.widest_row = self.choose_widest_row(model)
+                self.widest_row = self.choose_widest_row(model) if settings.packing else None
                 report_padding(self.records, self.widest_row)
         return model
 
     def can_start_sharded(self) -> bool:
         """A subclass that builds its own model must say so itself."""
         needs_rows = self.grows or self.settings.lora_tokens  # which are made from others
-        return not (self.overrides("build_model") or self.overrides("build_gpt") or needs_rows)
+        return not (needs_rows or self.overrides("build_model", "build_gpt"))
 
-    def has_own_batches(self) -> str | None:
-        """The first method of a subclass that sees them."""
-        return next(filter(self.overrides, METHODS_THAT_SEE_BATCHES), None)
-
-    def overrides(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(LanguageModel, method)
+    def overrides(self, *methods: str) -> list[str]:
+        """Those that a subclass has replaced."""
+        return [m for m in methods if getattr(type(self), m) is not getattr(LanguageModel, m)]
 
     def build_gpt(self) -> nn.Module:
         try:
@@ -231,52 +162,34 @@ class LanguageModel(Task):
         return model
 
     def choose_widest_row(self, model: Any) -> int | None:
-        if not self.settings.packing:
-            return None
-        if name := self.has_own_batches():  # it may know nothing of positions
-            log.info("%s has its own %s(), so records are padded.", type(self).__name__, name)
+        if own := self.overrides(*BATCH_METHODS):  # it may know nothing of positions
+            log.info("%s has its own %s(), so records are padded.", type(self).__name__, own[0])
             return None
         embedding = model.embedding if self.is_gpt else model.get_input_embeddings()
-        if not keeps_records_apart(model, embedding, partial(self.logits, model)):
+        if not packing.keeps_records_apart(model, embedding, partial(self.logits, model)):
             log.warning("This model cannot keep records in one row apart, so they are padded.")
             return None
-        widest = max(WIDEST_ROW, self.settings.context_length)
-        return widest if self.is_gpt else min(widest, position_limit(self.configuration) or widest)
+        widest = max(packing.WIDEST_ROW, self.settings.context_length)
+        limit = None if self.is_gpt else huggingface.position_limit(self.configuration)
+        return min(widest, limit or widest)
 
     def adapt_weights(
         self, model: nn.Module, weights: dict[str, Tensor], file: Path
     ) -> dict[str, Tensor]:
         if "splits" in vars(self) and not self.settings.is_overfitting:
-            self.check_first_weights(file)
+            theirs = overlap.check_first_weights(file, self.selections, self.settings)
+            for kind, ids in theirs.items():
+                self.trained_on[kind] = leaks.sketch(ids, self.trained_on.get(kind, ids))
         if self.settings.lora_rank:
             lora.check_adapters_fit(model, weights, file)
         elif not self.is_gpt and weights.keys() - model.state_dict().keys():
-            weights = read_as_transformers_does(file, self.configuration) or weights
-        return with_rows_for_added_tokens(model, weights, self.tokenizer.added)
-
-    def check_first_weights(self, file: Path) -> None:
-        theirs = overlap.read_seen(leaks.read_task_state(file))
-        self.check_unseen(theirs, "val", "test")
-        for kind, ids in theirs.items():
-            self.trained_on[kind] = leaks.sketch(ids, self.trained_on.get(kind, ids))
-        if theirs or not (meta := file.with_name("meta.json")).exists():
-            return
-        is_same_data = self.settings.has_data_of(find_task_settings(file.with_name("model.pt")))
-        for own, val in zip(self.selections.values(), parts_of(self.splits["val"]), strict=True):
-            is_held_out = val.corpus is own["train"].corpus
-            if is_held_out and (is_same_data or val.corpus.digest in meta.read_text()):
-                for part in (val.describe(), val.digest):
-                    leaks.check_same_hold_out(file, part, self.settings.overlap)
-
-    def check_unseen(self, seen: overlap.Seen, *splits: str) -> None:
-        for own in self.selections.values():
-            for name in (name for name in splits if name in own):
-                overlap.check_unseen(own[name], seen, name, self.settings)
+            weights = huggingface.read_as_transformers_does(file, self.configuration) or weights
+        return huggingface.with_rows_for_added_tokens(model, weights, self.tokenizer.added)
 
     def recipe(self, model: nn.Module, optimizer: str) -> Recipe:
         if self.settings.lora_rank:
             return Recipe(lr={"adamw": 2e-4, "sgd": 1e-2}[optimizer], untrained_parts=[])
-        if self.is_pretrained:
+        if self.settings.is_pretrained:
             return Recipe(lr={"adamw": 5e-5, "sgd": 1e-3}[optimizer], untrained_parts=[])
         lr = 6e-4
         if isinstance(model, GPT):  # a wider model needs a lower rate
@@ -285,16 +198,19 @@ class LanguageModel(Task):
 
     def build_dataset(self, split: str) -> Split:
         if self.is_reopened and split != "train":
-            self.check_unseen(self.trained_on, split.partition("_")[0])
+            name = split.partition("_")[0]
+            overlap.check_unseen(self.selections, [name], self.trained_on, self.settings)
         return pick_split(self.splits, split)
 
     def validation_splits(self) -> list[str]:
-        return ["val", *(f"val_{name}" for name in corpora_of_mixture(self.settings))]
+        return [
+            "val",
+            *(f"val_{name}" for name in self.settings.corpora() if self.settings.mixture),
+        ]
 
     @classmethod
     def audit(cls, settings: Any) -> Iterator[Exception | str]:
-        for own in settings_of_each_corpus(settings):
-            yield from audit_texts(own)
+        yield from data.find_bad_records(settings)
         task = cls(settings)
         task.build_dataset("train")  # which gives the data report
         if task.records:  # building the model adds the share of real tokens
@@ -307,24 +223,18 @@ class LanguageModel(Task):
 
     def fingerprint(self, dataset: Split) -> str:
         digests = ", ".join(part.digest for part in parts_of(dataset))
-        return f"{dataset.describe()} in a context of {parts_of(dataset)[0].context}, {digests}"
+        return f"{dataset.description} in a context of {self.settings.context_length}, {digests}"
 
     def locate_samples(self, dataset: Split, indices: list[int]) -> list[str]:
-        return locate(dataset, indices, self.settings, self.tokenizer)
+        return data.locate(dataset, indices, self.settings, self.tokenizer)
 
-    def epoch_indices(self, dataset: Split, generator: torch.Generator) -> Tensor | Shuffled:
-        if isinstance(dataset, SlidingWindows | Mixture):
+    def epoch_indices(self, dataset: Any, generator: torch.Generator) -> Any:
+        if isinstance(dataset, Windows | Mixture):
             return dataset.draw_epoch(generator)
         return torch.randperm(len(dataset), generator=generator)
 
     def collate(self, samples: list[Sample]) -> Batch:
-        """Padding goes on the right, where no real token looks, so attention needs no mask."""
-        inputs, targets = (list(part) for part in zip(*samples, strict=True))
-        padded = (
-            pad_sequence(inputs, batch_first=True, padding_value=self.tokenizer.end),
-            pad_sequence(targets, batch_first=True, padding_value=IGNORED),
-        )
-        return pack(*padded, self.widest_row) if self.widest_row else padded
+        return packing.collate(samples, self.tokenizer.end, self.widest_row)
 
     def count(self, batch: Batch) -> int:
         return int((batch[1] != IGNORED).sum())
@@ -335,8 +245,7 @@ class LanguageModel(Task):
 
     def flops_per_sample(self, model: nn.Module) -> float | None:
         train = self.splits["train"]
-        order: Any = self.epoch_indices(train, torch.Generator().manual_seed(0))
-        some = order[:SAMPLES_TO_MEASURE]
+        some = self.epoch_indices(train, torch.Generator().manual_seed(0))[:SAMPLES_TO_MEASURE]
         return count_flops(model, [len(train[int(index)][0]) for index in some])
 
     def logits(self, model: nn.Module, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
@@ -347,11 +256,10 @@ class LanguageModel(Task):
 
     def loss(self, model: nn.Module, batch: Batch, step: int) -> tuple[Tensor, dict[str, Tensor]]:
         inputs, targets = batch[:2]
-        positions = batch.positions if isinstance(batch, Packed) else None
-        if isinstance(model, nn.DataParallel):
-            lora.check_data_parallel(model)
+        positions = batch[2] if len(batch) > 2 else None
+        lora.check_data_parallel(model)
         if self.balances:
-            loss, balancing = loss_in_model(model, inputs, targets, positions, balances=True)
+            loss, balancing = loss_in_model(model, inputs, targets, positions)
             return loss + balancing, {"balancing_loss": balancing}
         if takes_targets(model):
             return loss_in_model(model, inputs, targets, positions)[0], {}
@@ -385,19 +293,14 @@ class LanguageModel(Task):
         self.trained_on = overlap.read_seen(state)
 
     def encode_prompt(self, text: str) -> list[int]:
-        ids = self.tokenizer.encode([text])[0]
+        ids = self.tokenizer.encode(text)
         return Encoder(self.tokenizer, self.settings).with_start(ids).tolist()
 
     def encode_question(self, text: str) -> list[int]:
         return self.tokenizer.chat.encode_question(text, self.form == "chats with thoughts")
 
     def complete(
-        self,
-        model: nn.Module,
-        prompt: list[int],
-        length: int,
-        temperature: float,
-        is_chat: bool = False,
+        self, model: nn.Module, prompt: list[int], length: int, temperature: float, is_chat: bool
     ) -> str:
         """What the model writes after the prompt."""
         end, context = self.tokenizer.end, self.settings.context_length
@@ -415,7 +318,7 @@ class LanguageModel(Task):
         if not settings.sample_length:
             return {}
         val = parts_of(self.splits["val"])[0]
-        is_chat = isinstance(val, Chats)
+        is_chat = val.corpus.kind == "chats"
         if settings.sample_prompt is None:
             inputs, targets = val[0]
             first_trained = int((targets != IGNORED).nonzero()[0])
@@ -423,11 +326,10 @@ class LanguageModel(Task):
         elif is_chat:
             prompt = self.encode_question(settings.sample_prompt)
         else:
-            prompt = self.sample_prompt
+            prompt = self.encode_prompt(settings.sample_prompt)
         start = self.tokenizer.decode([token for token in prompt if token != self.tokenizer.end])
-        return {
-            "sample": start + self.complete(model, prompt, settings.sample_length, 0.8, is_chat)
-        }
+        completion = self.complete(model, prompt, settings.sample_length, 0.8, is_chat)
+        return {"sample": start + completion}
 
     # ---- After training ----
 
@@ -436,14 +338,7 @@ class LanguageModel(Task):
         self.widest_row = state.get("widest_row") if self.settings.packing else None
 
     def build_other_dataset(self) -> Split:
-        corpora = open_corpora(self.settings, self.tokenizer)
-        part = pick_split_to_score(find_splits(corpora, self.settings))
-        if self.settings.names_fields:
-            check_fields_have_a_file(part.corpus.files, self.settings)
-        check_all_is_read(part.corpus, self.settings)
-        report_fields(part.corpus, self.settings)
-        overlap.check_unseen(part, self.trained_on, "scored", self.settings)
-        return make_splits({"scored": part}, self.settings)["scored"]
+        return data.build_split_to_score(self.settings, self.tokenizer, self.trained_on)
 
     def predict(self, model: nn.Module, request: Request) -> Iterator[dict[str, Any] | Exception]:
         if request.chat and self.form == "pairs":
@@ -453,21 +348,16 @@ class LanguageModel(Task):
             )
         if request.chat is None:
             request.chat = (self.form or "").startswith("chats")
-        return self.answer(model, request)
+        return (self.answer(model, text, request) for text in request.inputs)
 
-    def answer(self, model: nn.Module, request: Request) -> Iterator[dict[str, Any] | Exception]:
-        encode = self.encode_question if request.chat else self.encode_prompt
-        for text in request.inputs:
-            try:
-                text.encode()  # a shell can pass bytes that are no text
-                prompt = encode(text)
-            except (UsageError, UnicodeError) as error:
-                yield UsageError(f"the prompt {text!r:.40}: {error}")
-            else:
-                completion = self.complete(
-                    model, prompt, request.length, request.temperature, bool(request.chat)
-                )
-                yield {"prompt": text, "completion": completion}
+    def answer(self, model: nn.Module, text: str, request: Request) -> dict[str, Any] | Exception:
+        try:
+            text.encode()  # a shell can pass bytes that are no text
+            prompt = self.encode_question(text) if request.chat else self.encode_prompt(text)
+        except (UsageError, UnicodeError) as error:
+            return UsageError(f"the prompt {text!r:.40}: {error}")
+        options = request.length, request.temperature, bool(request.chat)
+        return {"prompt": text, "completion": self.complete(model, prompt, *options)}
 
     def describe_export(self, model: nn.Module) -> Export:
         def make_batch(size: int) -> Tensor:
@@ -476,12 +366,10 @@ class LanguageModel(Task):
 
         kept = ("model", "model_args", "context_length", "alphabet")
         facts = {name: getattr(self.settings, name) for name in kept}
-        facts |= {
-            "tokenizer": self.tokenizer_name,
-            "start": self.tokenizer.start,
-            "end": self.tokenizer.end,
-        }
-        return Export(model if self.is_gpt else LogitsOnly(model).eval(), make_batch, facts, (0, 1))
+        tokenizer = self.tokenizer
+        facts |= {"tokenizer": self.tokenizer_name, "start": tokenizer.start, "end": tokenizer.end}
+        module = model if self.is_gpt else hub.LogitsOnly(model).eval()
+        return Export(module, make_batch, facts, (0, 1))
 
     def save_for_hub(self, model: nn.Module, folder: Path) -> nn.Module:
         if self.is_gpt or not isinstance(self.tokenizer, HuggingFace):
@@ -496,13 +384,7 @@ class LanguageModel(Task):
     def save_adapter(self, model: nn.Module, folder: Path) -> nn.Module:
         if not self.settings.lora_rank or not isinstance(self.tokenizer, HuggingFace):
             return super().save_adapter(model, folder)
-        if any("router" not in key for key in self.settings.model_args):  # those only train
-            log.warning(
-                "The adapter cannot hold task.model_args, and gives other results without them. "
-                "Load its base with from_pretrained(%r, **%r), or export with --format hub.",
-                *(self.settings.model, self.settings.model_args),
-            )
         if self.grows:
             log.info("Before peft loads it, call resize_token_embeddings(%d).", self.tokenizer.size)
         adapted = hub.as_peft_model(model, self.settings, self.configuration)
-        return hub.save_adapter(adapted, self.tokenizer, folder)
+        return hub.save_adapter(adapted, self.tokenizer, self.settings, folder)

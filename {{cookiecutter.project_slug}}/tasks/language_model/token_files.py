@@ -11,6 +11,7 @@ import numpy as np
 
 from tasks.language_model.progress import reading_progress
 from tasks.language_model.settings import Settings
+from tasks.language_model.tokenizer import Tokenizer
 from utils.errors import UsageError
 from utils.files import short_hash, write_atomically
 from utils.reading.caching import build_once, stamp_files
@@ -23,18 +24,21 @@ TOKENS_AT_ONCE = 1 << 22
 MOST_OPEN_FILES = 256
 
 
+def holds_tokens(files: list[Path], settings: Settings) -> bool:
+    return settings.reading_rules > 1 and bool(TOKEN_FILE.search(files[0].name))
+
+
 class TokenFiles:
     """Serves as a Corpus of running text. Nothing is copied, and each file is checked once."""
 
-    kind = "tokens"
+    kind, has_prompts, trained = "tokens", False, np.empty(0, bool)
 
-    def __init__(self, files: list[Path], settings: Settings, vocabulary: int) -> None:
-        dtype = settings.bin_dtype or ("uint16" if vocabulary <= 2**16 else "uint32")
+    def __init__(self, files: list[Path], settings: Settings, tokenizer: Tokenizer) -> None:
+        dtype = settings.bin_dtype or ("uint16" if tokenizer.size <= 2**16 else "uint32")
         self.source, self.files = files[0], files
         self.tokens = JoinedFiles(files, dtype)
-        self.pairs = np.empty((0, 3), np.int64)
         home = settings.cache_folder / "checked"
-        self.digest = short_hash([_check_once(file, dtype, vocabulary, home) for file in files])
+        self.digest = short_hash([_check_once(file, dtype, tokenizer.size, home) for file in files])
         self.records = np.array([[0, identify([self.digest]).view(np.int64)[0], 0]])
 
 
@@ -83,12 +87,19 @@ def _check_once(file: Path, dtype: str, vocabulary: int, home: Path) -> str:
 
     def build(folder: Path) -> str:
         tokens, digest = _open(file, dtype, stamp), hashlib.sha256()
-        if file.suffix.lower() == ".bin" and tokens.itemsize == 2:
-            _check_width(file, tokens[:TOKENS_AT_ONCE])
+        # Read as 16 bits, ids of 32 bits give a zero or a one in every second place.
+        head, is_raw = tokens[:TOKENS_AT_ONCE], file.suffix.lower() == ".bin"
+        if is_raw and head.itemsize == 2 and len(head) > 32 and head[1::2].max() <= 1 < head.max():
+            raise UsageError(f"{file} seems to hold ids of 32 bits. Use --task.bin_dtype uint32.")
         with reading_progress("Checking the tokens in", [file]) as advance:
             for start in range(0, len(tokens), TOKENS_AT_ONCE):
                 part = tokens[start : start + TOKENS_AT_ONCE]
-                _check_range(file, part, start, vocabulary)
+                if len(outside := np.flatnonzero((part < 0) | (part >= vocabulary))):
+                    raise UsageError(
+                        f"{file}, token {start + outside[0] + 1:,}: the id {part[outside[0]]} is "
+                        f"not among the tokenizer's {vocabulary:,}. Name the one that wrote the "
+                        "file in --task.tokenizer, or check --task.bin_dtype."
+                    )
                 digest.update(part.data)
                 advance(part.nbytes)
         write_atomically(folder / "source", bytes(file))
@@ -96,18 +107,3 @@ def _check_once(file: Path, dtype: str, vocabulary: int, home: Path) -> str:
 
     key = short_hash([file, dtype, vocabulary])
     return build_once(home / f"{file.name[:40]}-{key}", stamp, build).name
-
-
-def _check_width(file: Path, tokens: np.ndarray) -> None:
-    """Read as 16 bits, ids of 32 bits give a zero or a one in every second place."""
-    if len(tokens) > 32 and tokens[1::2].max() <= 1 < tokens.max():
-        raise UsageError(f"{file} seems to hold ids of 32 bits. Use --task.bin_dtype uint32.")
-
-
-def _check_range(file: Path, tokens: np.ndarray, start: int, vocabulary: int) -> None:
-    if len(outside := np.flatnonzero((tokens < 0) | (tokens >= vocabulary))):
-        raise UsageError(
-            f"{file}, token {start + outside[0] + 1:,}: the id {tokens[outside[0]]} is not among "
-            f"the tokenizer's {vocabulary:,}. Name the one that wrote the file in "
-            "--task.tokenizer, such as openai-community/gpt2, or check --task.bin_dtype."
-        )

@@ -31,23 +31,25 @@ class Tokenizer(ABC):
     has_chat_template = False
 
     @abstractmethod
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
-        """Each text's ids, with no special ones added."""
+    def encode(self, text: str) -> np.ndarray:
+        """With no special tokens added."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
-    def encode_pairs(
-        self, prompts: list[str], completions: list[str]
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each prompt's ids, and those that continue it with its completion."""
-        return list(zip(self.encode(prompts), self.encode(completions), strict=True))
+    def encode_pair(self, prompt: str, completion: str) -> tuple[np.ndarray, np.ndarray]:
+        """The prompt's ids, and those that continue it with the completion."""
+        return self.encode(prompt), self.encode(completion)
 
     def show(self, ids: Sequence[int]) -> str:
         """Like `decode`, but with the special tokens."""
         ends = [place for place, token in enumerate(ids) if token == self.end]
         stretches = itertools.pairwise([-1, *ends, len(ids)])
         return "<end>".join(self.decode(ids[before + 1 : after]) for before, after in stretches)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.min_scalar_type(self.size - 1)
 
     @property
     def chat(self) -> ChatTemplate:
@@ -60,6 +62,8 @@ class Tokenizer(ABC):
     @property
     def ends(self) -> list[int]:
         """The ids at which the model stops writing."""
+        with contextlib.suppress(UsageError):  # only chats need a template that works
+            return list(dict.fromkeys([self.end, *self.chat.ends]))
         return [self.end]
 
 
@@ -67,8 +71,8 @@ class Bytes(Tokenizer):
     size, identity = 256, "bytes"
     end = 255  # UTF-8 never uses it
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
-        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+    def encode(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(), np.uint8)
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(ids).decode(errors="replace")
@@ -81,15 +85,14 @@ class Characters(Tokenizer):
         self.ids = np.full(sys.maxunicode + 1, -1, np.int32)
         self.ids[_code_points(alphabet)] = np.arange(len(alphabet))
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
-        encoded = [self.ids[_code_points(text)] for text in texts]
-        for text, ids in zip(texts, encoded, strict=True):
-            if (ids < 0).any():
-                raise UsageError(
-                    f"the text has {text[ids.argmin()]!r}, which is not in task.alphabet. A new "
-                    "run with --task.alphabet null takes the data's; bytes can spell anything."
-                )
-        return encoded
+    def encode(self, text: str) -> np.ndarray:
+        ids = self.ids[_code_points(text)]
+        if (ids < 0).any():
+            raise UsageError(
+                f"the text has {text[ids.argmin()]!r}, which is not in task.alphabet. A new run "
+                "with --task.alphabet null takes the data's; bytes can spell anything."
+            )
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(self.alphabet[index : index + 1] for index in ids)
@@ -110,18 +113,15 @@ class HuggingFace(Tokenizer):
             raise UsageError(f"the tokenizer {name} has no token for the end of a text.")
         if inner("a")["input_ids"][:1] == [inner.bos_token_id]:
             self.start = (inner.bos_token_id,)
-        self.line_break = tuple(self.encode(["\n"])[0][-1:].tolist())
+        self.line_break = tuple(self.encode("\n")[-1:].tolist())
         vocabulary = inner.get_vocab()
         self.size, self.added = max(vocabulary.values()) + 1, [*inner.get_added_vocab().values()]
         backend = getattr(inner, "backend_tokenizer", None)
         rules = backend.to_str() if backend else sorted(vocabulary.items())
         self.identity = short_hash([rules, self.start, self.end])
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
-        output = self.inner(
-            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
-        )
-        return [np.array(ids, np.int32) for ids in output["input_ids"]]
+    def encode(self, text: str) -> np.ndarray:
+        return np.array(self.inner.encode(text, add_special_tokens=False, verbose=False), np.int32)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode(ids, skip_special_tokens=True)
@@ -129,36 +129,21 @@ class HuggingFace(Tokenizer):
     def show(self, ids: Sequence[int]) -> str:
         return self.inner.decode(ids, clean_up_tokenization_spaces=False)
 
-    def encode_pairs(
-        self, prompts: list[str], completions: list[str]
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
+    def encode_pair(self, prompt: str, completion: str) -> tuple[np.ndarray, np.ndarray]:
         """A prompt has the ids that it has alone, as that is how the model will be given it.
 
         A completion alone would get a space before it from SentencePiece, so it is cut from both.
         """
-        wholes = self.encode([a + b for a, b in zip(prompts, completions, strict=True)])
-        encoded = zip(self.encode(prompts), completions, wholes, strict=True)
-        return [self._split(prompt, completion, whole) for prompt, completion, whole in encoded]
-
-    def _split(
-        self, prompt: np.ndarray, completion: str, whole: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        length = min(len(prompt), len(whole))
-        shared = int(np.cumprod(prompt[:length] == whole[:length]).sum())
-        if shared < len(prompt):  # a token spans the join, so the completion needs other ids
+        asked, whole = self.encode(prompt), self.encode(prompt + completion)
+        length = min(len(asked), len(whole))
+        shared = int(np.cumprod(asked[:length] == whole[:length]).sum())
+        if shared < len(asked):  # a token spans the join, so the completion needs other ids
             for lead in ("", "\n"):
-                with_lead, lead_alone = self.encode([lead + completion, lead])
-                ids = with_lead[len(lead_alone) :]
-                if self.show([*prompt.tolist(), *ids.tolist()]) == self.show(whole.tolist()):
-                    return prompt, ids
+                ids = self.encode(lead + completion)[len(self.encode(lead)) :]
+                if self.show([*asked.tolist(), *ids.tolist()]) == self.show(whole.tolist()):
+                    return asked, ids
         return whole[:shared], whole[shared:]
 
     @cached_property
     def chat(self) -> ChatTemplate:
         return ChatTemplate(self.inner, self.owner_of_template)
-
-    @property
-    def ends(self) -> list[int]:
-        with contextlib.suppress(UsageError):  # only chats need a template that works
-            return list(dict.fromkeys([self.end, *self.chat.ends]))
-        return [self.end]
