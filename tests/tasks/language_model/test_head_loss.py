@@ -33,7 +33,7 @@ def whole_loss(hidden, weight, targets, bias, scale, cap):
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.5, None), (2.0, 3.0)])
 def test_loss_and_gradients_are_torchs(monkeypatch, dtype, scale, cap, as_on_a_gpu):
     if as_on_a_gpu:  # where ignored tokens stay in
-        monkeypatch.setattr(module, "_chunks", lambda *_: [slice(0, 10), slice(10, 24)])
+        monkeypatch.setattr(module, "_chunks", lambda *_: [slice(0, 14), slice(14, 24)])
     leaves = [torch.randn(shape).requires_grad_() for shape in [(2, 12, 8), (70, 8), (70,)]]
     targets = torch.randint(70, (2, 12))
     targets[0, :5] = -100

@@ -83,6 +83,13 @@ def test_a_model_with_a_loss_of_its_own_stops_the_run(read_text, experts, data, 
     read_text(data, as_is=["loss"], **options).build_model()
 
 
+def test_adapted_experts_are_refused_under_data_parallel(read_text, experts, data):
+    task = read_text(data, model=str(experts), lora_rank=2)
+    batch = task.collate([task.build_dataset("train")[0]])
+    with pytest.raises(UsageError, match="under DataParallel"):
+        task.loss(torch.nn.DataParallel(task.build_model()), batch, 0)
+
+
 def assert_exports_give_the_runs_logits(project, run, base, folder):
     tokens = torch.arange(280, len(AutoTokenizer.from_pretrained(base)))[None]
     for form in ("hub", "adapter"):  # export.py compares each with the run

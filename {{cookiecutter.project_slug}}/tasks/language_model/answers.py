@@ -10,7 +10,6 @@ import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from tasks.language_model.chats import PLACEHOLDER, THINKING, ChatTemplate, Encoded
@@ -42,9 +41,8 @@ class Chat:
     losses: set[str] = field(default_factory=set)
     """What of the record is in no sample."""
 
-    @cached_property
-    def variables(self) -> Record:
-        return (THINKING if any(map(has_thoughts, self.messages)) else {}) | self.options
+    def __post_init__(self) -> None:
+        self.variables = (THINKING if any(map(has_thoughts, self.messages)) else {}) | self.options
 
     def encode(self, context: int) -> list[Encoded]:
         try:

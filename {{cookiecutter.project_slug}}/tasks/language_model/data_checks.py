@@ -16,7 +16,8 @@ PREFERENCES = "To learn from bad answers too, see the template's `preference` ex
 def check_all_is_read(corpus: AnyCorpus, settings: Settings, is_training: bool = False) -> None:
     if isinstance(corpus, Corpus):
         finders = [_find_splits] if is_training else []
-        finders += [_find_bad_answers, _find_losses, _find_unread] * (corpus.kind != "text")
+        if corpus.kind != "text":
+            finders += [_find_bad_answers, _find_losses, _find_unread]
         for find in finders:
             if lines := list(find(corpus, settings)):
                 raise UsageError("\n".join(lines))
@@ -79,10 +80,8 @@ def _find_unread(corpus: Corpus, settings: Settings) -> Iterator[str]:
         if fields.prompt:
             first = [name for name in ("system", "history") if name in lost]
             prompt = ",".join(dict.fromkeys([*first, *fields.prompt, *lost]))
-            yield (
-                f"  To have it in the prompt: {flag('task.prompt_field', prompt)} "
-                + flag("task.completion_field", ",".join(fields.text))
-            )
+            completion = flag("task.completion_field", ",".join(fields.text))
+            yield f"  To have it in the prompt: {flag('task.prompt_field', prompt)} {completion}"
     elif notes.dropped > MANY_DROPPED * notes.records and "dropped" not in settings.as_is:
         name = "dropped"
         yield (

@@ -203,10 +203,8 @@ class LanguageModel(Task):
         return pick_split(self.splits, split)
 
     def validation_splits(self) -> list[str]:
-        return [
-            "val",
-            *(f"val_{name}" for name in self.settings.corpora() if self.settings.mixture),
-        ]
+        names = self.settings.corpora() if self.settings.mixture else {}
+        return ["val", *(f"val_{name}" for name in names)]
 
     @classmethod
     def audit(cls, settings: Any) -> Iterator[Exception | str]:
@@ -273,11 +271,8 @@ class LanguageModel(Task):
 
     def summarize(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
         loss = totals["loss"].double() / totals["count"]
-        return {
-            "loss": float(loss),
-            "perplexity": float(loss.exp()),
-            "tokens": int(totals["count"]),
-        }
+        tokens = int(totals["count"])
+        return {"loss": float(loss), "perplexity": float(loss.exp()), "tokens": tokens}
 
     def directions(self) -> dict[str, str]:
         return {"loss": "min", "perplexity": "min"}
