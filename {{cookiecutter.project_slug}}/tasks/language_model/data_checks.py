@@ -16,7 +16,8 @@ PREFERENCES = "To learn from bad answers too, see the template's `preference` ex
 def check_all_is_read(corpus: AnyCorpus, settings: Settings, is_training: bool = False) -> None:
     if isinstance(corpus, Corpus):
         finders = [_find_splits] if is_training else []
-        finders += [_find_bad_answers, _find_losses, _find_unread] * (corpus.kind != "text")
+        if corpus.kind != "text":
+            finders += [_find_bad_answers, _find_losses, _find_unread]
         for find in finders:
             if lines := list(find(corpus, settings)):
                 raise UsageError("\n".join(lines))
@@ -62,7 +63,7 @@ def _find_losses(corpus: Corpus, settings: Settings) -> Iterator[str]:
         yield "Give a template that writes it in --task.chat_template."
         if max(count for _, (count, _) in losses) < notes.records:
             yield "  To leave those chats out: --task.lossy_chats drop"
-        if len(corpus.pairs):
+        if len(corpus.records):
             yield "  To train on what it writes: --task.lossy_chats keep"
     elif settings.reading_rules < 3 and (notes.with_calls or notes.with_thoughts):
         yield f"reading rules {settings.reading_rules} may lose thoughts, and train tools' results."
@@ -79,10 +80,8 @@ def _find_unread(corpus: Corpus, settings: Settings) -> Iterator[str]:
         if fields.prompt:
             first = [name for name in ("system", "history") if name in lost]
             prompt = ",".join(dict.fromkeys([*first, *fields.prompt, *lost]))
-            yield (
-                f"  To have it in the prompt: {flag('task.prompt_field', prompt)} "
-                + flag("task.completion_field", ",".join(fields.text))
-            )
+            completion = flag("task.completion_field", ",".join(fields.text))
+            yield f"  To have it in the prompt: {flag('task.prompt_field', prompt)} {completion}"
     elif notes.dropped > MANY_DROPPED * notes.records and "dropped" not in settings.as_is:
         name = "dropped"
         yield (
