@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine.process.batch_sizes import plan_batches
-from utils.data import Draw, SampleStream, StreamSampler, split_evaluation
+from utils.data import Draw, SampleStream, draw_batches, split_evaluation
 from utils.errors import UsageError
 
 
@@ -65,7 +65,7 @@ def test_a_late_position_replays_nothing():
 def test_ranks_share_each_step_whole(ranks):
     plan, draws = plan_batches(12, 2, ranks), []
     for rank in range(ranks):
-        sampler = StreamSampler(stream(), plan, rank, start=7)
+        sampler = draw_batches(stream(), plan, rank, start=7)
         draws += itertools.islice(sampler, 3 * len(plan.passes(rank)))
     assert sorted(draws) == [Draw(start, stream().take(start, 2)) for start in range(7, 43, 2)]
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from engine.process.batch_sizes import plan_batches
 from tasks.language_model.shuffling import Shuffled
-from utils.data import SampleStream, StreamSampler, split_evaluation
+from utils.data import SampleStream, draw_batches, split_evaluation
 from utils.errors import UsageError
 from utils.schedulers import create_scheduler
 
@@ -48,7 +48,7 @@ def test_any_ranks_from_any_position_read_one_stream(length, micro, ranks, more,
     plan = plan_batches(micro * (ranks + more), micro, ranks)
     draws = []
     for rank in range(ranks):
-        sampler = StreamSampler(stream(), plan, rank, start)
+        sampler = draw_batches(stream(), plan, rank, start)
         draws += itertools.islice(sampler, 3 * len(plan.passes(rank)))
     seen = [index for draw in sorted(draws) for index in draw.indices]
     assert seen == stream().take(start, 3 * plan.batch_size)

@@ -8,9 +8,10 @@ stop = StopRequest(listen=__name__ == "__main__")
 import logging
 import math
 import sys
-from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,7 +22,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from utils import data
-from utils.batch_norm import keep_statistics_in_step
+from utils.batch_norm import Passes, keep_statistics_in_step
 from utils.checkpoint import load_checkpoint, save_checkpoint
 from utils.clipping import dispatch_clip_grad
 from utils.distributed import init_training, run_on_rank
@@ -217,7 +218,7 @@ def main(cfg: Config) -> int:
     # The step alone decides the samples and the random numbers, on any number of processes.
     workers = data.count_workers(cfg.num_workers, world)
     train_batches = data.SeededBatches(train_set, collate, (cfg.seed, "load"))
-    train_draws = data.StreamSampler(stream, plan, world.rank, step * cfg.batch_size)
+    train_draws = data.draw_batches(stream, plan, world.rank, step * cfg.batch_size)
     batches = data.iterate(data.create_loader(train_batches, train_draws, workers, device))
     val_batches = data.SeededBatches(val_set, collate, (cfg.seed, "load for evaluation"))
     val_draws = data.split_evaluation(
@@ -225,13 +226,9 @@ def main(cfg: Config) -> int:
     )
     val_loader = data.create_loader(val_batches, val_draws, workers, device)
     passes = len(plan.passes(world.rank))
-
-    def load_step() -> Iterator[Any]:
-        return (next(batches) for _ in range(passes))
-
-    micro_batches: Callable[[], Iterator[Any]] = load_step
+    micro_batches: Passes = partial(islice, batches, passes)  # each call gives one step's
     if world.world_size > 1:  # BatchNorm gets the running statistics of one process
-        micro_batches = keep_statistics_in_step(load_step, model, plan)
+        micro_batches = keep_statistics_in_step(micro_batches, model, plan)
     no_sync = getattr(wrapped, "no_sync", nullcontext)
     first_step, last_step = step, min(total_steps, cfg.stop_at or total_steps)
     stop_signal = agree_on_stop(stop)

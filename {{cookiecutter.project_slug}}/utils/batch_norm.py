@@ -32,9 +32,7 @@ class OrderedBatchNorm:
         self.passes, self.plan, self.count = passes, plan, count
         self.layers = find_batch_norms(model)
         self.sizes = tuple(layer.running_mean.numel() * len(STATISTICS) for layer in self.layers)
-        self.momenta = [Momentum() for _ in self.layers]
-        for layer, momentum in zip(self.layers, self.momenta, strict=True):
-            layer.register_forward_pre_hook(momentum)
+        self.momenta = [Momentum(layer) for layer in self.layers]
 
     def __call__(self, *arguments: Any) -> Iterator[Any]:
         start, calls_at_start = self._read()
@@ -58,8 +56,9 @@ class OrderedBatchNorm:
         in_plain_mean = (calls_at_start + calls) / counters.clamp(min=1)
         is_plain_mean = _on_device(tuple(m.usual is None for m in self.momenta), start.device)
         weights = torch.where(is_plain_mean, in_plain_mean, weights)
-        shift = (shifts * weights[:, _spread(self.sizes, start.device)]).sum(0)
-        self._write(start + shift, counters)
+        sizes = _on_device(self.sizes, start.device)
+        weights = weights.repeat_interleave(sizes, dim=1, output_size=len(start))
+        self._write(start + (shifts * weights).sum(0), counters)
 
     def _gather(self, start: Tensor, changes: Tensor) -> tuple[Tensor, Tensor]:
         """One start for all ranks, and all their changes in the order of the micro-batches."""
@@ -100,8 +99,9 @@ class OrderedBatchNorm:
 class Momentum:
     """A hook that notes a layer's calls with another momentum, as SAM's second pass has."""
 
-    def __init__(self) -> None:
+    def __init__(self, layer: _BatchNorm) -> None:
         self.reset(None)
+        layer.register_forward_pre_hook(self)
 
     def reset(self, usual: float | None) -> None:
         self.usual = usual
@@ -142,15 +142,6 @@ def find_batch_norms(model: nn.Module) -> list[Any]:
     return [layer for layer in norms if getattr(layer, "num_batches_tracked", None) is not None]
 
 
-# These two are cached, because a copy to the GPU would wait for it.
-
-
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=8)  # because a copy to the GPU would wait for it
 def _on_device(values: tuple[Any, ...], device: torch.device) -> Tensor:
     return torch.tensor(values, device=device)
-
-
-@functools.lru_cache(maxsize=1)
-def _spread(sizes: tuple[int, ...], device: torch.device) -> Tensor:
-    """For each number among the statistics, the place of its layer."""
-    return torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)).to(device)

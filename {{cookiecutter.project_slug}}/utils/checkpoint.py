@@ -21,19 +21,11 @@ from torch.utils._pytree import tree_any
 
 from .distributed import gather_objects, get_rank, run_on_rank
 from .errors import RunError, UsageError
-from .storage.checkpoint_files import (
-    FORMAT_VERSION,
-    PARTIAL_FORMAT_VERSION,
-    check_checksums,
-    damaged,
-    read_meta,
-    resolve_checkpoint,
-    step_folder,
-)
+from .storage.checkpoint_files import read_file, read_meta, resolve_checkpoint, step_folder
 from .storage.checkpoint_folder import prune, update_links, write_folder
 from .storage.checkpoint_folder import symlink_force as symlink_force
 from .storage.optimizer_state import load_optimizer_state
-from .wrappers import is_on_disk, is_shard, local_part, plain_key, shard_like, unwrap_model
+from .wrappers import fit_saved, is_shard, local_part, plain_key, unwrap_model
 
 if TYPE_CHECKING:
     from .storage.background import BackgroundWriter
@@ -71,10 +63,9 @@ def save_checkpoint(
             check_finite(item, step)
     folder = step_folder(Path(directory), step)
 
-    meta = {"format_version": FORMAT_VERSION, "step": step, "contents": list(state), **(meta or {})}
+    meta = {"step": step, "contents": list(state), **(meta or {})}
     model = state["model"]
     if isinstance(model, nn.Module) and (base := vars(unwrap_model(model)).get("frozen_base")):
-        meta["format_version"] = PARTIAL_FORMAT_VERSION
         meta["base"] = {"name": base.name, "digest": base.digest}
 
     def link_and_prune() -> None:
@@ -94,7 +85,7 @@ def save_checkpoint(
         write_folder(folder, {"model.pt": weights, "trainer.pt": others}, meta)
         link_and_prune()
 
-    states = {name: _state_dict(item) for name, item in state.items()}
+    states = {name: plain_state_dict(item) for name, item in state.items()}
     if background and get_rank() == writer_rank:
         states, meta = background.copy((states, meta))  # but for shards: gathering copies those
     if tree_any(is_shard, states):
@@ -130,24 +121,13 @@ def load_checkpoint(
         saved = {} if reset_params else read_file(folder / "trainer.pt", check)
         saved["model"] = read_file(folder / "model.pt", check)
     # Optimizers go first, so that a scheduler has the last word on the learning rate.
-    for name, item in sorted(state.items(), key=lambda pair: not isinstance(pair[1], Optimizer)):
-        if reset_params and name != "model":
-            continue
+    names = sorted(state, key=lambda name: not isinstance(state[name], Optimizer))
+    for name in ["model"] if reset_params else names:
         if name in saved:
-            load_item(item, saved[name], f"the {name} in {folder}")
+            load_item(state[name], saved[name], f"the {name} in {folder}")
         else:
             log.warning("%s holds no %r, which therefore starts afresh.", folder, name)
     return meta
-
-
-def read_file(file: Path, check: bool = False, read_from: Path | None = None) -> dict[str, Any]:
-    """Mapped, so that the ranks of a host share one copy, and each reads only what it needs."""
-    if check:
-        check_checksums(file)
-    try:
-        return torch.load(read_from or file, map_location="cpu", weights_only=True, mmap=True)
-    except (OSError, RuntimeError) as error:
-        raise damaged(file, error) from error
 
 
 def load_item(item: Stateful, saved: Any, what: str) -> None:
@@ -180,10 +160,11 @@ def _is_finite(value: object) -> bool:
     return bool((own.isfinite() if isinstance(value, nn.Parameter) else own < torch.inf).all())
 
 
-def _state_dict(item: Stateful) -> Mapping[str, Any]:
+def plain_state_dict(item: Stateful, keep_vars: bool = False) -> Mapping[str, Any]:
     if not isinstance(item, nn.Module):
         return item.state_dict()
-    return {plain_key(key): value for key, value in unwrap_model(item).state_dict().items()}
+    weights = unwrap_model(item).state_dict(keep_vars=keep_vars)
+    return {plain_key(key): value for key, value in weights.items()}
 
 
 def load_module(module: nn.Module, weights: Mapping[str, Any], what: str) -> None:
@@ -191,18 +172,9 @@ def load_module(module: nn.Module, weights: Mapping[str, Any], what: str) -> Non
     own_keys = {plain_key(key): key for key in own}
     weights = {own_keys.get(key, key): value for key, value in weights.items()}
     try:
-        module.load_state_dict({k: _fit(value, own.get(k)) for k, value in weights.items()})
+        module.load_state_dict({k: fit_saved(value, own.get(k)) for k, value in weights.items()})
     except RuntimeError as error:
         raise UsageError(
             f"{what} does not fit today's. Undo the change, or use another --output_dir; in the "
             f"larger kinds of project, --init_from then loads the parts that fit. {error}"
         ) from error
-
-
-def _fit(saved: Any, own: Any) -> Any:
-    """Shards are read straight into the module, so that they are never in memory twice."""
-    if not is_on_disk(saved):
-        return shard_like(saved, own)
-    if own is not None and own.shape == saved.shape:
-        return saved.read_into(own)
-    return torch.empty(saved.shape, device="meta")  # for load_state_dict to complain of

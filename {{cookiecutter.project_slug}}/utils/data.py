@@ -1,5 +1,6 @@
 """Batch arithmetic, the samples that each rank gets, and their loader."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass
@@ -50,9 +51,8 @@ class BatchPlan:
     def passes(self, rank: int) -> list[range]:
         """The offsets within a step that each of this rank's forward passes takes."""
         size = self.micro_batch_size * self.devices_per_process
-        all_starts = range(0, self.batch_size, size)
-        own_starts = all_starts[rank :: self.world_size]
-        return [range(start, min(start + size, self.batch_size)) for start in own_starts]
+        starts = range(0, self.batch_size, size)[rank :: self.world_size]
+        return [range(start, min(start + size, self.batch_size)) for start in starts]
 
 
 class SampleStream:
@@ -108,34 +108,21 @@ class Draw(NamedTuple):
     is_filler: bool = False
 
 
-@dataclass
-class StreamSampler:
+def draw_batches(stream: SampleStream, plan: BatchPlan, rank: int, start: int) -> Iterator[Draw]:
     """One rank's micro-batches, from the position `start` on, without end."""
-
-    stream: SampleStream
-    plan: BatchPlan
-    rank: int = 0
-    start: int = 0
-
-    def __iter__(self) -> Iterator[Draw]:
-        passes = self.plan.passes(self.rank)
-        step_start = self.start
-        while True:
-            for offsets in passes:
-                position = step_start + offsets.start
-                yield Draw(position, self.stream.take(position, len(offsets)))
-            step_start += self.plan.batch_size
+    passes = plan.passes(rank)
+    for step_start in itertools.count(start, plan.batch_size):
+        for offsets in passes:
+            position = step_start + offsets.start
+            yield Draw(position, stream.take(position, len(offsets)))
 
 
 def split_evaluation(
     length: int, batch_size: int, rank: int = 0, world_size: int = 1
 ) -> list[Draw]:
     """One rank's share of the batches that a single process would make. It may be empty."""
-    draws = []
-    for start in range(0, length, batch_size)[rank::world_size]:
-        end = min(start + batch_size, length)
-        draws.append(Draw(start, list(range(start, end))))
-    return draws
+    starts = range(0, length, batch_size)[rank::world_size]
+    return [Draw(start, list(range(start, min(start + batch_size, length)))) for start in starts]
 
 
 @dataclass

@@ -4,7 +4,7 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Literal, Self, TypeVar
 
@@ -12,14 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .errors import RunError, UsageError, check_choice, unknown
+from .errors import RunError, UsageError, check_choice
 from .launcher import (
     Launch,
     ask_slurm,
     cpus_per_process,
     find_launcher,
     granted_gpus,
-    has_its_own_gpu,
     keep_freed_memory,
 )
 
@@ -88,8 +87,8 @@ def init_training(
     timeout = timedelta(minutes=timeout_minutes)
     if launch.launcher and not dist.is_initialized():
         _meet(launch, dist_url or _address_of_meeting(launch), timeout)
-    if not launch.knows_nodes:
-        launch = launch.on_hosts(_gather_hosts(launch))
+    if launch.launcher == "torchrun" and "LOCAL_WORLD_SIZE" not in os.environ:
+        launch = _ask_who_shares_a_node(launch)
     chosen = pick_device(device, launch)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
@@ -110,8 +109,7 @@ def init_training(
     if launch.launcher and not dist.is_initialized():
         # NCCL wants a GPU for each process; those that were all sent to one GPU talk over gloo.
         shared_gpu = ":" in device and launch.local_world_size > 1
-        use_nccl = chosen.type == "cuda" and not shared_gpu
-        _start_group(launch, use_nccl, timeout)
+        _start_group(launch, timeout, use_nccl=chosen.type == "cuda" and not shared_gpu)
     return world
 
 
@@ -136,11 +134,11 @@ def pick_device(name: str, launch: Launch) -> torch.device:
         raise UsageError(f"--device {name}, but torch finds no GPU here. Use --device cpu or auto.")
     choices = ["auto", "cpu", *["mps"] * has_mps, *["cuda"] * bool(gpus)]
     choices += [f"cuda:{index}" for index in range(gpus)]
-    if name not in choices:
-        raise unknown("device", name, choices)
+    check_choice("device", name, choices)
     if name != "cuda":
         return torch.device(name)
-    if gpus == 1 and has_its_own_gpu(launch):
+    is_one_each = "SLURM_GPUS_PER_TASK" in os.environ or granted_gpus() >= launch.local_world_size
+    if gpus == 1 and launch.launcher == "srun" and is_one_each:  # each task sees another GPU
         return torch.device("cuda", 0)
     if launch.local_world_size > gpus:
         raise UsageError(
@@ -166,14 +164,18 @@ def _meet(launch: Launch, url: str, timeout: timedelta) -> None:
         raise RunError(f"the processes could not meet at {url}: {error}") from error
 
 
-def _gather_hosts(launch: Launch) -> list[str]:
+def _ask_who_shares_a_node(launch: Launch) -> Launch:
     """Without a process group, whose backend depends on the answer."""
     store = _store or dist.distributed_c10d._get_default_store()
     store.set(f"host {launch.rank}", socket.gethostname())
-    return [store.get(f"host {rank}").decode() for rank in range(launch.world_size)]
+    hosts = [store.get(f"host {rank}") for rank in range(launch.world_size)]
+    neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[launch.rank]]
+    place = int(os.environ.get("LOCAL_RANK", neighbours.index(launch.rank)))
+    nodes = len(set(hosts))
+    return replace(launch, local_rank=place, local_world_size=len(neighbours), nodes=nodes)
 
 
-def _start_group(launch: Launch, use_nccl: bool, timeout: timedelta) -> None:
+def _start_group(launch: Launch, timeout: timedelta, use_nccl: bool) -> None:
     global _timeout
     assert _store is not None
     _timeout = timeout
@@ -227,13 +229,12 @@ def gather_objects(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
 
 def run_on_rank(rank: int, function: Callable[[], T], group: dist.ProcessGroup | None = None) -> T:
     """Call `function` on one rank while the others wait. All get its result, or its error."""
-    outcome: Any = _result_or_error(function) if get_rank() == rank else None
+    parcel: list[Any] = [_result_or_error(function) if get_rank() == rank else None]
     if dist.is_initialized():
-        dist.broadcast_object_list(parcel := [outcome], src=rank, group=group)
-        outcome = parcel[0]
-    if isinstance(outcome, UsageError | RunError):
-        raise outcome
-    return outcome
+        dist.broadcast_object_list(parcel, src=rank, group=group)
+    if isinstance(parcel[0], UsageError | RunError):
+        raise parcel[0]
+    return parcel[0]
 
 
 def run_on_all_ranks(function: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
@@ -258,29 +259,21 @@ def reduce_tensor(x: Tensor | float, mode: str) -> Any:
     A tensor gives a tensor and a number gives a number, but `cat` always gives a tensor.
     """
     check_choice("mode", mode, ["sum", "mean", "cat", "and", "or"])
-    if isinstance(x, Tensor):
-        values = x.detach()
-    else:
-        # Not as given: torch would round a float to 32 bits.
-        values = torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None)
+    dtype = torch.float64 if isinstance(x, float) else None  # torch would round it to 32 bits
+    values = torch.as_tensor(x, dtype=dtype).detach()
     if mode == "cat":
         return _concatenate(torch.atleast_1d(values))
-    if mode in ("and", "or"):  # NCCL has no logical operations
-        operation = dist.ReduceOp.MIN if mode == "and" else dist.ReduceOp.MAX
-        result = _all_reduce(values.bool().int(), operation).bool()
-    else:
-        exact = values.is_floating_point() or values.is_complex()
-        result = _all_reduce(values if exact else values.long(), dist.ReduceOp.SUM)
-        if mode == "mean":
-            result = (result if isinstance(x, Tensor) else result.double()) / get_world_size()
-    return result if isinstance(x, Tensor) else result.item()
-
-
-def _all_reduce(values: Tensor, operation: Any) -> Tensor:
-    result = values.clone(memory_format=torch.contiguous_format)
+    if mode in ("and", "or"):  # NCCL has no logical operations, so count the ranks that say yes
+        values = values.bool()
+    if not (values.is_floating_point() or values.is_complex()):
+        values = values.long()
+    values = values.clone(memory_format=torch.contiguous_format)
     if dist.is_initialized():
-        dist.all_reduce(result, operation)
-    return result
+        dist.all_reduce(values)
+    total = values if isinstance(x, Tensor) else values.item()
+    if mode in ("and", "or"):
+        return total >= (get_world_size() if mode == "and" else 1)
+    return total / get_world_size() if mode == "mean" else total
 
 
 def _concatenate(values: Tensor) -> Tensor:
@@ -301,19 +294,14 @@ def _concatenate(values: Tensor) -> Tensor:
 def distribute_bn(model: nn.Module, mode: str) -> None:
     """Give all ranks one set of running statistics: the mean (`reduce`) or rank 0's."""
     check_choice("mode", mode, ["reduce", "broadcast"])
-    if get_world_size() == 1:
+    names = ("running_mean", "running_var", "num_batches_tracked")
+    tensors = [buffer for name, buffer in model.named_buffers() if name.split(".")[-1] in names]
+    if get_world_size() == 1 or not tensors:
         return
-    buffers = [(name.rpartition(".")[2], buffer) for name, buffer in model.named_buffers()]
-    statistics = [buffer for name, buffer in buffers if name in ("running_mean", "running_var")]
-    counters = [buffer for name, buffer in buffers if name == "num_batches_tracked"]
-    if not statistics:
-        return
-    tensors = statistics + counters
     # In 64 bits the mean of equal values is that value, so frozen statistics never drift.
     flat = torch.cat([tensor.flatten().double() for tensor in tensors])
     if mode == "reduce":
-        dist.all_reduce(flat)
-        flat /= get_world_size()
+        flat = reduce_tensor(flat, "mean")
     else:
         dist.broadcast(flat, src=0)
     for tensor, values in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):

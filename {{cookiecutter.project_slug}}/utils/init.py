@@ -1,16 +1,16 @@
 """Weight initialisation."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
 from .errors import check_choice
 from .wrappers import shard_like
 
 LAYERS = (nn.Linear, _ConvNd, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
+METHODS = "normal xavier_normal xavier_uniform kaiming_normal kaiming_uniform orthogonal"
 
 
 @torch.no_grad()
@@ -21,17 +21,10 @@ def init_modules(
 
     Norm layers and embeddings stay as they are. `std` is for `normal` alone.
     """
-    methods: dict[str, Callable[[Tensor], Tensor]] = {
-        "normal": partial(nn.init.normal_, std=std),
-        "xavier_normal": nn.init.xavier_normal_,
-        "xavier_uniform": nn.init.xavier_uniform_,
-        "kaiming_normal": nn.init.kaiming_normal_,
-        "kaiming_uniform": nn.init.kaiming_uniform_,
-        "orthogonal": nn.init.orthogonal_,
-    }
-    check_choice("weight initialisation", w_init, methods)
-    roots = [modules] if isinstance(modules, nn.Module) else list(modules)
-    for layer in nn.ModuleList(roots).modules():
+    check_choice("weight initialisation", w_init, METHODS.split())
+    draw = getattr(nn.init, f"{w_init}_")
+    options = {"std": std} if w_init == "normal" else {}
+    for layer in nn.ModuleList([modules] if isinstance(modules, nn.Module) else modules).modules():
         if not isinstance(layer, LAYERS):
             continue
         for name, parameter in layer.named_parameters(recurse=False):
@@ -39,5 +32,5 @@ def init_modules(
                 parameter.zero_()
             elif parameter.ndim > 1:
                 # Drawn apart from the parameter, whose device and memory layout then do not matter.
-                drawn = methods[w_init](torch.empty(parameter.shape))
+                drawn = draw(torch.empty(parameter.shape), **options)
                 parameter.copy_(shard_like(drawn, parameter))

@@ -9,8 +9,8 @@ import os
 import platform
 import re
 import subprocess
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Literal
 
 
@@ -23,42 +23,26 @@ class Launch:
     local_world_size: int = 1
     nodes: int = 1
     url: str = "env://"
-    knows_nodes: bool = field(default=True, compare=False)
-    """Whether the launcher has said who shares a node. If not, the ranks must ask each other."""
-
-    def on_hosts(self, hosts: Sequence[str]) -> "Launch":
-        """Given each rank's host."""
-        own = hosts[self.rank]
-        return replace(
-            self,
-            local_rank=int(os.environ.get("LOCAL_RANK", hosts[: self.rank].count(own))),
-            local_world_size=hosts.count(own),
-            nodes=len(set(hosts)),
-        )
 
 
 def find_launcher(env: Mapping[str, str] = os.environ) -> Launch:
     # torchrun comes first: inside a SLURM job it is the nearer of the two launchers.
     if "RANK" in env and "WORLD_SIZE" in env:
-        world_size = int(env["WORLD_SIZE"])
+        rank, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
         local_rank = int(env.get("LOCAL_RANK", 0))
         local_world_size = int(env.get("LOCAL_WORLD_SIZE", local_rank + 1))
-        return Launch(
-            launcher="torchrun",
-            rank=int(env["RANK"]),
-            local_rank=local_rank,
-            world_size=world_size,
-            local_world_size=local_world_size,
-            nodes=int(env.get("GROUP_WORLD_SIZE", world_size // local_world_size)),
-            knows_nodes="LOCAL_WORLD_SIZE" in env,
-        )
+        nodes = int(env.get("GROUP_WORLD_SIZE", world_size // local_world_size))
+        return Launch("torchrun", rank, local_rank, world_size, local_world_size, nodes)
     # Batch and salloc shells have SLURM_NTASKS though one process runs, so the step's count is
     # the one to trust; but the shell of `srun --pty` has that too, and is just as alone.
     is_in_a_shell = "SLURM_PTY_PORT" in env and env.get("SLURM_TASK_PID") != str(os.getpid())
     if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not is_in_a_shell:
-        tasks_per_node = _expand_task_counts(env["SLURM_STEP_TASKS_PER_NODE"])
-        host = env.get("MASTER_ADDR") or _first_host(env["SLURM_STEP_NODELIST"])
-        port = env.get("MASTER_PORT") or _port(int(env["SLURM_JOB_ID"]), int(env["SLURM_STEP_ID"]))
+        # `2(x2),1` stands for [2, 2, 1], and `gpu[01-03,07],cpu1` starts with gpu01.
+        groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
+        tasks_per_node = [int(count) for count, repeats in groups for _ in range(int(repeats or 1))]
+        host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
+        # It differs among jobs and steps that share a node, and lies below the kernel's own range.
+        port = 15_000 + (int(env["SLURM_JOB_ID"]) + 1_009 * int(env["SLURM_STEP_ID"])) % 17_000
         return Launch(
             launcher="srun",
             rank=int(env["SLURM_PROCID"]),
@@ -66,7 +50,7 @@ def find_launcher(env: Mapping[str, str] = os.environ) -> Launch:
             world_size=int(env["SLURM_STEP_NUM_TASKS"]),
             local_world_size=tasks_per_node[int(env["SLURM_NODEID"])],
             nodes=len(tasks_per_node),
-            url=f"tcp://{host}:{port}",
+            url=f"tcp://{env.get('MASTER_ADDR') or host}:{env.get('MASTER_PORT') or port}",
         )
     return Launch()
 
@@ -98,12 +82,6 @@ def granted_gpus() -> int:
     return int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
 
 
-def has_its_own_gpu(launch: Launch) -> bool:
-    """For a process that sees one GPU: with `--gpus-per-task`, each task sees another."""
-    is_one_each = "SLURM_GPUS_PER_TASK" in os.environ or granted_gpus() >= launch.local_world_size
-    return launch.launcher == "srun" and is_one_each
-
-
 def cpus_per_process(launch: Launch) -> int:
     """This process's share of the CPUs that it may really use."""
     import loky
@@ -130,19 +108,3 @@ def tune_malloc(keep_bytes: int, map_from_bytes: int) -> None:
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
         libc.mallopt(trim_threshold, keep_bytes)
         libc.mallopt(mmap_threshold, map_from_bytes)
-
-
-def _expand_task_counts(counts: str) -> list[int]:
-    """`2(x2),1` stands for [2, 2, 1]."""
-    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
-    return [int(count) for count, repeats in groups for _ in range(int(repeats or 1))]
-
-
-def _first_host(node_list: str) -> str:
-    """`gpu[01-03,07],cpu1` starts with gpu01."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
-
-
-def _port(job_id: int, step_id: int) -> int:
-    """Differs among jobs and steps that share a node, and lies below the kernel's own range."""
-    return 15_000 + (job_id + 1_009 * step_id) % 17_000

@@ -6,7 +6,6 @@ import os
 import sys
 from logging.handlers import MemoryHandler
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 from tqdm import tqdm
@@ -102,11 +101,9 @@ class _Console(logging.Handler):
             self.handleError(record)
 
 
-def _log_uncaught(
-    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-) -> None:
-    log.error("uncaught error", exc_info=(kind, error, traceback), extra=FILE_ONLY)
-    sys.__excepthook__(kind, error, traceback)
+def _log_uncaught(*exception: Any) -> None:
+    log.error("uncaught error", exc_info=exception, extra=FILE_ONLY)
+    sys.__excepthook__(*exception)
 
 
 def init_tb_logger(

@@ -58,8 +58,7 @@ class WeightedAvgStats:
     def average_stats(self) -> dict[str, float]:
         """The averages over all ranks. Every rank must ask."""
         merged = WeightedAvgStats()
-        for totals in self.state_dict()["ranks"]:
-            merged._merge(totals)
+        merged._merge(self.state_dict()["ranks"])
         return merged.stats
 
     def state_dict(self) -> dict[str, Any]:
@@ -68,15 +67,15 @@ class WeightedAvgStats:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reset()
-        for totals in state["ranks"][get_rank() :: get_world_size()]:
-            self._merge(totals)
+        self._merge(state["ranks"][get_rank() :: get_world_size()])
 
     def _read(self) -> list[tuple[str, tuple[float, float]]]:
         return [(key, (float(total), float(n))) for key, (total, n) in self._totals.items()]
 
-    def _merge(self, totals: list[tuple[str, tuple[float, float]]]) -> None:
-        for key, (total, weight) in totals:
-            self.add_sums({key: total}, weight)
+    def _merge(self, ranks: list[Any]) -> None:
+        for totals in ranks:
+            for key, (total, weight) in totals:
+                self.add_sums({key: total}, weight)
 
 
 def get_timepc(cuda_synchronize: bool = False) -> float:

@@ -1,7 +1,6 @@
 """Pick, freeze, retune and load the parts of a model."""
 
 import contextlib
-import hashlib
 import logging
 import os
 import tempfile
@@ -15,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from .errors import UsageError, unknown
+from .files import short_hash
 from .storage.shared_disks import take_turns
 from .wrappers import eval_mode as eval_mode
 from .wrappers import unwrap_model
@@ -108,8 +108,7 @@ def load_hf(cls: Any, name: str, **kwargs: Any) -> Any:
     except OSError as error:
         if os.path.isdir(name):
             raise UsageError(f"cannot load from the folder {name}: {error}") from error
-    digest = hashlib.sha256(str(name).encode()).hexdigest()[:16]
-    with take_turns(Path(tempfile.gettempdir(), f"load_hf-{os.getuid()}-{digest}.lock")):
+    with take_turns(Path(tempfile.gettempdir(), f"load_hf-{os.getuid()}-{short_hash(name)}.lock")):
         with contextlib.suppress(OSError):  # another rank may have fetched it meanwhile
             return _load_offline(cls, name, kwargs)
         try:

@@ -1,6 +1,6 @@
 """Build the optimizer and its schedule."""
 
-from collections import defaultdict
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from .errors import UsageError
 from .schedulers import WarmupScheduler, create_scheduler
 from .settings import OPTIMIZER_DEFAULTS, usual_weight_decay
-from .storage.optimizer_state import note_initial_values
+from .storage.optimizer_state import hyperparameters
 from .wrappers import is_shard, plain_key, unwrap_model
 
 
@@ -66,8 +66,19 @@ def create_optimizer(
 
     options = {"betas": betas, "eps": eps, "momentum": momentum}
     given = {key: value for key, value in options.items() if value is not None}
-    if name in OPTIMIZER_DEFAULTS:
-        optimizer = _create_ours(name, groups, lr, OPTIMIZER_DEFAULTS[name] | given)
+    ours = OPTIMIZER_DEFAULTS.get(name, {}) | given
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    fused = all(p.device.type in ("cpu", "cuda") and p.is_floating_point() for p in trained)
+    optimizer: Optimizer
+    if name == "adamw":
+        optimizer = torch.optim.AdamW(groups, lr, ours["betas"], ours["eps"], fused=fused)
+    elif name == "sgd":
+        fused = fused and not is_shard(trained[0])  # torch has no fused SGD for shards
+        optimizer = torch.optim.SGD(groups, lr, ours["momentum"], fused=fused or None)
+    elif name == "muon":
+        from .optimizers.muon import Muon
+
+        optimizer = Muon(groups, lr, ours["momentum"], ours["betas"], ours["eps"], fused)
     else:
         from .optimizers.timm_optimizers import create_timm_optimizer
 
@@ -82,25 +93,13 @@ def prepare_optimizer(optimizer: Optimizer) -> None:
         from .fsdp.wrapping import check_optimizer
 
         check_optimizer(optimizer)
-    note_initial_values(optimizer)
     for group in optimizer.param_groups:
+        # By these, a resume tells a value that moved in training from a setting that was changed.
+        group["initial_values"] = copy.deepcopy(hyperparameters(group))
         # Fused SGD leaves momentum uninitialised if the loss scaler skips the first step.
         if type(optimizer) is torch.optim.SGD and group["momentum"] and not group["dampening"]:
             for parameter in group["params"]:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-
-
-def _create_ours(name: str, groups: list[Any], lr: float, options: dict[str, Any]) -> Optimizer:
-    parameters = [p for group in groups for _, p in group["params"]]
-    fused = all(p.device.type in ("cpu", "cuda") and p.is_floating_point() for p in parameters)
-    if name == "adamw":
-        return torch.optim.AdamW(groups, lr, options["betas"], options["eps"], fused=fused)
-    if name == "sgd":
-        fused = fused and not is_shard(parameters[0])  # torch has no fused SGD for shards
-        return torch.optim.SGD(groups, lr, options["momentum"], fused=fused or None)
-    from .optimizers.muon import Muon
-
-    return Muon(groups, lr, options["momentum"], options["betas"], options["eps"], fused)
 
 
 def _parameter_groups(
@@ -113,30 +112,26 @@ def _parameter_groups(
 
         for_muon = find_hidden_matrices(model)
 
-    members = defaultdict(list)
+    groups: dict[object, dict[str, Any]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            decay = 0.0 if parameter in exempt else weight_decay
-            key = (scales.get(parameter, 1.0), decay, parameter in for_muon)
-            members[key].append((plain_key(name), parameter))
-    if not members:
+            scale, decay = scales.get(parameter, 1.0), 0.0 if parameter in exempt else weight_decay
+            new = {"params": [], "lr": lr * scale, "weight_decay": decay}
+            group = groups.setdefault((scale, decay, parameter in for_muon), new)
+            group["params"].append((plain_key(name), parameter))
+            if parameter in for_muon:
+                group["use_muon"] = True
+    if not groups:
         raise UsageError("every parameter is frozen, so there is nothing to train.")
-
-    groups = []
-    for (scale, decay, use_muon), named_parameters in members.items():
-        group = {"params": named_parameters, "lr": lr * scale, "weight_decay": decay}
-        groups.append(group | {"use_muon": True} if use_muon else group)
     # The first group is the one whose rate is logged, so the unscaled ones lead.
-    return sorted(groups, key=lambda group: group["lr"] != lr)
+    return sorted(groups.values(), key=lambda group: group["lr"] != lr)
 
 
 def _without_decay(model: nn.Module) -> set[Tensor]:
     """Biases, the gains of norm layers, and what the model's `no_weight_decay()` lists."""
     listed = set(getattr(model, "no_weight_decay", tuple)())
-    exempt: set[Tensor] = set()
-    for module in model.modules():
-        if isinstance(module, nn.LayerNorm | nn.RMSNorm):  # theirs can have several dimensions
-            exempt.update(module.parameters())
+    norms = [m for m in model.modules() if isinstance(m, nn.LayerNorm | nn.RMSNorm)]
+    exempt: set[Tensor] = set(nn.ModuleList(norms).parameters())  # these can have several axes
     for name, parameter in model.named_parameters():
         if parameter.ndim <= 1 or name.endswith("bias") or name in listed:
             exempt.add(parameter)

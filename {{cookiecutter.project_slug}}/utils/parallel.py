@@ -3,7 +3,8 @@
 import inspect
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,8 +17,6 @@ from .launcher import release_freed_memory
 from .wrappers import plain_key, unwrap_model
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 def choose_parallel(mode: str, device: torch.device) -> tuple[str, int]:
@@ -38,10 +37,9 @@ def choose_parallel(mode: str, device: torch.device) -> tuple[str, int]:
         log.warning(
             "Using 1 of %d GPUs: %s needs a launcher, like scripts/torchrun.sh.", gpus, mode
         )
-    if mode == "auto" and gpus > 1:
-        return "dp", gpus
     # Without any accelerator it passes through; with one, it would move a CPU model there.
-    if mode == "dp" and (device == torch.device("cuda", 0) or not torch.accelerator.is_available()):
+    fits_dp = device == torch.device("cuda", 0) or not torch.accelerator.is_available()
+    if (mode == "auto" and gpus > 1) or (mode == "dp" and fits_dp):
         return "dp", gpus
     return "none", 1
 
@@ -82,12 +80,9 @@ def wrap_model(
     if sync_bn and mode in ("ddp", "fsdp"):
         model = _convert_to_sync_bn(model, device)
     place_model(model, mode, device, sharding)
-    if mode == "ddp":
-        return _distribute(model, find_unused_parameters)
-    return _DataParallel(model) if mode == "dp" else model
+    if mode != "ddp":
+        return _DataParallel(model) if mode == "dp" else model
 
-
-def _distribute(model: nn.Module, find_unused_parameters: bool) -> nn.Module:
     # DDP's buffer sync would overwrite BatchNorm's statistics, which the loop sees to.
     accepted = inspect.signature(DistributedDataParallel).parameters
     switch = "forward_sync_buffers" if "forward_sync_buffers" in accepted else "broadcast_buffers"
@@ -126,26 +121,19 @@ def _settle_buckets(wrapped: DistributedDataParallel) -> None:
     It does so after its first backward pass, and the grouping sets the order of float sums. The
     first step after a resume would otherwise round differently from the unbroken run's.
     """
-    model = wrapped.module
-    own_forward = vars(model).pop("forward", None)
-    model.forward = lambda: sum(p.sum() for p in model.parameters() if p.requires_grad)
-    try:
-        with torch.enable_grad():
-            wrapped().backward()
-    finally:
-        del model.forward
-        if own_forward:
-            model.forward = own_forward
-    model.zero_grad()
+    trained = [parameter for parameter in wrapped.parameters() if parameter.requires_grad]
+    stand_in = mock.patch.object(wrapped.module, "forward", lambda: sum(p.sum() for p in trained))
+    with stand_in, torch.enable_grad():
+        wrapped().backward()
+    wrapped.zero_grad()
 
 
 def check_all_parameters_used(model: nn.Module) -> None:
     """After a backward pass: DDP would leave gradients unsynced, and complain a step too late."""
     if not isinstance(model, DistributedDataParallel) or model.find_unused_parameters:
         return
-    if any(p.requires_grad and p.grad is None for p in model.parameters()):
-        named = unwrap_model(model).named_parameters()
-        unused = [name for name, p in named if p.requires_grad and p.grad is None]
+    named = unwrap_model(model).named_parameters()
+    if unused := [name for name, p in named if p.requires_grad and p.grad is None]:
         raise UsageError(
             f"{len(unused)} parameter(s) took no part in the loss, such as {unused[0]}. "
             "Freeze them, or give wrap_model find_unused_parameters=True. The larger kinds "
@@ -153,11 +141,10 @@ def check_all_parameters_used(model: nn.Module) -> None:
         )
 
 
-def trans_state_dict(state: Mapping[str, T], dist: bool = False) -> dict[str, T]:
+def trans_state_dict(state: Mapping[str, Any], dist: bool = False) -> dict[str, Any]:
     """A state dict with the `module.` prefix (`dist=True`) or without it."""
     state = {plain_key(key): value for key, value in state.items()}
     # A wrapper marks every key. If only some have the prefix, it is a child of the model's own.
     while state and all(key.startswith("module.") for key in state):
         state = {key.removeprefix("module."): value for key, value in state.items()}
-    prefix = "module." if dist else ""
-    return {prefix + key: value for key, value in state.items()}
+    return {f"module.{key}": value for key, value in state.items()} if dist else state

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import random
-from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -45,28 +44,13 @@ def seed_device(device: torch.device, *keys: int | str) -> None:
         torch.mps.manual_seed(derive_seed(*keys))
 
 
-@contextlib.contextmanager
-def preserve_rng() -> Iterator[None]:
-    """Leave Python's, NumPy's and torch's generators as this block found them."""
-    rewind = remember_rng()
-    try:
-        yield
-    finally:
-        rewind()
-
-
-def remember_rng() -> Callable[[], None]:
-    """A function that puts those generators back to where they are now."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    cpu_state = torch.get_rng_state()
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    gpu_states = {gpu: torch.cuda.get_rng_state(gpu) for gpu in gpus}
-
-    def rewind() -> None:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(cpu_state)
-        for gpu, state in gpu_states.items():
-            torch.cuda.set_rng_state(state, gpu)
-
+def preserve_rng() -> contextlib.ExitStack[None]:
+    """For a `with` block, which then leaves Python's, NumPy's and torch's generators unchanged."""
+    rewind: contextlib.ExitStack[None] = contextlib.ExitStack()
+    rewind.callback(random.setstate, random.getstate())
+    rewind.callback(np.random.set_state, np.random.get_state())
+    rewind.callback(torch.set_rng_state, torch.get_rng_state())
+    if torch.cuda.is_initialized():
+        gpu = torch.cuda.current_device()
+        rewind.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(gpu), gpu)
     return rewind

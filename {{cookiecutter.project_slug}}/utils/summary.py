@@ -29,14 +29,14 @@ def print_networks(
     Without it, or if a model cannot be traced, only the parameters are counted.
     """
     models = [unwrap_model(m) for m in ([models] if isinstance(models, nn.Module) else models)]
-    macs = [None if example is None else _log_table(model, example, max_depth) for model in models]
+    macs = [_log_table(model, example, max_depth) for model in models]
     total = get_net_params(nn.ModuleList(models), requires_grad=False)
     log.info("Total: %.3f M parameters", total / 1e6)
     return macs
 
 
 def _log_table(model: nn.Module, example: Any, max_depth: int) -> int | None:
-    if is_empty(model):
+    if example is None or is_empty(model):
         return None
     try:
         macs, table = trace_macs(model, example, max_depth)
@@ -84,7 +84,5 @@ class _Call(nn.Module):
 
 def _attention_macs(inputs: list[Any], outputs: list[Any]) -> int:
     """The two matrix products of fused attention, which fvcore leaves out."""
-    from fvcore.nn.jit_handles import get_shape
-
-    query, key, value = (get_shape(tensor) for tensor in inputs[:3])
+    query, key, value = (tensor.type().sizes() for tensor in inputs[:3])
     return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])

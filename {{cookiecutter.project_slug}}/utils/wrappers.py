@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -51,11 +52,6 @@ def is_shard(tensor: object) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def is_on_disk(tensor: object) -> bool:
-    """Whether it is a sharded checkpoint's StoredTensor, which has yet to be read."""
-    return hasattr(tensor, "read_into")
-
-
 def local_part(tensor: Any) -> Tensor:
     """This rank's rows as a plain tensor on the same memory. It may be empty."""
     return tensor.detach().to_local() if is_shard(tensor) else tensor
@@ -71,3 +67,12 @@ def shard_like(whole: Any, like: Any) -> Any:
     return distribute_tensor(
         whole.contiguous(), like.device_mesh, like.placements, src_data_rank=None
     )
+
+
+def fit_saved(saved: Any, own: Any) -> Any:
+    """What to copy into `own`. A StoredTensor goes straight there, so it is in memory only once."""
+    if not hasattr(saved, "read_into"):
+        return shard_like(saved, own)
+    if own is not None and own.shape == saved.shape:
+        return saved.read_into(own)
+    return torch.empty(saved.shape, device="meta")  # for load_state_dict to complain of

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_any_only
 
+from ..checkpoint import plain_state_dict
 from ..distributed import get_rank, get_world_size, run_on_all_ranks, run_on_rank
 from ..storage.background import BackgroundWriter
-from ..storage.checkpoint_files import PARTIAL_FORMAT_VERSION, SHARD_INDEX, sha256_of
+from ..storage.checkpoint_files import SHARD_INDEX, sha256_of
 from ..storage.checkpoint_folder import create_temporary, explaining_failure, write_folder
 from ..storage.open_checkpoint import OpenCheckpoint
-from ..wrappers import is_shard, local_part, plain_key, unwrap_model
+from ..wrappers import is_shard, local_part
 from .rows import count_replicas, local_rows, nth_share
 from .shard_files import Part, ShardReader, write_parts
 
@@ -44,7 +45,7 @@ def save_sharded(
             write_parts(parts, temporary, group)
         of_each_rank = run_on_all_ranks(lambda: _hash_own_files(folder, temporary), group)
         shards = {name: digest for digests in of_each_rank for name, digest in digests.items()}
-        meta = {**meta, "format_version": PARTIAL_FORMAT_VERSION, "shards": shards}
+        meta = {**meta, "shards": shards}
         run_on_rank(writer_rank, lambda: complete(temporary, outline, meta), group)
 
     def complete(temporary: Path, outline: Any, meta: Mapping[str, Any]) -> None:
@@ -86,7 +87,8 @@ def split_state(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Par
             parts[key] = Part(own[share], first_row, tuple(tensor.shape))
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    states = {name: _state_dict(item) for name, item in state.items()}
+    # With `keep_vars`, tied weights are one object.
+    states = {name: plain_state_dict(item, keep_vars=True) for name, item in state.items()}
     large = {name: states[name] for name in state if isinstance(state[name], nn.Module | Optimizer)}
     return states | _replace_tensors(large, take_out), parts
 
@@ -97,20 +99,9 @@ def _alike_on_all_ranks(state: Mapping[str, Any]) -> set[Tensor]:
     tensors: set[Tensor] = {parameter for model in models for parameter in model.parameters()}
     if isinstance(optimizer := state.get("optimizer"), Optimizer):
         for parameter in tensors & optimizer.state.keys():
-            kept = _tensors_in(optimizer.state[parameter])
+            kept = [v for v in optimizer.state[parameter].values() if isinstance(v, Tensor)]
             tensors.update(tensor for tensor in kept if tensor.shape == parameter.shape)
     return tensors
-
-
-def _tensors_in(state: Mapping[Any, Any]) -> list[Tensor]:
-    return [value for value in state.values() if isinstance(value, Tensor)]
-
-
-def _state_dict(item: Any) -> Mapping[str, Any]:
-    if not isinstance(item, nn.Module):
-        return item.state_dict()
-    weights = unwrap_model(item).state_dict(keep_vars=True)  # so tied weights are one object
-    return {plain_key(key): value for key, value in weights.items()}
 
 
 def _replace_tensors(states: Mapping[str, Any], replace: Callable[[str, Tensor], Any]) -> Any:

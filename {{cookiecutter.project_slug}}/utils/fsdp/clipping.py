@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..distributed import reduce_tensor
+
 
 def prepare_shards(
     parameters: list[Any], value: float, mode: str, norm_type: float
@@ -33,9 +35,6 @@ def prepare_shards(
 def _over_ranks(norms: Tensor, norm_type: float, replicas: int) -> Tensor:
     """The norms of whole tensors, from those of the shards, which so many ranks each hold."""
     if norm_type == math.inf:
-        each = [torch.empty_like(norms[None]) for _ in range(dist.get_world_size())]
-        dist.all_gather(each, norms[None])
-        return torch.cat(each).amax(0)
-    total = norms.double() ** norm_type
-    dist.all_reduce(total)
+        return reduce_tensor(norms[None], "cat").amax(0)
+    total = reduce_tensor(norms.double() ** norm_type, "sum")
     return ((total / replicas) ** (1 / norm_type)).to(norms.dtype)

@@ -11,7 +11,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -32,11 +32,9 @@ def empty_parameters() -> Iterator[None]:
         if parameter.is_meta or parameter in _stand_ins:  # peft registers some in each pass
             return None
         if parameter not in replacements:
-            empty = nn.Parameter(
-                torch.empty_like(parameter, device="meta"), parameter.requires_grad
-            )
-            vars(empty).update(vars(parameter))
-            replacements[parameter] = empty
+            empty = torch.empty_like(parameter, device="meta")
+            replacements[parameter] = nn.Parameter(empty, parameter.requires_grad)
+            vars(replacements[parameter]).update(vars(parameter))
         return replacements[parameter]
 
     with register_module_parameter_registration_hook(replace):
@@ -56,13 +54,11 @@ def stand_in_weights(model: nn.Module) -> Iterator[None]:
         noise[dtype] = torch.empty(size, dtype=dtype)
         noise[dtype].normal_(std=0.02, generator=torch.Generator().manual_seed(0))
 
-    def stand_in(like: Tensor) -> nn.Parameter:
-        values = noise[like.dtype][: math.prod(like.shape)].view(like.shape)
-        return nn.Parameter(
-            values if like.ndim > 1 else torch.ones_like(values), like.requires_grad
-        )
-
-    stand_ins = {parameter: stand_in(parameter) for parameter in empty}
+    stand_ins = {}
+    for parameter in empty:
+        values = noise[parameter.dtype][: parameter.numel()].view(parameter.shape)
+        values = values if parameter.ndim > 1 else torch.ones_like(values)
+        stand_ins[parameter] = nn.Parameter(values, parameter.requires_grad)
     _stand_ins.update(dict.fromkeys(stand_ins.values()))
     replace_parameters(model, stand_ins)
     try:

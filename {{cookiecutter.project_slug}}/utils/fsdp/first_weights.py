@@ -6,7 +6,6 @@ this rank's rows, and when they are used again, the other rows are NaN. Setting,
 never look at those. Code that does leaves NaN in the result, and is run again on a whole model.
 """
 
-import contextlib
 import gc
 import logging
 import weakref
@@ -23,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..errors import UsageError
-from ..seeding import remember_rng
+from ..seeding import preserve_rng
 from ..wrappers import local_part
 from .rows import local_rows, rows_on
 
@@ -35,7 +34,7 @@ NUMBERS = int | float | np.number | np.ndarray
 
 def fill_shards(model: nn.Module, build: Callable[[], nn.Module]) -> None:
     """`model` was built empty and then sharded. `build` makes the same model with its weights."""
-    rewind_rng = remember_rng()
+    rewind_rng = preserve_rng().close
     if not _fill_from_own_rows(model, build):
         log.warning("The initialisation needs whole matrices, so the whole model is built once.")
         rewind_rng()
@@ -45,21 +44,23 @@ def fill_shards(model: nn.Module, build: Callable[[], nn.Module]) -> None:
 def _fill_from_own_rows(model: nn.Module, build: Callable[[], nn.Module]) -> bool:
     """Whether that has worked."""
     first_shard: Any = next(model.parameters())
+    mode = _OwnRows(first_shard.device_mesh)
     try:
-        with _keeping_own_rows(first_shard.device_mesh):
+        with register_module_parameter_registration_hook(mode.adopt), mode:
             _copy_rows(build(), model)
     except torch.linalg.LinAlgError:  # it has met the NaN
         return False
     except RuntimeError as error:
         error.add_note(f"Only this process's rows were in memory. Avoid `tolist`. {REMEDY}")
         raise
+    gc.collect()
+    mode.make_whole(list(mode.matrices))  # any that are still in use, as they have no memory
     return not any(local_part(t).isnan().any() for t in [*model.parameters(), *model.buffers()])
 
 
 @torch.no_grad()
 def _copy_rows(source: nn.Module, model: nn.Module) -> None:
     _check_is_the_same_model(source, model)
-    _check_has_the_same_numbers(source, model)
     for name, shard in model.named_parameters():
         local_part(shard).copy_(source.get_parameter(name)[local_rows(shard)])
     for name, buffer in model.named_buffers():
@@ -83,9 +84,6 @@ def _check_is_the_same_model(source: nn.Module, model: nn.Module) -> None:
                 f"{name} is random or is made from the weights, but no checkpoint holds it. "
                 f"Register it as a persistent buffer. {REMEDY}"
             )
-
-
-def _check_has_the_same_numbers(source: nn.Module, model: nn.Module) -> None:
     as_built = vars(model).get("numbers_as_built", {})
     for name, value in _plain_numbers(source):
         if not np.array_equal(value, as_built.get(name, value)):
@@ -124,15 +122,6 @@ def _unsaved_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def _is_saved(model: nn.Module, buffer: str) -> bool:
     path, _, name = buffer.rpartition(".")
     return name not in model.get_submodule(path)._non_persistent_buffers_set
-
-
-@contextlib.contextmanager
-def _keeping_own_rows(mesh: DeviceMesh) -> Iterator[None]:
-    mode = _OwnRows(mesh)
-    with register_module_parameter_registration_hook(mode.adopt), mode:
-        yield
-    gc.collect()
-    mode.make_whole(list(mode.matrices))  # any that are still in use, as they have no memory
 
 
 @dataclass

@@ -77,7 +77,10 @@ def shard_model(model: nn.Module, device: torch.device, sharding: Sharding | Non
         parameter.data = parameter.data.contiguous()  # FSDP2 refuses channels-last
     sharding = sharding or Sharding(device)
     policy = MixedPrecisionPolicy()
-    if sharding.gather_in_bf16 and _can_gather_in_bf16(model):
+    has_norms = any(isinstance(m, _NormBase) and m.track_running_stats for m in model.modules())
+    if sharding.gather_in_bf16 and has_norms:
+        log.info("Gathering the weights in fp32, which BatchNorm's running statistics need.")
+    elif sharding.gather_in_bf16:
         policy = GATHER_IN_BF16
         # With such weights no call works without autocast, not even one outside the loop.
         model.forward = torch.autocast(device.type, torch.bfloat16)(model.forward)
@@ -85,10 +88,14 @@ def shard_model(model: nn.Module, device: torch.device, sharding: Sharding | Non
     for module in [*find_blocks(model), model]:
         module.register_forward_hook(_copy_views)
         fully_shard(module, mesh=sharding.mesh, mp_policy=policy)
+        # A CPU does not compute while it gathers, so to fetch the next block early only takes room.
+        if device.type == "cpu" and isinstance(module, FSDPModule):
+            module.set_modules_to_backward_prefetch([module])  # an empty list means the next one
     if hasattr(model, "generate"):  # transformers' calls the encoder, and not the whole model
         register_fsdp_forward_method(model, "generate")
     if device.type == "cpu":
-        _spare_host_memory(model)
+        # Slower, but large tensors that come and go then leave no holes among those that stay.
+        tune_malloc(keep_bytes=1 << 20, map_from_bytes=1 << 20)
     if is_empty(model):
         _allocate(model, device)
     for buffer in model.buffers():  # as DDP does
@@ -103,22 +110,6 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
             f"or one of Muon, {', '.join(ELEMENTWISE_OPTIMIZERS)}. A class of your own that does "
             "work on them says so with `works_on_shards = True`."
         )
-
-
-def _can_gather_in_bf16(model: nn.Module) -> bool:
-    if any(isinstance(m, _NormBase) and m.track_running_stats for m in model.modules()):
-        log.info("Gathering the weights in fp32, which BatchNorm's running statistics need.")
-        return False
-    return True
-
-
-def _spare_host_memory(model: nn.Module) -> None:
-    """A CPU does not compute while it gathers, so to fetch the next block early only takes room."""
-    # Slower, but large tensors that come and go then leave no holes among those that stay.
-    tune_malloc(keep_bytes=1 << 20, map_from_bytes=1 << 20)
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.set_modules_to_backward_prefetch([module])  # an empty list means the next one
 
 
 def _allocate(model: nn.Module, device: torch.device) -> None:

@@ -39,7 +39,7 @@ def rate_factors(
 
 def layer_scales(model: nn.Module, decay: float) -> dict[Tensor, float]:
     """Each parameter's factor on the rate: 1 in the last layer, `decay` in the one before..."""
-    layers = _timm_layers(model) if hasattr(model, "group_matcher") else _layers_in_order(model)
+    layers = _find_layers(model)
     if len(layers) < 2:
         raise UsageError(
             "--optimizer.layer_decay finds only one layer in this model. Set the rates of its "
@@ -55,15 +55,13 @@ def layer_scales(model: nn.Module, decay: float) -> dict[Tensor, float]:
     return scales
 
 
-def _timm_layers(model: Any) -> list[list[str]]:
-    from timm.models import group_parameters
+def _find_layers(model: Any) -> list[list[str]]:
+    """timm's, or else each block, and what stands before, between or after the blocks."""
+    if hasattr(model, "group_matcher"):
+        from timm.models import group_parameters
 
-    layers = group_parameters(model, model.group_matcher(coarse=False))
-    return [layers[depth] for depth in sorted(layers)]
-
-
-def _layers_in_order(model: nn.Module) -> list[list[str]]:
-    """Each block is a layer, and so is what stands before, between or after the blocks."""
+        by_depth = group_parameters(model, model.group_matcher(coarse=False))
+        return [by_depth[depth] for depth in sorted(by_depth)]
     blocks = find_blocks(model) or list(model.children())
     block_of = {parameter: block for block in blocks for parameter in block.parameters()}
     layers = itertools.groupby(model.named_parameters(), key=lambda item: block_of.get(item[1]))

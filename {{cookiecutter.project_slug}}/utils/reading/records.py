@@ -67,20 +67,15 @@ def stream_records(
     def respell(key: str) -> str:
         return wanted.get(plain_name(key), key)
 
-    for origin, record in _read_any(file, wanted, encoding, on_error, advance):
+    if PARQUET.search(file.name):
+        records = _read_parquet(file, advance)
+    else:
+        records = _read_text(file, read_blocks(file, encoding, advance), set(wanted), on_error)
+    for origin, record in records:
         yield origin, {k if respell(k) in record else respell(k): v for k, v in record.items()}
 
 
-def _read_any(
-    file: Path,
-    wanted: Collection[str],
-    encoding: str | None,
-    on_error: OnError,
-    advance: Advance | None,
-) -> Records:
-    if PARQUET.search(file.name):
-        return _read_parquet(file, advance)
-    blocks = read_blocks(file, encoding, advance)
+def _read_text(file: Path, blocks: Iterator[str], wanted: set[str], on_error: OnError) -> Records:
     first = next(blocks)
     blocks = itertools.chain([first], blocks)
     if CSV.search(file.name):
@@ -91,9 +86,7 @@ def _read_any(
     return ((f"{file}, line {line}", record) for line, record in lines)
 
 
-def _read_csv(
-    file: Path, lines: Iterator[str], wanted: Collection[str], on_error: OnError
-) -> Records:
+def _read_csv(file: Path, lines: Iterator[str], wanted: set[str], on_error: OnError) -> Records:
     def count_known(cells: list[str]) -> int:
         return sum(plain_name(cell) in wanted for cell in set(cells))
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+_copy_stream = functools.cache(torch.cuda.Stream)  # one for each device
+
 
 def to_device(data: Any, device: torch.device) -> Any:
     """Move all tensors in a batch, which may be any nest of tuples, lists and dicts."""
@@ -33,8 +35,3 @@ def _copy_to_gpu(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     computing.wait_stream(copying)
     tensor.record_stream(computing)  # or the next copy could be given its memory too early
     return tensor
-
-
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

@@ -83,10 +83,8 @@ def _fail(error: Exception) -> NoReturn:
 def _is_first_to_fail() -> bool:
     """Later failures are the same mistake again, or its echo as a lost connection."""
     store = get_store()
-    if store is None:
-        return find_launcher().local_rank == 0
     try:
-        return store.add("failed", 1) == 1
+        return store.add("failed", 1) == 1 if store else find_launcher().local_rank == 0
     except RuntimeError:
         print(f"rank {get_rank()} ends, because rank 0 or the launcher has.", file=sys.stderr)
         return False

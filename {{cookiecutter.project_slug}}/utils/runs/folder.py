@@ -24,15 +24,13 @@ _locks: dict[Path, int] = {}
 def make_folder(path: Path | None, root: Path = Path("runs")) -> Path:
     """`path`, or else the next free `root/run_N`."""
     try:
-        path = path or _create_numbered(root)
-        path.mkdir(parents=True, exist_ok=True)
+        (path or root).mkdir(parents=True, exist_ok=True)
+        return path or _create_numbered(root)
     except OSError as error:
         raise UsageError(f"cannot create {path or root}: {error.strerror}.") from error
-    return path
 
 
 def _create_numbered(root: Path) -> Path:
-    root.mkdir(parents=True, exist_ok=True)
     taken = [folder.name.removeprefix("run_") for folder in root.glob("run_*")]
     number = max((int(n) for n in taken if n.isdecimal()), default=0)
     while True:

@@ -6,7 +6,6 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from types import FrameType
 
 # When ranks got different signals the earliest here wins, so a cancelled job is not requeued.
 EXIT_STATUS = {signal.SIGTERM: 143, signal.SIGINT: 130, signal.SIGHUP: 129, signal.SIGUSR1: 75}
@@ -32,7 +31,7 @@ class StopRequest:
     def __bool__(self) -> bool:
         return bool(self.received)
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, number: int, frame: object) -> None:
         self.received.add(signal.Signals(number))
         if number == signal.SIGINT:
             # No Python handler can run inside a stuck collective, but the default action can.

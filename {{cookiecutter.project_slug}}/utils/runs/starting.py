@@ -40,7 +40,8 @@ def read_settings(cls: type[T], defaults: Path, arguments: Sequence[str]) -> T:
 
     settings = parse(*given.config)
     run_dir = Path(settings.output_dir or "").expanduser()
-    if settings.output_dir and _is_run(run_dir) and (run_dir / "config.yaml").exists():
+    is_run = settings.output_dir and (run_dir / "starts.jsonl").exists()
+    if is_run and (run_dir / "config.yaml").exists():
         settings = parse(run_dir / "config.yaml", *given.config)
     in_the_file = jsonargparse.dict_to_namespace(yaml.safe_load(defaults.read_bytes()) or {})
     for name, value, field in _walk(settings):
@@ -71,10 +72,6 @@ def as_yaml(settings: Any) -> str:
     return yaml.safe_dump(json.loads(json.dumps(asdict(settings), default=str)), sort_keys=False)
 
 
-def _is_run(folder: Path) -> bool:
-    return (folder / "starts.jsonl").exists()
-
-
 def open_run(settings: Any, recipe: dict[str, Any]) -> tuple[Path, Path | None]:
     """Lock the run's folder, and give it with its newest sound checkpoint. Call it on one rank.
 
@@ -82,7 +79,7 @@ def open_run(settings: Any, recipe: dict[str, Any]) -> tuple[Path, Path | None]:
     """
     run_dir = make_folder(Path(settings.output_dir).expanduser() if settings.output_dir else None)
     for name in ("config.yaml", "metrics.jsonl", "checkpoints"):
-        if not _is_run(run_dir) and (run_dir / name).exists():
+        if (run_dir / name).exists() and not (run_dir / "starts.jsonl").exists():
             raise UsageError(f"{run_dir} is no run, but has a {name}. Use another --output_dir.")
     lock_run_dir(run_dir)
     checkpoint, faults = pick_newest_sound(list_checkpoints(run_dir / "checkpoints"))

@@ -20,7 +20,6 @@ T = TypeVar("T")
 FORMAT_VERSION = 1
 PARTIAL_FORMAT_VERSION = 2
 """Of a checkpoint whose model.pt lacks a frozen base, or that has shards in place of model.pt."""
-FILES = ("meta.json", "model.pt", "trainer.pt")
 SHARD_INDEX = ".metadata"
 SHARD_NAME = re.compile(r"__\d+_\d+\.distcp|\.metadata")  # torch.distributed.checkpoint's
 LINKS = ("latest", "best")
@@ -34,14 +33,14 @@ ERRORS_OF_THE_FILE = (None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EIN
 class Damaged(UsageError):
     """A checkpoint's file is missing, or is not as it was written."""
 
-    def __init__(self, message: str, cause: str = "") -> None:
-        super().__init__(message)
-        self.cause = cause
+    cause = ""
 
 
 def damaged(file: Path, cause: object) -> Damaged:
-    message = f"{file} is missing, damaged or only half copied ({cause})."
-    return Damaged(f"{message} Restore it, or name another checkpoint.", f"{file.name}: {cause}")
+    cure = "Restore it, or name another checkpoint."
+    error = Damaged(f"{file} is missing, damaged or only half copied ({cause}). {cure}")
+    error.cause = f"{file.name}: {cause}"
+    return error
 
 
 def step_folder(directory: Path, step: int) -> Path:
@@ -84,24 +83,26 @@ def read_meta(folder: Path) -> dict[str, Any]:
     file = folder / "meta.json"
     meta = _read_patiently(file, lambda: json.loads(file.read_bytes()))
     try:
-        is_too_new = meta["format_version"] > PARTIAL_FORMAT_VERSION
-        if not is_too_new:
+        if meta["format_version"] <= PARTIAL_FORMAT_VERSION:
             int(meta["step"])
-            _check_names_of_shards(meta)
+            for name in [SHARD_INDEX, *meta["shards"].keys()] if "shards" in meta else []:
+                if name not in meta["shards"] or not SHARD_NAME.fullmatch(name):
+                    raise ValueError(f"the list of shards is wrong about {name}")
             if "sha256" in meta and meta.pop("sha256") != _digest(meta):
                 raise ValueError("wrong checksum")
+            return meta
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise damaged(file, repr(error)) from error
-    if is_too_new:
-        raise UsageError(
-            f"{folder} has checkpoint format {meta['format_version']}, but this code reads up to "
-            f"{PARTIAL_FORMAT_VERSION}. Use the newer code that wrote it."
-        )
-    return meta
+    raise UsageError(
+        f"{folder} has checkpoint format {meta['format_version']}, but this code reads up to "
+        f"{PARTIAL_FORMAT_VERSION}. Use the newer code that wrote it."
+    )
 
 
 def format_meta(meta: Mapping[str, Any]) -> bytes:
-    """The content of a meta.json, with a checksum of all else in it."""
+    """The content of a meta.json, with its format's version and a checksum of all else in it."""
+    version = PARTIAL_FORMAT_VERSION if "base" in meta or "shards" in meta else FORMAT_VERSION
+    meta = {"format_version": version, **meta}
     return json.dumps({**meta, "sha256": _digest(meta)}, indent=2).encode()
 
 
@@ -109,19 +110,12 @@ def _digest(meta: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(meta).encode()).hexdigest()
 
 
-def _check_names_of_shards(meta: dict[str, Any]) -> None:
-    if "shards" in meta:
-        for name in [SHARD_INDEX, *meta["shards"].keys()]:
-            if name not in meta["shards"] or not SHARD_NAME.fullmatch(name):
-                raise ValueError(f"the list of shards is wrong about {name}")
-
-
 def own_files(folder: Path) -> list[str]:
     """The names of those that the save has written."""
     with contextlib.suppress(UsageError):
         if shards := read_meta(folder).get("shards"):
             return ["meta.json", "trainer.pt", *shards]
-    return list(FILES)
+    return ["meta.json", "model.pt", "trainer.pt"]
 
 
 def sha256_of(file: Path) -> str:
@@ -129,16 +123,30 @@ def sha256_of(file: Path) -> str:
         return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
-def check_checksums(file: Path, read_from: Path | None = None) -> None:
-    """torch.save writes checksums, but torch.load does not test them."""
+def check_checksums(file: Path, read_from: Path | None = None, sha256: str | None = None) -> None:
+    """torch.save writes checksums, but torch.load does not test them. A shard has a `sha256`."""
 
-    def find_broken_member() -> str | None:
+    def is_broken() -> bool:
+        if sha256:
+            return sha256_of(read_from or file) != sha256
         with zipfile.ZipFile(read_from or file) as archive:
             has_checksums = any(member.CRC for member in archive.infolist())  # torch can omit them
-            return archive.testzip() if has_checksums else None
+            return has_checksums and archive.testzip() is not None
 
-    if _read_patiently(file, find_broken_member):
+    if _read_patiently(file, is_broken):
         raise damaged(file, "wrong checksum")
+
+
+def read_file(file: Path, check: bool = False, read_from: Path | None = None) -> dict[str, Any]:
+    """Mapped, so that the ranks of a host share one copy, and each reads only what it needs."""
+    import torch  # only here, as a run's settings are read before it
+
+    if check:
+        check_checksums(file, read_from)
+    try:
+        return torch.load(read_from or file, map_location="cpu", weights_only=True, mmap=True)
+    except (OSError, RuntimeError) as error:
+        raise damaged(file, error) from error
 
 
 def _read_patiently(file: Path, read: Callable[[], T]) -> T:
@@ -162,20 +170,12 @@ def _read_patiently(file: Path, read: Callable[[], T]) -> T:
         time.sleep(pauses.pop(0))
 
 
-def check_file(file: Path, meta: Mapping[str, Any], read_from: Path | None = None) -> None:
-    """Test the checksums of one of a checkpoint's files. Those of shards are in its meta.json."""
-    if not (digest := meta.get("shards", {}).get(file.name)):
-        check_checksums(file, read_from)
-    elif _read_patiently(file, lambda: sha256_of(read_from or file)) != digest:
-        raise damaged(file, "wrong checksum")
-
-
 def find_damage(folder: Path) -> str | None:
     try:
-        meta = read_meta(folder)
+        shards = read_meta(folder).get("shards", {})
         files = [folder / name for name in own_files(folder) if name != "meta.json"]
         with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda file: check_file(file, meta), files))
+            list(pool.map(lambda file: check_checksums(file, sha256=shards.get(file.name)), files))
     except Damaged as damage:
         return damage.cause
     return None

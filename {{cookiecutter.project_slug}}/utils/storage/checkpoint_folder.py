@@ -4,7 +4,6 @@ import contextlib
 import filecmp
 import logging
 import os
-import tempfile
 import uuid
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
@@ -153,7 +152,5 @@ def have_same_bytes(first: Path, second: Path) -> bool:
 
 def set_aside(path: Path, label: str, reason: str) -> None:
     """Under a name that no run reads or prunes."""
-    new_name = Path(tempfile.mkdtemp(prefix=f"{path.name}.{label}-", dir=path.parent))
-    new_name.rmdir()
-    path.rename(new_name)
-    log.warning("%s %s; moved it to %s.", path, reason, new_name.name)
+    moved = path.rename(f"{path}.{label}-{uuid.uuid4().hex[:12]}")
+    log.warning("%s %s; moved it to %s.", path, reason, moved.name)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .checkpoint_files import check_file, own_files, read_meta
+from .checkpoint_files import check_checksums, own_files, read_meta
 
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 HUB_INDEX = "model.safetensors.index.json"  # of weights in several files
@@ -30,7 +30,7 @@ class OpenCheckpoint:
     def path(self, name: str, check: bool = True) -> Path:
         """Where to read one of the `files`, after a test of its checksums."""
         if check:
-            check_file(self.folder / name, self.meta, self.path(name, check=False))
+            check_checksums(self.folder / name, self.path(name, check=False), self.shards.get(name))
         if (descriptor := self._descriptors.get(name)) is None:
             return self.folder / name
         os.lseek(descriptor, 0, os.SEEK_SET)  # on macOS, all its readers share one position

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..checkpoint import read_file
 from ..distributed import gather_objects, get_rank, get_world_size, run_on_all_ranks
 from ..errors import UsageError
 from ..wrappers import is_sharded
+from .checkpoint_files import read_file
 from .open_checkpoint import OpenCheckpoint
 
 
@@ -31,8 +31,7 @@ class StoredTensor:
 
 def read_model(folder: Path) -> dict[str, Any]:
     """The model's state dict, with whole tensors."""
-    weights = read_weights(OpenCheckpoint(folder))
-    return tree_map_only(StoredTensor, StoredTensor.read, weights)
+    return tree_map_only(StoredTensor, StoredTensor.read, read_weights(OpenCheckpoint(folder)))
 
 
 def read_states(checkpoint: OpenCheckpoint, check: bool = True) -> dict[str, Any]:
