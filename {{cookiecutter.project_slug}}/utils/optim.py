@@ -66,7 +66,7 @@ def create_optimizer(
 
     options = {"betas": betas, "eps": eps, "momentum": momentum}
     given = {key: value for key, value in options.items() if value is not None}
-    ours = OPTIMIZER_DEFAULTS.get(name, {}) | given
+    ours: dict[str, Any] = OPTIMIZER_DEFAULTS.get(name, {}) | given
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     fused = all(p.device.type in ("cpu", "cuda") and p.is_floating_point() for p in trained)
     optimizer: Optimizer
