@@ -244,11 +244,32 @@ def test_a_batch_job_has_a_folder_of_its_own(load, monkeypatch):
     assert load().output_dir == "runs/job_12"
 
 
+@pytest.mark.parametrize(
+    ("task", "of_the_task"), [("classification", ["task.data", "task.model"]), ("custom", [])]
+)
+def test_help_begins_with_the_everyday_settings(load, capsys, task, of_the_task):
+    with pytest.raises(SystemExit):
+        load(f"--task.name {task} --help")
+    page = capsys.readouterr().out
+    _usage, _description, first, *others = page.split("\n\n")
+    assert first.startswith("Everyday settings:")
+    flags = re.findall(r"^  --(\S+)", first, re.M)
+    assert flags == [
+        *("config", "output_dir", *of_the_task, "epochs", "steps", "batch_size"),
+        *("micro_batch_size", "optimizer.lr", "seed", "init_from", "check"),
+    ]
+    assert not set(flags) & set(re.findall(r"^  --(\S+)", "\n".join(others), re.M))
+    text = " ".join(page.lower().split())
+    for words in ("gradient accumulation", "learning rate", "mixed precision", "early stopping"):
+        assert words in text
+
+
 def test_help_explains_every_setting_before_torch_is_imported(project):
     command = [sys.executable, "-X", "importtime", "train.py", "--help"]
     result = subprocess.run(command, cwd=project, capture_output=True, text=True, check=True)
     assert not re.search(r"\| +(torch|numpy)$", result.stderr, re.MULTILINE)
-    explained = dict(re.findall(r"^  --(\S+) \S+\s+(.*?)\(default:", result.stdout, re.M | re.S))
+    page = result.stdout.replace("  --config FILE", "")  # which has no default
+    explained = dict(re.findall(r"^  --(\S+) \S+\s+(.*?)\(default:", page, re.M | re.S))
     groups = cli.GROUPS | {"task": Settings}
     keys = {f.name for f in dataclasses.fields(Config) if f.init and f.name not in groups}
     keys |= {f"{name}.{f.name}" for name, cls in groups.items() for f in dataclasses.fields(cls)}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from config import NOT_SAVED, Config
+from config import EVERYDAY, NOT_SAVED, Config
 from engine.folder.older_runs import is_of_a_run, with_older_values
 from engine.folder.run_dir import folder_of_job
 from engine.folder.saved_run import SavedRun, checkpoints_by_step, pick_checkpoint
@@ -67,7 +67,7 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
     anew = _derive_anew(schema.build(values), given_values, saved_values)
     config: Config = schema.build(values := values | anew)
     if {"-h", "--help"} & set(arguments):
-        print(schema.help(DESCRIPTION, schema.values(config)))
+        print(schema.help(DESCRIPTION, schema.values(config), EVERYDAY))
         sys.exit(0)
 
     config.output_dir = str(run_dir) if run_dir else None

@@ -7,7 +7,8 @@ import json
 import math
 import re
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import docstring_parser
@@ -25,8 +26,9 @@ class Schema:
 
     def __init__(self, root: type, groups: Mapping[str, type]) -> None:
         self.root, self.groups = root, groups
+        self.classes = {"": root} | {f"{name}.": cls for name, cls in groups.items()}
         self.hints: dict[str, Any] = {}
-        for prefix, cls in self._sections():
+        for prefix, cls in self.classes.items():
             hints = get_type_hints(cls, include_extras=True)
             for field in dataclasses.fields(cls):
                 if field.init and prefix + field.name not in groups:
@@ -53,35 +55,28 @@ class Schema:
 
     def values(self, settings: Any) -> dict[str, Any]:
         """The reverse of `build`."""
-        values = {}
-        for key in self.hints:
-            section, _, name = key.rpartition(".")
-            values[key] = getattr(getattr(settings, section) if section else settings, name)
-        return values
+        return {key: attrgetter(key)(settings) for key in self.hints}
 
-    def help(self, description: str, defaults: Mapping[str, Any]) -> str:
-        """Every setting with its docstring and its default."""
-        page = argparse.ArgumentParser(
-            usage="%(prog)s [--config FILE]... [--SETTING VALUE]...",
-            description=description,
-            add_help=False,
-        )
-        for prefix, cls in self._sections():
-            group = page.add_argument_group(cls.__doc__.splitlines()[0])
-            docstrings = {
-                prefix + attribute.arg_name: attribute.description
-                for base in reversed(cls.__mro__[:-1])
-                for attribute in docstring_parser.parse_from_object(base).params
-            }
-            for key in (prefix + field.name for field in dataclasses.fields(cls)):
-                if key in self.hints:
-                    text = f"{docstrings.get(key, '')} (default: {show(defaults[key])})"
-                    metavar = _metavar(self.hints[key])
-                    group.add_argument(f"--{key}", metavar=metavar, help=text.replace("%", "%%"))
+    def help(self, description: str, defaults: Mapping[str, Any], first: Sequence[str]) -> str:
+        """Every setting with its docstring and its default. The `first` get their own heading."""
+        usage = "%(prog)s [--config FILE]... [--SETTING VALUE]..."
+        page = argparse.ArgumentParser(usage=usage, description=description, add_help=False)
+        everyday = page.add_argument_group("Everyday settings")
+        everyday.add_argument("--config", metavar="FILE", help="A YAML file with settings.")
+        headings, docstrings = {}, {}
+        for prefix, cls in self.classes.items():
+            headings[cls] = page.add_argument_group(str(cls.__doc__).splitlines()[0])
+            for base in reversed(cls.__mro__[:-1]):
+                for attribute in docstring_parser.parse_from_object(base).params:
+                    docstrings[prefix + attribute.arg_name] = attribute.description
+        for key in dict.fromkeys([*first, *self.hints]):
+            if key in self.hints:
+                cls = self.groups.get(key.rpartition(".")[0], self.root)
+                heading = everyday if key in first else headings[cls]
+                text = f"{docstrings.get(key, '')} (default: {show(defaults[key])})"
+                metavar = _metavar(self.hints[key])
+                heading.add_argument(f"--{key}", metavar=metavar, help=text.replace("%", "%%"))
         return page.format_help()
-
-    def _sections(self) -> list[tuple[str, Any]]:
-        return [("", self.root), *((f"{name}.", cls) for name, cls in self.groups.items())]
 
     def _convert(self, key: str, words: list[str]) -> Any:
         if key not in self.hints:
