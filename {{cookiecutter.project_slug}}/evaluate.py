@@ -101,18 +101,12 @@ def main(arguments: Namespace, cfg: Config) -> int:
     loaders = create_loaders(cfg, run.task, run.world, sharded)
     batch_size = cfg.eval_batch_size or cfg.micro_batch_size
     loader = loaders.evaluation({name: open_dataset(dataset, name)}, batch_size)[name]
+    is_logger = run.world.is_logger
     result = evaluate(
-        run.task,
-        run.model,
-        loader,
-        run.autocast,
-        show_progress=run.world.is_logger,
-        bitwise=cfg.bitwise,
+        run.task, run.model, loader, run.autocast, show_progress=is_logger, bitwise=cfg.bitwise
     )
-    if result and run.world.is_logger:
-        metrics: dict[str, Any] = {
-            k: v if math.isfinite(v) else None for k, v in result.metrics.items()
-        }
+    if result and is_logger:
+        metrics = {k: v if math.isfinite(v) else None for k, v in result.metrics.items()}
         folder = Path(arguments.output or run.folder / "evaluation")
         for key, detail in run.task.details(result.totals).items():
             if isinstance(detail, Image.Image):

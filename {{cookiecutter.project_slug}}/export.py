@@ -21,7 +21,6 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch import nn
 
 from config import Config
 from engine.after import exporting
@@ -46,7 +45,6 @@ def write(kind: str, run: Trained, export: Export | None, path: Path) -> Any:
     if export and kind in ("pt2", "onnx"):
         save = exporting.save_pt2 if kind == "pt2" else exporting.save_onnx
         return save(export, facts, path)
-    twin: nn.Module
     if kind == "hub":
         twin = run.task.save_for_hub(run.model, path)
     elif kind == "adapter":
@@ -87,10 +85,6 @@ def main(arguments: Namespace, cfg: Config) -> int:
     with new_output(Path(arguments.output)) as path, torch.no_grad():
         try:
             loaded = write(arguments.format, run, export, path)
-        except exporting.Untraceable as error:
-            raise UsageError(
-                f"this model cannot be exported as {arguments.format}: {error}"
-            ) from error
         except SafetensorError as error:  # it stands for the disk's errors too
             cause = str(error).rpartition(": ")[2]
             raise UsageError(f"cannot write {arguments.output}: {cause}.") from error

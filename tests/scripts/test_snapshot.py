@@ -7,11 +7,13 @@ from support.data_sets import put
 from support.projects import generate
 
 CODE = ["prompt.jinja", "src/lib/net.py", "src/lib/kernel.cuh", "src/Makefile", "books/fetch.py"]
+CODE += ["uv.lock"]
 NOT_CODE = [
     *(".env", "tasks/.env", "tasks/.secrets/key.py", "tasks/__pycache__/base.pyc"),
     *("books/a.txt", "held.txt", "data/prepare.py", "photos/cat/1.png", "slurm-7.out"),
     *("runs/run_1/run.log", "src/trial/starts.jsonl", "src/trial/config.yaml"),
     *("venv/pyvenv.cfg", "venv/bin/tool.py"),
+    *(".venv/pyvenv.cfg", ".venv/bin/activate_this.py", "docs/guide.md"),
 ]
 
 
@@ -22,6 +24,7 @@ def test_it_holds_every_small_file_of_the_code_and_nothing_else(tmp_path):
     subprocess.run(
         [sys.executable, "scripts/snapshot.py", "runs/job", *flags], cwd=project, check=True
     )
-    for name in [*CODE, "tasks/language_model/plain_chat.jinja", "configs/default.yaml"]:
+    generated = ["tasks/language_model/plain_chat.jinja", "configs/default.yaml", "pyproject.toml"]
+    for name in CODE + generated:
         assert (project / "runs/job" / name).read_bytes() == (project / name).read_bytes()
     assert not [name for name in [*NOT_CODE, "src/large"] if (project / "runs/job" / name).exists()]

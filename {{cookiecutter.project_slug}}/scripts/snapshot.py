@@ -4,6 +4,7 @@ It works out the flags of each array index (0 without an array), and ends them w
 """
 
 import contextlib
+import itertools
 import json
 import os
 import shlex
@@ -16,8 +17,8 @@ PROJECT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(PROJECT))
 
 from engine.folder.run_dir import GIT_STATE_FILE, git_state
-from engine.settings.load import find_output_dir, find_task_paths, load_config
-from engine.settings.parsing import split_flags
+from engine.settings.load import find_output_dir, load_config, read_layers
+from engine.settings.parsing import Entry, split_flags
 from utils.errors import UsageError
 from utils.files import write_atomically
 from utils.reading.missing import missing_path
@@ -96,11 +97,13 @@ def read_sweep(path: Path) -> list[list[str]]:
 
 
 def find_data(commands: Iterable[list[str]]) -> set[Path]:
-    data: set[Path] = set()
+    """The files and folders that the task's settings name."""
+    entries: list[Entry] = []
     for command in commands:
         with contextlib.suppress(UsageError):  # train.py names it, for that index alone
-            data |= find_task_paths(command)
-    return data
+            entries += itertools.chain(*read_layers(command))
+    words = [word for entry in entries if entry.key.startswith("task.") for word in entry.words]
+    return {Path(word).resolve() for word in map(os.path.expanduser, words) if os.path.exists(word)}
 
 
 def with_frozen_configs(command: list[str], draft: Path, snapshot: Path) -> list[str]:

@@ -109,7 +109,7 @@ def test_an_edited_loss_is_recorded_and_sets_runs_apart(own_task, tmp_path):
     for start, value in zip(starts, ["0.0", "0.25"], strict=True):
         with zipfile.ZipFile(tmp_path / "d" / start["code"]) as code:
             assert f"SMOOTHING = {value}\n" in code.read(f"tasks/{task.name}/task.py").decode()
-            assert "train.py" in code.namelist()
+            assert {"train.py", "pyproject.toml"} <= set(code.namelist())
             assert not [name for name in code.namelist() if "secret" in name or "csv" in name]
 
 

@@ -46,7 +46,7 @@ def test_milestones_are_kept(parent):
 
 def test_a_branch_with_no_flag_is_its_parent_even_across_kills(branch, parent, run):
     before = files(parent)
-    kill = before_call("engine.folder.branching._copy", 1, send(SIGKILL))
+    kill = before_call("engine.folder.opening._copy", 1, send(SIGKILL))
     branch(before=[kill]).expect(-SIGKILL)
     branch("--stop_at", 9, ranks=2).expect()
     branch(ranks=2).expect()  # the same command again, as in a requeued job

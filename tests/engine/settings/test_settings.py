@@ -44,12 +44,8 @@ def test_later_wins(load, run):
         a="save_every: 2\nlog_every: 2\neval_every: 2",
         b="log_every: 3\neval_every: 3",
     )
-    assert [config.keep_checkpoints, config.save_every, config.log_every, config.eval_every] == [
-        1,
-        2,
-        3,
-        4,
-    ]
+    assert (config.keep_checkpoints, config.save_every) == (1, 2)
+    assert (config.log_every, config.eval_every) == (3, 4)
     assert find_changed_settings(config, {}) == {
         "eval_every": ("1", "4"),
         "log_every": ("1", "3"),
@@ -93,6 +89,19 @@ def test_saved_settings_read_back_whole_without_those_of_the_moment(load, run):
     again = load(f"--config {run}/config.yaml")
     assert settings_to_save(again) == settings_to_save(config)
     assert (again.stop_at, again.accumulation_steps, again.output_dir) == (None, None, None)
+
+
+def test_a_runs_file_asks_only_for_the_optimizer_and_schedule_that_were_chosen(load, run):
+    """A task that builds its own warns of each one that it ignores."""
+    config = load("--scheduler.min_lr_ratio 0.1")
+    config.optimizer.lr, config.scheduler.warmup_steps = 0.001, 5  # as the run works them out
+    save_run(config, run)
+    for more in ([], ["--output_dir", str(run)]):  # a requeue repeats the flags
+        flags = ["--config", str(run / "config.yaml"), "--optimizer.name", "adamw", *more]
+        given = cli.load_config(flags).given
+        chosen = {key for key in given if key.startswith(("optimizer.", "scheduler."))}
+        assert chosen == {"optimizer.name", "scheduler.min_lr_ratio"}
+        assert "micro_batch_size" in given
 
 
 @pytest.mark.parametrize("weights", ["{rare: 5}", "{'a, b': 2, 7: 0.5}", "[1, 5]", "balanced"])
@@ -177,7 +186,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("# note\n" * 100_000, "over 500,000 bytes"),
         ("seed: " + "[" * 5000, "more than 20 levels"),
         (LAUGHS, "over 20,000 values"),
-        ("seed: &a [*a]", "over 20,000 values"),
+        ("seed: &a [*a]", "more than 20 levels"),
     ],
     ids=lambda value: value[:25],
 )

@@ -13,10 +13,10 @@ from engine.folder.older_runs import with_older_values
 from engine.folder.saved_run import hold_checkpoint
 from engine.settings.load import GROUPS
 from engine.settings.parsing import as_entries, split_flags
-from engine.settings.schema import Schema
+from engine.settings.schema import Schema, unknown_setting
 from engine.start import refuse
 from tasks.settings import find_settings_class, names_for_task, task_keys
-from utils.errors import UsageError, unknown
+from utils.errors import UsageError
 from utils.storage.checkpoint_files import damaged
 from utils.storage.open_checkpoint import OpenCheckpoint
 
@@ -76,9 +76,7 @@ def read_settings(
         if key in schema.hints or key == "config":
             hint = " Did you mean --eval_batch_size?" if key == "batch_size" else ""
             raise UsageError(f"--{key} is for train.py, and would do nothing here.{hint}")
-        if f"task.{key}" in allowed:
-            raise UsageError(f"unknown setting {key!r}. Did you mean 'task.{key}'?")
-        raise unknown("setting", key, [*allowed, *(set(options) - {"run", "checkpoint"})])
+        raise unknown_setting(key, [*allowed, *(set(options) - {"run", "checkpoint"})])
     given = schema.read(entries)
 
     left_behind = [*OF_THE_MACHINE, *task_keys(task.OF_THE_MACHINE)]
@@ -87,8 +85,7 @@ def read_settings(
     is_new_data = task.is_other_data(names_for_task(given))
     if is_new_data:  # these pointed into the old data
         left_behind += task_keys(task.PLACES)
-    saved = as_entries(settings, checkpoint.folder)
-    saved = with_older_values(saved, task, is_new_data)
+    saved = with_older_values(as_entries(settings, checkpoint.folder), task, is_new_data)
     own = schema.read(e for e in saved if e.key in schema.hints and e.key not in left_behind)
     config = schema.build(own | given)
     config.given, config.task.is_new_run = set(given), False

@@ -24,10 +24,6 @@ from utils.wrappers import is_empty
 ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
 
-class Untraceable(Exception):
-    """The model does what the format cannot hold."""
-
-
 def save_safetensors(
     model: nn.Module, blank: nn.Module, facts: Mapping[str, Any], path: Path
 ) -> nn.Module:
@@ -41,7 +37,7 @@ def save_safetensors(
 
 
 def save_pt2(export: Export, facts: Mapping[str, Any], path: Path) -> Callable[[Tensor], Tensor]:
-    with _tracing():
+    with _tracing("pt2"):
         program = torch.export.export(export.module, **_example(export))
         with path.open("wb") as file:
             torch.export.save(program, file, extra_files={"facts": json.dumps(facts)})
@@ -57,7 +53,7 @@ def require_onnx() -> None:
 def save_onnx(export: Export, facts: Mapping[str, Any], path: Path) -> Callable[[Tensor], Tensor]:
     import onnxruntime
 
-    with _tracing():
+    with _tracing("onnx"):
         program: Any = torch.onnx.export(
             export.module,
             **_example(export),
@@ -78,7 +74,7 @@ def _example(export: Export) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _tracing() -> Iterator[None]:
+def _tracing(kind: str) -> Iterator[None]:
     """The exporters print pages about their insides. The comparison afterwards is what counts."""
     logging.disable(logging.ERROR)
     try:
@@ -87,7 +83,7 @@ def _tracing() -> Iterator[None]:
     except OSError:
         raise
     except Exception as error:
-        cause = error.__cause__ or error
-        raise Untraceable(str(cause).strip().partition("\n")[0]) from error
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UsageError(f"this model cannot be exported as {kind}: {cause}") from error
     finally:
         logging.disable(logging.NOTSET)

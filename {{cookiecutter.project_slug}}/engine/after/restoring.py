@@ -1,7 +1,6 @@
 """Open a run's checkpoint as a task and a model."""
 
 import logging
-import os
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -14,20 +13,18 @@ from torch import nn
 
 from config import Config
 from engine.checks.changed_code import Reference
-from engine.folder.saved_run import MOST_ATTEMPTS, hold_checkpoint
 from engine.loop.model import build_model, can_start_empty, fill_model, finish_init
 from engine.loop.task import create_task
 from tasks.base import Task
 from tasks.settings import names_for_task
 from utils.checkpoint import load_item
-from utils.distributed import World, gather_objects, init_training
+from utils.distributed import World, init_training
 from utils.errors import UsageError, check_choice
 from utils.logs import init_logger
 from utils.precision import get_autocast
 from utils.seeding import set_random_seed
 from utils.storage.open_checkpoint import OpenCheckpoint
 from utils.storage.saved_states import check_together, read_states
-from utils.wrappers import is_shard
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +39,8 @@ class Trained:
     world: World
     autocast: Callable[[], AbstractContextManager[Any]]
     config: Config
-    raw_weights: dict[str, Any] | None = field(repr=False)
-    """If the model holds the moving average. They stay on the disk until they are used."""
+    both_weights: dict[str, Any] | None = field(repr=False)
+    """`model` and `ema`, if the model holds the latter. They stay on the disk until used."""
 
 
 def open_run(
@@ -73,19 +70,8 @@ def open_run(
             raise UsageError(f"{error} If it has moved, give its place as a flag.") from error
     elif world.world_size > 1:
         raise UsageError("this is for one process. Start it with plain python.")
-    checkpoint = _agree_on_checkpoint(arguments)
-    check_together(checkpoint)
-    return restore(checkpoint, cfg, world, arguments.weights, sharded, scratch)
-
-
-def _agree_on_checkpoint(arguments: Namespace) -> OpenCheckpoint:
-    """Each rank has picked its own, and a live run may have saved a better one in between."""
-    checkpoint = arguments.checkpoint
-    for _ in range(MOST_ATTEMPTS):
-        if len(set(gather_objects(checkpoint.meta["step"]))) == 1:
-            return checkpoint
-        checkpoint = hold_checkpoint(Path(os.path.expanduser(arguments.run)))
-    raise UsageError(f"the processes see different checkpoints in {arguments.run}. Name one.")
+    check_together(arguments.checkpoint)
+    return restore(arguments.checkpoint, cfg, world, arguments.weights, sharded, scratch)
 
 
 def restore(
@@ -121,9 +107,7 @@ def restore(
     load_item(task, saved["task"], f"the task in {folder}")
     for name, item in {**made, **task.extra_state()}.items():
         if name not in saved:
-            raise UsageError(
-                f"{folder} holds no {name!r}, which the task has. Use it as it was when it trained."
-            )
+            raise UsageError(f"{folder} holds no {name!r}. Use the task as it was when it trained.")
         load_item(item, saved[name], f"the {name} in {folder}")
         if isinstance(item, nn.Module):
             item.eval()
@@ -133,12 +117,11 @@ def restore(
 
     # 16 bits were chosen for the GPU that trained, and are slow on a laptop's CPU.
     keeps_precision = world.device.type == "cuda" or "precision" in cfg.given
-    autocast = get_autocast(
-        precision=cfg.precision if keeps_precision else "fp32", device=world.device
-    )
+    precision = cfg.precision if keeps_precision else "fp32"
+    autocast = get_autocast(precision=precision, device=world.device)
     run_dir = folder.parent.parent if folder.parent.name == "checkpoints" else folder
-    raw_weights = saved["model"] if weights == "ema" else None
-    return Trained(run_dir, checkpoint.meta, task, model, world, autocast, cfg, raw_weights)
+    both = {name: saved[name] for name in ("model", "ema")} if weights == "ema" else None
+    return Trained(run_dir, checkpoint.meta, task, model, world, autocast, cfg, both)
 
 
 def _build_sharded(task: Task, cfg: Config, device: torch.device) -> nn.Module:
@@ -184,14 +167,9 @@ def find_changed_result(run: Trained, val_set: Any) -> str | None:
     stored = run.meta.get("reference", {})
     if "val" not in stored:
         return None
-    weights = None
-    if run.raw_weights:  # the stored result is theirs
-        weights = {
-            key: value.clone() if is_shard(value) else value.to("cpu", copy=True)
-            for key, value in run.model.state_dict().items()
-        }
-        load_item(run.model, run.raw_weights, "the model")
+    if run.both_weights:  # the stored result is that of the raw weights
+        load_item(run.model, run.both_weights["model"], "the model")
     changes = Reference(run.task, run.model, {"val": val_set}).find_changes({"val": stored["val"]})
-    if weights:
-        run.model.load_state_dict(weights)
+    if run.both_weights:
+        load_item(run.model, run.both_weights["ema"], "the moving average")
     return changes.get("val")

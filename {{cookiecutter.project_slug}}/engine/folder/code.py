@@ -13,19 +13,21 @@ from config import Config
 from engine.folder.run_dir import PROJECT
 from utils.files import short_hash, write_atomically
 
+SAVED = (
+    *("*.py", "engine/**/*.py", "utils/**/*.py", "scripts/*.py"),
+    *("requirements*.txt", "pyproject.toml", "uv.lock"),
+)
 NOT_THE_METHOD = ("engine", "utils", "tests", "train.py", "config.py", "settings.py", "base.py")
 
 
 def save_code(run_dir: Path, cfg: Config) -> str:
     """Zip the sources, edits that git has not seen included. It returns the file's name."""
-    data = [Path(v).resolve() for v in map(str, vars(cfg.task).values()) if os.path.isdir(v)]
-    patterns = ["*.py", "requirements*.txt", "engine/**/*.py", "utils/**/*.py", "scripts/*.py"]
-    patterns += [f"tasks/{cfg.task.name}/**/*.{kind}" for kind in ("py", "jinja")]
-    found = (file for pattern in patterns for file in PROJECT.glob(pattern) if file.is_file())
-    files = {
-        file for file in found if not any(PROJECT in d.parents and d in file.parents for d in data)
-    }
-    names = sorted(str(file.relative_to(PROJECT)) for file in files | set(_imported()))
+    patterns = [*SAVED, f"tasks/{cfg.task.name}/**/*.py", f"tasks/{cfg.task.name}/**/*.jinja"]
+    files = {file for pattern in patterns for file in PROJECT.glob(pattern) if file.is_file()}
+    for folder in filter(os.path.isdir, map(str, vars(cfg.task).values())):
+        if PROJECT in (data := Path(folder).resolve()).parents:
+            files = {file for file in files if data not in file.parents}
+    names = sorted(str(file.relative_to(PROJECT)) for file in files.union(_imported()))
     sources = {name: (PROJECT / name).read_bytes() for name in names if "/." not in f"/{name}"}
 
     file = run_dir / "code" / f"{short_hash(sources)}.zip"
@@ -58,19 +60,17 @@ def digest_loss() -> str:
         if place.parts[0] not in NOT_THE_METHOD and place.name not in NOT_THE_METHOD:
             for name, node in _definitions(ast.parse(file.read_bytes())):
                 definitions[name].append(node)
-    loops = (
-        n for n in ast.walk(ast.parse((PROJECT / "train.py").read_bytes())) if type(n) is ast.For
-    )
-    texts = {text for text in map(ast.unparse, loops) if ".backward(" in text}
+    train = ast.parse((PROJECT / "train.py").read_bytes())
+    loops = [ast.unparse(node) for node in ast.walk(train) if isinstance(node, ast.For)]
+    texts = {loop for loop in loops if ".backward(" in loop}
     waiting = [".loss", ".encode", ".joint_loss"]
     while waiting:
         for node in definitions.pop(waiting.pop(), []):
             texts.add(ast.unparse(node))
-            waiting += [part.id for part in ast.walk(node) if isinstance(part, ast.Name)]
+            parts = list(ast.walk(node))
+            waiting += [part.id for part in parts if isinstance(part, ast.Name)]
             if not isinstance(node, ast.Assign | ast.AnnAssign):  # which would lead into the data
-                waiting += [
-                    _name(part) for part in ast.walk(node) if isinstance(part, ast.Attribute)
-                ]
+                waiting += [_name(part) for part in parts if isinstance(part, ast.Attribute)]
     return short_hash(sorted(texts))
 
 

@@ -1,11 +1,11 @@
 """Make or reopen the run folder as the loop begins, and say how the run has ended."""
 
 import logging
+import shutil
 from pathlib import Path
 from typing import Any
 
 from config import Config
-from engine.folder.branching import copy_checkpoints
 from engine.folder.code import save_code
 from engine.folder.progress import Progress
 from engine.folder.reporting import Reporter
@@ -16,10 +16,12 @@ from engine.options.tracking import catch_up
 from engine.settings.saved import find_changed_settings, settings_to_save
 from utils.distributed import NoOp, World, run_on_rank
 from utils.errors import flag
-from utils.files import write_atomically
+from utils.files import sync_folder, synced_file, write_atomically
 from utils.logs import init_logger, kept_records
 from utils.runs.exits import agree_on_stop
 from utils.runs.signals import EXIT_STATUS, StopRequest
+from utils.storage.checkpoint_files import format_meta, own_files, read_meta, step_folder
+from utils.storage.checkpoint_folder import create_temporary, explaining_failure, update_links
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +44,37 @@ def open_run_folder(
     reporter = Reporter(cfg, run_dir, -1 if parent else progress.finished_step, total_steps)
     if parent:
         reporter.inherit(row for row in parent.rows() if row["step"] <= progress.finished_step)
-        copy_checkpoints(parent, progress, run_dir / "checkpoints", str(cfg.branch_from))
+        _copy_checkpoints(parent, progress, run_dir / "checkpoints", str(cfg.branch_from))
     return reporter
+
+
+def _copy_checkpoints(parent: SavedRun, progress: Progress, directory: Path, given_as: str) -> None:
+    """The one that a branch begins at, and the best so far. The parent is then no longer needed."""
+    steps = [parent.step]
+    if progress.best_step is not None and progress.best_step != parent.step:
+        steps.append(progress.best_step)
+    first = step_folder(directory, parent.step)
+    temporary = create_temporary(first)
+    with explaining_failure(first, temporary):
+        for step in steps:
+            _copy(parent.checkpoints[step], step_folder(temporary, step), progress, given_as)
+        for step in steps:
+            step_folder(temporary, step).rename(step_folder(directory, step))
+        temporary.rmdir()
+        sync_folder(directory)
+    update_links(first, progress.best_step)
+
+
+def _copy(source: Path, target: Path, progress: Progress, given_as: str) -> None:
+    """It keeps the settings that made it, but for `branch_from`, which is `given_as`."""
+    target.mkdir()
+    for name in set(own_files(source)) - {"meta.json"}:
+        with (source / name).open("rb") as original, synced_file(target / name) as file:
+            shutil.copyfileobj(original, file)
+    meta = read_meta(source)
+    meta["settings"]["branch_from"] = given_as
+    meta["history"] = vars(SavedRun(source).history) | {"parent": progress.history.parent}
+    write_atomically(target / "meta.json", format_meta(meta))
 
 
 def _data_report() -> str:
@@ -59,7 +90,9 @@ def conclude_at_once(cfg: Config, world: World, progress: Progress) -> int:
     """For a start that finds nothing left to train."""
     if cfg.tracker.name != "none" and cfg.output_dir and world.is_logger:
         catch_up(cfg.tracker, Path(cfg.output_dir))
-    log.info("%s has finished step %d. %s", cfg.output_dir, progress.step, progress.advice())
+    limits = {"done": "--steps or --epochs", "stopped early": "--patience"}
+    advice = f"To train further, raise {limits.get(progress.outcome or '', '--stop_at')}."
+    log.info("%s has finished step %d. %s", cfg.output_dir, progress.step, advice)
     if changes := find_changed_settings(cfg, {}):
         listed = "; ".join(f"{key}: {old} -> {new}" for key, (old, new) in changes.items())
         log.warning("These changes therefore have no effect: %s", listed)

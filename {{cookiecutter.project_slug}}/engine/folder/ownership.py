@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from pathlib import Path
 
 from engine.folder.history import read_starts
@@ -11,6 +12,7 @@ from utils.errors import UsageError, flag
 from utils.runs.folder import read_rows
 from utils.storage.checkpoint_files import (
     LINKS,
+    SHARD_INDEX,
     find_damage,
     is_link,
     own_files,
@@ -24,13 +26,8 @@ log = logging.getLogger(__name__)
 WRITTEN_BY_A_RUN = (
     *("config.yaml", "metrics.jsonl", "dropped_metrics.jsonl", "starts.jsonl"),
     *("run.log", "tracker.log", "logs/rank_*.log", "profile/rank_*.json", "tensorboard/*"),
-    *(
-        "data_report.txt",
-        "code/*.zip",
-        "checkpoints/latest",
-        "checkpoints/best",
-        "checkpoints/step_*",
-    ),
+    *("data_report.txt", "code/*.zip"),
+    *("checkpoints/latest", "checkpoints/best", "checkpoints/step_*"),
 )
 
 
@@ -48,18 +45,10 @@ def is_run(folder: Path) -> bool:
 
 def check_output_dir(folder: Path) -> None:
     """Refuse a start that would destroy something there."""
-    directory = folder / "checkpoints"
     if not is_run(folder):
-        found = [path for pattern in WRITTEN_BY_A_RUN for path in folder.glob(pattern)]
-        if found:
-            names = ", ".join(str(path.relative_to(folder)) for path in found[:5])
-            raise UsageError(
-                f"output_dir {folder} is no run of train.py, and a run there would overwrite "
-                f"{names}. Use another --output_dir. Settings go in --config, and weights in "
-                "--init_from."
-            )
+        _check_is_free(folder)
         return
-
+    directory = folder / "checkpoints"
     for link in (directory / name for name in LINKS):
         if link.exists() and not is_link(link) and link not in list_copies(directory):
             raise UsageError(f"{link} is no checkpoint, but the run needs that name. Move it away.")
@@ -70,6 +59,23 @@ def check_output_dir(folder: Path) -> None:
             f"{folder} has metrics, but its checkpoints are gone, so it cannot go on. Restore "
             f"them, or train anew with {flag('config', folder / 'config.yaml')} and another "
             "--output_dir."
+        )
+
+
+def _check_is_free(folder: Path) -> None:
+    if os.path.isfile(folder):
+        raise UsageError(f"output_dir {folder} is a file, not a folder.")
+    if os.path.exists(folder / "model.pt") or os.path.exists(folder / SHARD_INDEX):
+        raise UsageError(
+            f"{folder} is a checkpoint. Give its run, or --branch_from or --init_from."
+        )
+    if inner := next(folder.glob("*/starts.jsonl"), None):
+        raise UsageError(f"{folder} holds runs. Give one, such as {inner.parent}, or a new folder.")
+    if found := [path for pattern in WRITTEN_BY_A_RUN for path in folder.glob(pattern)]:
+        names = ", ".join(str(path.relative_to(folder)) for path in found[:5])
+        raise UsageError(
+            f"output_dir {folder} is no run of train.py, and a run there would overwrite {names}. "
+            "Use another --output_dir. Settings go in --config, and weights in --init_from."
         )
 
 

@@ -99,14 +99,13 @@ class Progress:
 
     def judge(self, total_steps: int, patience: int | None) -> None:
         """Set the outcome by today's settings, which may let a finished run go on."""
+        self.outcome = None
         if self.owes_evaluation:
-            self.outcome = None
-        elif self.step >= total_steps:
+            return
+        if self.step >= total_steps:
             self.outcome = "done"
         elif patience and self.evaluations_since_best >= patience:
             self.outcome = "stopped early"
-        else:
-            self.outcome = None
 
     def count_skipped(self, on_this_rank: set[int]) -> dict[str, float]:
         """Add all ranks' unreadable samples, and count all that was skipped. All ranks call it."""
@@ -125,14 +124,6 @@ class Progress:
         if lost := self.history.lost_best:
             best += f" (step {lost['step']} had {lost['value']:.4f}, but its checkpoint is gone)"
         return best
-
-    def advice(self) -> str:
-        """For a run that has nothing left to do."""
-        if self.outcome == "done":
-            return "To train further, raise --steps or --epochs."
-        if self.outcome == "stopped early":
-            return "To train further, raise --patience."
-        return "To train further, raise --stop_at or leave it out."
 
     def check_data(self, task: Task, datasets: Mapping[str, Any]) -> None:
         """Refuse to go on with other data than the run has had so far."""

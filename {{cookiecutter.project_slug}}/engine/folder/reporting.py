@@ -14,8 +14,7 @@ from tqdm import tqdm
 
 from config import Config
 from engine.folder.history import with_nan
-from engine.folder.showing import as_number, show
-from engine.folder.tensorboard_events import add_scalars, add_settings
+from engine.folder.showing import add_scalars, add_settings, as_number, show
 from engine.loop.data import Data
 from engine.options.tracking import TrackerProcess
 from engine.process.batch_sizes import describe_plan
@@ -178,14 +177,11 @@ class Reporter:
         if share <= LARGE_WAIT or self.has_hinted:
             self.waiting_since = None
             return
-        if self.waiting_since is None:
-            self.waiting_since = time.monotonic()
+        self.waiting_since = self.waiting_since or time.monotonic()
         if time.monotonic() - self.waiting_since >= SECONDS_BEFORE_HINT:
             self.has_hinted = True
-            log.info(
-                "Hint: %.0f%% of the time goes to waiting for data. %s",
-                *(100 * share, self.cure_for_waiting),
-            )
+            hint = f"Hint: {share:.0%} of the time goes to waiting for data."
+            log.info("%s %s", hint, self.cure_for_waiting)
 
     def show(self, step: int, examples: Mapping[str, Any], split: str = "val") -> None:
         for name, example in examples.items():

@@ -79,10 +79,9 @@ def find_checkpoint(
     """
     if run_dir is None or not Path(run_dir).is_dir():
         return None, Progress()
-    run_dir = Path(run_dir)
-    check_output_dir(run_dir)
-    lock_run_dir(run_dir)
-    directory = run_dir / "checkpoints"
+    check_output_dir(Path(run_dir))
+    lock_run_dir(Path(run_dir))
+    directory = Path(run_dir, "checkpoints")
     adopt_copies(directory)
     newest, damaged = find_newest_sound(directory, tested)
     for folder, fault in damaged.items():
@@ -91,8 +90,10 @@ def find_checkpoint(
         return None, Progress()
 
     run = SavedRun(newest)
-    while (best := run.best_checkpoint) and best != newest and (damage := _test(best, tested)):
-        set_aside(best, "damaged", f"is damaged ({damage})")
+    while run.best_checkpoint and run.best_checkpoint != newest:
+        if not (damage := _find_damage(run.best_checkpoint, tested)):
+            break
+        set_aside(run.best_checkpoint, "damaged", f"is damaged ({damage})")
         run = SavedRun(newest)
     update_links(newest, run.progress["best_step"])
     return newest, Progress.from_meta(run)
@@ -103,14 +104,12 @@ def find_newest_sound(
 ) -> tuple[Path | None, dict[Path, str]]:
     """With the newer ones, and the damage of each. It changes nothing."""
     folders = list(checkpoints_by_step(directory).values())
-    return pick_newest_sound(folders, lambda f: _test(f, tested) or _find_damage_in_meta(f))
+    return pick_newest_sound(folders, partial(_find_damage, tested=tested))
 
 
-def _test(folder: Path, tested: Container[Path]) -> str | None:
-    return None if folder.resolve() in tested else find_damage(folder)
-
-
-def _find_damage_in_meta(folder: Path) -> str | None:
+def _find_damage(folder: Path, tested: Container[Path]) -> str | None:
+    if folder.resolve() not in tested and (damage := find_damage(folder)):
+        return damage
     try:
         SavedRun(folder)
     except Damaged as error:

@@ -22,6 +22,8 @@ from utils.storage.checkpoint_files import read_meta
 
 log = logging.getLogger(__name__)
 
+UNDO_OR_ACCEPT = "Undo the change to the code or the data, or go on with --accept_changes."
+
 
 def is_new_branch(cfg: Config, checkpoint: Path) -> bool:
     return checkpoint.parent != Path(cfg.output_dir or "", "checkpoints")
@@ -37,10 +39,8 @@ def check_samples(cfg: Config, task: Task, datasets: Mapping[str, Any], history:
     changed = [key for key in find_changed_settings(cfg, {}) if key.startswith("task.")]
     is_meant = cfg.accept_changes or any(_has_effect(cfg, key) for key in changed)
     if (split := find_other_samples(history.samples, today)) and not is_meant:
-        raise UsageError(
-            f"the {split} data has changed since this run began: it has other samples. Undo the "
-            "change to the code or the data, or go on with --accept_changes."
-        )
+        what = f"the {split} data has changed since this run began: it has other samples."
+        raise UsageError(f"{what} {UNDO_OR_ACCEPT}")
     if split or cfg.task.is_new_run:
         history.samples = today
 
@@ -69,17 +69,14 @@ def revise_progress(
             revised.history.keep(run.step)  # their results have been reported
             revised.history.keep(revised.best_step)
 
-        has_new_best = any(
-            run.progress[key] != run.meta["progress"][key] for key in ("best_metric", "best_step")
-        )
+        stored = run.meta["progress"]
+        has_new_best = any(run.progress[key] != stored[key] for key in ("best_metric", "best_step"))
         has_new_outcome = revised.outcome not in (None, run.outcome())
         was_rolled_back = run.last_logged_step > run.step
         revised.is_revised = has_new_best or has_new_outcome or was_rolled_back
         if is_branching:
-            has_changes = any(
-                _has_effect(cfg, key) for key in find_changed_settings(cfg, run.settings)
-            )
-            if run.step >= total_steps and has_changes:
+            changes = find_changed_settings(cfg, run.settings)
+            if run.step >= total_steps and any(_has_effect(cfg, key) for key in changes):
                 raise UsageError(
                     f"the branch begins at step {run.step}, and has nothing left to train. Raise "
                     "--steps or --epochs, which count from the parent's first step."
@@ -156,9 +153,7 @@ def note_changes(cfg: Config, checkpoint: Path, progress: Progress, reference: R
         progress.forget_best()
         progress.history.note_change(progress.step, CODE, "as it began", "changed")
     else:
-        raise UsageError(
-            f"{what} Undo the change to the code or the data, or go on with --accept_changes."
-        )
+        raise UsageError(f"{what} {UNDO_OR_ACCEPT}")
 
 
 def _has_effect(cfg: Config, key: str) -> bool:

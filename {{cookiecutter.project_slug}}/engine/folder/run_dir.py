@@ -27,6 +27,7 @@ from utils.storage.checkpoint_folder import NONE_YET
 
 PROJECT = Path(__file__).parents[2]
 GIT_STATE_FILE = "git_state.json"
+LIBRARIES = ("torch", "torchvision", "timm", "transformers", "numpy")
 
 
 def create_run_dir(path: Path | None = None, root: Path = Path("runs")) -> Path:
@@ -55,6 +56,7 @@ def record_start(
     run_dir: Path, settings: Mapping[str, Any], command: str | None = None, code: str | None = None
 ) -> None:
     """Add this start's command, versions and settings to starts.jsonl, and write config.yaml."""
+    versions = {name: importlib.metadata.version(name) for name in LIBRARIES if name in sys.modules}
     start = {
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
         "host": platform.node(),
@@ -63,7 +65,7 @@ def record_start(
         "command": command or shlex.join(sys.orig_argv),
         **git_state(),
         "code": code,
-        "versions": {"python": platform.python_version(), **_versions()},
+        "versions": {"python": platform.python_version(), **versions},
         "settings": settings,
     }
     with (run_dir / "starts.jsonl").open("a", encoding="utf-8") as file:
@@ -90,11 +92,6 @@ def _git(*arguments: str) -> str | None:
     except (OSError, subprocess.SubprocessError):  # no git, or no repository
         return None
     return result.stdout.decode(errors="replace").strip()
-
-
-def _versions() -> dict[str, str]:
-    libraries = ("torch", "torchvision", "timm", "transformers", "numpy")
-    return {name: importlib.metadata.version(name) for name in libraries if name in sys.modules}
 
 
 def folder_of_job() -> str | None:

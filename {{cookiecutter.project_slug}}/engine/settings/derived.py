@@ -4,11 +4,11 @@ The setting `derived` has, for each such key, the value that was asked for and t
 found. Under `CAUSES` it has a digest of all other settings.
 """
 
-import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from config import WITHOUT_EFFECT, Config
+from engine.settings.parsing import as_json_types
 from tasks.settings import task_keys
 from utils.files import short_hash
 from utils.settings import CLIP_THRESHOLDS, usual_weight_decay
@@ -35,8 +35,7 @@ def still_derived(derived: Values, values: Values) -> list[str]:
 
 
 def without_derived(values: Values) -> dict[str, Any]:
-    plain = json.loads(json.dumps(values, default=str))
-    left_out = ["derived", *still_derived(values.get("derived", {}), plain)]
+    left_out = ["derived", *still_derived(values.get("derived", {}), as_json_types(values))]
     return {key: value for key, value in values.items() if key not in left_out}
 
 

@@ -13,7 +13,7 @@ from engine.folder.run_dir import folder_of_job
 from engine.folder.saved_run import SavedRun, checkpoints_by_step, pick_checkpoint
 from engine.settings.derived import CAUSES, digest_causes, still_derived, without_derived
 from engine.settings.parsing import Entry, as_entries, as_flow, flatten, split_file, split_flags
-from engine.settings.rules import check_branch_settings, check_resumed_settings, check_settings
+from engine.settings.rules import check_fixed_settings, check_settings
 from engine.settings.saved import read_run_folder, settings_to_save
 from engine.settings.schema import Schema
 from tasks.settings import find_settings_class, names_for_task
@@ -26,7 +26,6 @@ GROUPS: dict[str, Any] = {
     if dataclasses.is_dataclass(field.type)
 }
 FILLED_AT_ONCE = ("optimizer.betas", "optimizer.eps", "optimizer.momentum")
-SBATCH_OPTIONS = ("array", "nodes", "partition", "gpus_per_node", "cpus_per_task")
 DESCRIPTION = """Train a model. Later wins: configs/default.yaml, the run's settings on a resume or
 a branch, each --config FILE, flags. In a file, --optimizer.lr is `lr` nested under `optimizer`."""
 
@@ -39,27 +38,26 @@ def as_words(flags: Sequence[object]) -> list[str]:
 
 
 def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config:
-    defaults, *given = _layers(arguments)
-    output_dir = _last("output_dir", defaults, *given)
+    defaults, *files, flags = read_layers(arguments)
+    output_dir = _last("output_dir", defaults, *files, flags)
     if not output_dir and use_job_folder:
         output_dir = folder_of_job()
     run_dir = Path(os.path.expanduser(output_dir)) if output_dir else None
     saved, edited = read_run_folder(run_dir, GROUPS) if run_dir else ([], [])
-    parent = None if saved else _last("branch_from", defaults, *given)
+    parent = None if saved else _last("branch_from", defaults, *files, flags)
     if parent:
         checkpoint = pick_checkpoint(Path(os.path.expanduser(parent)))
         saved = as_entries(SavedRun(checkpoint).settings | {"branch_from": parent}, checkpoint)
 
-    task_name = _last("task.name", defaults, saved, edited, *given)
+    task_name = _last("task.name", defaults, saved, edited, *files, flags)
     task = find_settings_class(task_name)
-    defaults = keep_for_task(defaults, task_name)
-    saved = with_older_values(saved, task)
-    given[:-1] = [
-        with_older_values(file, task) if is_of_a_run(file) else file for file in given[:-1]
-    ]
     schema = Schema(Config, GROUPS | {"task": task})
-    _explain_foreign_flags([entry.key for entry in given[-1] if entry.key not in schema.hints])
-    default_values, *given_values = map(schema.read, [defaults, *given])
+    if task_name != _last("task.name", defaults):  # it may lack some settings of the default task
+        defaults = [e for e in defaults if e.key in schema.hints or not e.key.startswith("task.")]
+    saved = with_older_values(saved, task)
+    files = [with_older_values(file, task) if is_of_a_run(file) else file for file in files]
+    default_values, *given_values = map(schema.read, [defaults, *files, flags])
+    unasked = _find_unasked([*files, flags], schema, default_values)
     if saved:  # what another run has worked out is no instruction to this one
         given_values = list(map(without_derived, given_values))
     saved_values, edited_values = _read_run(schema, saved, edited, given_values)
@@ -71,7 +69,7 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
         sys.exit(0)
 
     config.output_dir = str(run_dir) if run_dir else None
-    config.given = {key for layer in given_values for key in layer} - anew.keys()
+    config.given = {key for layer in given_values for key in layer} - anew.keys() - unasked
     has_checkpoint = run_dir and checkpoints_by_step(run_dir / "checkpoints")
     config.task.is_new_run = not (parent or has_checkpoint)
     config.task.is_overfitting = bool(config.overfit)
@@ -89,11 +87,23 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
     left_open = {key: None for key in FILLED_AT_ONCE if values.get(key) is None}
     config.asked = flatten(settings_to_save(config)) | left_open
     check_settings(config)
-    if parent:
-        check_branch_settings(config, schema.values(config))
-    elif saved:
-        check_resumed_settings(config, schema.values(config))
+    if saved:
+        check_fixed_settings(config, schema.values(config), is_new_branch=bool(parent))
     return config
+
+
+def _find_unasked(given: list[list[Entry]], schema: Schema, defaults: dict[str, Any]) -> set[str]:
+    """A run's config.yaml has all settings of the optimizer and the scheduler, chosen or not.
+
+    A task that builds its own must warn only of those that were.
+    """
+    usual = schema.values(schema.build(defaults))
+    unasked = {key for key in usual if key.startswith(("optimizer.", "scheduler."))}
+    for layer in given:
+        for key, value in without_derived(schema.read(layer)).items():
+            if value != usual[key] or not is_of_a_run(layer):
+                unasked.discard(key)
+    return unasked
 
 
 def _derive_anew(
@@ -119,9 +129,7 @@ def _read_run(
     try:
         edited_values = schema.read(edited)
     except UsageError as error:
-        raise UsageError(
-            f"{error} If the code has changed since, mend or delete that line."
-        ) from None
+        raise UsageError(f"{error} If the code has changed, mend or delete that line.") from None
     saved_values: dict[str, Any] = {}
     for entry in (entry for entry in saved if entry.key in schema.hints):
         try:
@@ -132,44 +140,20 @@ def _read_run(
     return saved_values, edited_values
 
 
-def keep_for_task(defaults: list[Entry], task_name: str | None) -> list[Entry]:
-    """Without the settings of the default task that the task of this name does not have."""
-    if task_name == _last("task.name", defaults):
-        return defaults
-    known = {f"task.{field.name}" for field in dataclasses.fields(find_settings_class(task_name))}
-    return [entry for entry in defaults if entry.key in known or not entry.key.startswith("task.")]
-
-
 def find_output_dir(arguments: Sequence[str]) -> str | None:
-    return _last("output_dir", *_layers(arguments))
+    return _last("output_dir", *read_layers(arguments))
 
 
-def find_task_paths(arguments: Sequence[str]) -> set[Path]:
-    """The files and folders that the task's settings name, such as its data."""
-    entries = [entry for layer in _layers(arguments) for entry in layer]
-    words = [word for entry in entries if entry.key.startswith("task.") for word in entry.words]
-    return {Path(word).resolve() for word in map(os.path.expanduser, words) if os.path.exists(word)}
-
-
-def _layers(arguments: Sequence[str]) -> list[list[Entry]]:
+def read_layers(arguments: Sequence[str]) -> list[list[Entry]]:
     """The entries of the defaults, of each --config file, and of the flags."""
     flags = split_flags([word for word in arguments if word not in ("-h", "--help")])
     files = [DEFAULTS]
-    for entry in flags:
-        if entry.key == "config" and not any(entry.words):
+    for entry in (entry for entry in flags if entry.key == "config"):
+        if not any(entry.words):
             raise UsageError("--config needs a file.")
-        files += [Path(os.path.expanduser(word)) for word in entry.words if entry.key == "config"]
+        files += [Path(os.path.expanduser(word)) for word in entry.words]
     flags = [entry for entry in flags if entry.key != "config"]
     return [*(split_file(file, GROUPS) for file in files), flags]
-
-
-def _explain_foreign_flags(unknown_keys: list[str]) -> None:
-    """For these, the nearest setting by spelling would be no help."""
-    for key in unknown_keys:
-        if key == "resume":
-            raise UsageError("there is no --resume. To resume a run, give its --output_dir.")
-        if key in SBATCH_OPTIONS:
-            raise UsageError(f"--{key.replace('_', '-')} is sbatch's, and goes before the script.")
 
 
 def _last(key: str, *layers: list[Entry]) -> str | None:

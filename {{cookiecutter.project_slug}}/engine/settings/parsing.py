@@ -1,7 +1,7 @@
 """Settings as flags and YAML, and back. Values stay text: only a type says what `2024` is."""
 
+import itertools
 import json
-import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -85,8 +85,9 @@ def split_file(path: Path, groups: Collection[str]) -> list[Entry]:
 def parse_yaml(text: str, source: str) -> yaml.Node | None:
     """The tree of nodes, within the limits above and with no key twice."""
     try:
-        _check_limits(text, source)
         root = yaml.compose(text, yaml.SafeLoader)
+    except RecursionError:
+        raise UsageError(f"{source} is nested more than {MOST_NESTING} levels deep.") from None
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line if error.problem_mark else 0
         line = "".join(text.split("\n")[number : number + 1])
@@ -96,7 +97,8 @@ def parse_yaml(text: str, source: str) -> yaml.Node | None:
         ) from error
     except yaml.YAMLError as error:
         raise UsageError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error
-    _check_keys(root, source)
+    if root is not None:
+        _check_tree(root, source)
     return root
 
 
@@ -113,47 +115,34 @@ def _read(path: Path) -> str:
     return text
 
 
-def _check_limits(text: str, source: str) -> None:
-    """On the parser's events, before anything recurses or copies what an alias stands for."""
-    values, sizes = 0.0, {}
-    unclosed: list[tuple[str | None, float]] = []
-    for event in yaml.parse(text, yaml.SafeLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            unclosed.append((event.anchor, values))
-            sizes[event.anchor] = math.inf  # for an alias inside its own anchor
-            values += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = unclosed.pop()
-            sizes[anchor] = values - before
-        elif isinstance(event, yaml.ScalarEvent):
-            sizes[event.anchor] = 1 + len(event.value) // 100
-            values += sizes[event.anchor]
-        elif isinstance(event, yaml.AliasEvent):
-            values += sizes.get(event.anchor, 1)
-        if len(unclosed) > MOST_NESTING:
-            raise UsageError(f"{source} is nested more than {MOST_NESTING} levels deep.")
+def _check_tree(node: yaml.Node, source: str, depth: int = 1) -> int:
+    """It returns the number of values, and stops at a limit before aliases can make it slow."""
+    if isinstance(node, yaml.ScalarNode):
+        return 1 + len(node.value) // 100
+    if depth > MOST_NESTING:
+        raise UsageError(f"{source} is nested more than {MOST_NESTING} levels deep.")
+    values, children = 1, node.value
+    if isinstance(node, yaml.MappingNode):
+        _check_keys(node, source)
+        children = itertools.chain(*node.value)
+    for child in children:
+        values += _check_tree(child, source, depth + 1)
         if values > MOST_VALUES:
             raise UsageError(f"{source} holds over {MOST_VALUES:,} values, with its aliases.")
+    return values
 
 
-def _check_keys(node: yaml.Node | None, source: str, depth: int = 0) -> None:
-    if depth > MOST_NESTING:  # aliases can nest deeper than the text does
-        raise UsageError(f"{source} is nested more than {MOST_NESTING} levels deep.")
-    if isinstance(node, yaml.SequenceNode):
-        for item in node.value:
-            _check_keys(item, source, depth + 1)
-    elif isinstance(node, yaml.MappingNode):
-        seen = set()
-        for name, value in node.value:
-            where = f"{source}, line {name.start_mark.line + 1}"
-            if not isinstance(name, yaml.ScalarNode):
-                raise UsageError(f"{where}: a key must be a plain name.")
-            if name.value in seen:
-                raise UsageError(f"{where}: {name.value} is set twice.")
-            if node.flow_style and name.value.isdigit() and value.value == "":  # as in {a: 0,001}
-                raise UsageError(f"{where}: write numbers with a point, not as ...,{name.value}.")
-            seen.add(name.value)
-            _check_keys(value, source, depth + 1)
+def _check_keys(mapping: yaml.MappingNode, source: str) -> None:
+    seen = set()
+    for name, value in mapping.value:
+        where = f"{source}, line {name.start_mark.line + 1}"
+        if not isinstance(name, yaml.ScalarNode):
+            raise UsageError(f"{where}: a key must be a plain name.")
+        if name.value in seen:
+            raise UsageError(f"{where}: {name.value} is set twice.")
+        if mapping.flow_style and name.value.isdigit() and value.value == "":  # as in {a: 0,001}
+            raise UsageError(f"{where}: write numbers with a point, not as ...,{name.value}.")
+        seen.add(name.value)
 
 
 def _text(node: yaml.Node) -> str:
@@ -174,11 +163,16 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Saved settings by their dotted keys. A map inside a group stays one value."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        is_group = isinstance(value, dict) and key != "derived"
-        flat |= (
-            {f"{key}.{name}": item for name, item in value.items()} if is_group else {key: value}
-        )
+        if isinstance(value, dict) and key != "derived":
+            flat |= {f"{key}.{name}": item for name, item in value.items()}
+        else:
+            flat[key] = value
     return flat
+
+
+def as_json_types(value: Any) -> Any:
+    """As it comes back from a checkpoint: a tuple as a list, and a Path as text."""
+    return json.loads(json.dumps(value, default=str))
 
 
 def as_yaml(settings: Mapping[str, Any]) -> str:
@@ -187,8 +181,7 @@ def as_yaml(settings: Mapping[str, Any]) -> str:
 
 def as_flow(value: Any) -> str:
     """On one line, as in a flag."""
-    plain = json.loads(json.dumps(value, default=str))
-    text = yaml.dump(plain, Dumper=_Dumper, default_flow_style=True, sort_keys=False)
+    text = yaml.dump(as_json_types(value), Dumper=_Dumper, default_flow_style=True, sort_keys=False)
     return text.removesuffix("...\n").strip()
 
 
@@ -207,7 +200,6 @@ def as_plain(node: yaml.Node) -> Any:
 def as_entries(settings: Mapping[str, Any], source: Path | str) -> list[Entry]:
     entries = []
     for key, value in flatten(settings).items():
-        is_nested = isinstance(value, list | dict)
-        text = as_flow(value) if is_nested else show(value)
+        text = as_flow(value) if isinstance(value, list | dict) else show(value)
         entries.append(Entry(key, [text], f"{source}: "))
     return entries

@@ -29,45 +29,39 @@ def check_settings(config: Config) -> None:
     if config.init_key and not config.init_from:
         raise UsageError("--init_key names a part of the file in --init_from, which is not given.")
     if config.init_from:
-        path = Path(os.path.expanduser(config.init_from))
-        if not config.saved and not path.exists():
-            raise missing_path("init_from", path)
-        config.init_from = os.path.abspath(path)
+        config.init_from = os.path.abspath(os.path.expanduser(config.init_from))
         if not config.saved:
             _inherit(config, Path(config.init_from))
 
 
-def _fixed_for_a_run(config: Config) -> list[str]:
+def check_fixed_settings(config: Config, values: dict[str, Any], is_new_branch: bool) -> None:
+    """On a resume or a branch. `values` are today's."""
+    changed = [key for key, value in config.saved.items() if values[key] != value]
     of_the_task = [name for name in config.task.FIXED if name not in config.task.places()]
-    return [*FIXED_FOR_A_RUN, *task_keys(of_the_task)]
-
-
-def check_resumed_settings(config: Config, values: dict[str, Any]) -> None:
-    if config.branch_from != config.saved["branch_from"]:
+    fixed = [*FIXED_FOR_A_RUN, *task_keys(of_the_task)]
+    if "branch_from" in changed and not is_new_branch:
         raise UsageError(
             f"{config.output_dir} already holds a run. A branch needs an --output_dir of its own; "
             "to resume this one, leave --branch_from out."
         )
-    for key in _fixed_for_a_run(config):
-        if key in config.saved and values.get(key) != config.saved[key]:
-            undo = f"Leave --{key} out" if key in config.given else "Undo that in its config.yaml"
-            raise UsageError(
-                f"{config.output_dir} holds a run with {key} {show(config.saved[key])}, not "
-                f"{show(values.get(key))}. {undo} to resume it, or use another --output_dir for a "
-                f"new run ({flag('init_from', config.output_dir)} starts it from these weights)."
-            )
-
-
-def check_branch_settings(config: Config, values: dict[str, Any]) -> None:
-    for key in (*_fixed_for_a_run(config), "init_from"):
-        if key != "seed" and key in config.saved and values.get(key) != config.saved[key]:
+    for key in changed:
+        if is_new_branch and key in (*fixed, "init_from") and key != "seed":
             raise UsageError(
                 f"a branch goes on with its parent's {key}, which is {show(config.saved[key])}. "
                 f"Leave --{key} out, or start afresh with --init_from and no --branch_from."
             )
+        if key in fixed and not is_new_branch:
+            undo = f"Leave --{key} out" if key in config.given else "Undo that in its config.yaml"
+            raise UsageError(
+                f"{config.output_dir} holds a run with {key} {show(config.saved[key])}, not "
+                f"{show(values[key])}. {undo} to resume it, or use another --output_dir for a "
+                f"new run ({flag('init_from', config.output_dir)} starts it from these weights)."
+            )
 
 
 def _inherit(config: Config, weights: Path) -> None:
+    if not weights.exists():
+        raise missing_path("init_from", weights)
     file = find_weights(weights)
     theirs = find_task_settings(file)
     if not theirs:

@@ -1,8 +1,6 @@
 """The settings that a run folder or a checkpoint holds. Imports no torch."""
 
 import contextlib
-import json
-import os
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
@@ -12,10 +10,10 @@ from config import NOT_SAVED, Config
 from engine.folder.history import read_starts
 from engine.folder.ownership import check_output_dir, is_run
 from engine.folder.saved_run import SavedRun, checkpoints_by_step
+from engine.settings import parsing
 from engine.settings.derived import note_derived, with_usual_values
-from engine.settings.parsing import Entry, as_entries, as_yaml, flatten, show, split_file
-from utils.errors import UsageError
-from utils.storage.checkpoint_files import SHARD_INDEX, Damaged
+from engine.settings.parsing import Entry, as_entries, as_json_types, flatten, show
+from utils.storage.checkpoint_files import Damaged
 
 
 def settings_to_save(config: Config) -> dict[str, Any]:
@@ -23,13 +21,13 @@ def settings_to_save(config: Config) -> dict[str, Any]:
     names = [each.name for each in fields(config) if each.init and each.name not in NOT_SAVED]
     values = {name: getattr(config, name) for name in names}
     plain = {k: asdict(value) if is_dataclass(value) else value for k, value in values.items()}  # type: ignore[arg-type]
-    settings = json.loads(json.dumps(plain, default=str))
+    settings = as_json_types(plain)
     return settings | {"derived": note_derived(config, flatten(settings))}
 
 
 def find_changed_settings(config: Config, stored: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
     """The old and the new value of each. One that is not `stored` has had its default."""
-    before = with_usual_values(json.loads(json.dumps(config.saved, default=str)) | flatten(stored))
+    before = with_usual_values(as_json_types(config.saved) | flatten(stored))
     return {
         key: (show(before[key]), show(value))
         for key, value in with_usual_values(flatten(settings_to_save(config))).items()
@@ -39,21 +37,20 @@ def find_changed_settings(config: Config, stored: Mapping[str, Any]) -> dict[str
 
 def read_run_folder(run_dir: Path, groups: Collection[str]) -> tuple[list[Entry], list[Entry]]:
     """What the run has trained with, and what its config.yaml asks for. Nothing for a new one."""
-    _check_is_for_one_run(run_dir)
     check_output_dir(run_dir)
     if not is_run(run_dir):
         return [], []
     starts = [start["settings"] for start in read_starts(run_dir) if "settings" in start]
-    trained_with = settings_of_newest_checkpoint(run_dir) or (starts[-1] if starts else {})
+    trained_with = _settings_of_newest_checkpoint(run_dir) or (starts[-1] if starts else {})
 
     file = run_dir / "config.yaml"
     # A file that was cut short can end in half a number, so it counts for nothing.
     is_cut = any(_is_beginning_of(file, settings) for settings in [trained_with, *starts])
-    asked_for = split_file(file, groups) if file.exists() and not is_cut else []
+    asked_for = parsing.split_file(file, groups) if file.exists() and not is_cut else []
     return as_entries(trained_with, run_dir) or asked_for, asked_for
 
 
-def settings_of_newest_checkpoint(run_dir: Path) -> dict[str, Any]:
+def _settings_of_newest_checkpoint(run_dir: Path) -> dict[str, Any]:
     for checkpoint in reversed(checkpoints_by_step(run_dir / "checkpoints").values()):
         with contextlib.suppress(Damaged):  # the resume will say so
             return SavedRun(checkpoint).settings
@@ -61,23 +58,6 @@ def settings_of_newest_checkpoint(run_dir: Path) -> dict[str, Any]:
 
 
 def _is_beginning_of(file: Path, settings: Mapping[str, Any]) -> bool:
-    whole = as_yaml(settings).encode()
+    whole = parsing.as_yaml(settings).encode()
     is_shorter = file.is_file() and file.stat().st_size < len(whole.rstrip())
     return is_shorter and whole.startswith(file.read_bytes())
-
-
-def _check_is_for_one_run(run_dir: Path) -> None:
-    if os.path.isfile(run_dir):
-        raise UsageError(f"output_dir {run_dir} is a file, not a folder.")
-    if is_run(run_dir):
-        return
-    if os.path.exists(run_dir / "model.pt") or os.path.exists(run_dir / SHARD_INDEX):
-        raise UsageError(
-            f"{run_dir} is a checkpoint. Give its run's folder, or use --branch_from or "
-            "--init_from."
-        )
-    if inner := next(run_dir.glob("*/starts.jsonl"), None):
-        raise UsageError(
-            f"output_dir {run_dir} holds runs, but is none. Give one of them, such as "
-            f"{inner.parent}, or a new folder."
-        )

@@ -15,10 +15,11 @@ import docstring_parser
 import jsonargparse
 import yaml
 
-from engine.settings.parsing import Entry, as_plain, parse_yaml, show
+from engine.settings.parsing import Entry, as_flow, as_plain, parse_yaml, show
 from utils.errors import UsageError, unknown
 
 WORDING = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+SBATCH_OPTIONS = ("array", "nodes", "partition", "gpus_per_node", "cpus_per_task")
 
 
 class Schema:
@@ -80,12 +81,7 @@ class Schema:
 
     def _convert(self, key: str, words: list[str]) -> Any:
         if key not in self.hints:
-            # `lr` is far from `optimizer.lr` as text, and yet the one that was meant.
-            ends = [name for name in self.hints if name.endswith(f".{key.rpartition('.')[2]}")]
-            starts = [name for name in self.hints if name.startswith(f"{key}.")]
-            if related := starts[:1] or ends:
-                raise UsageError(f"unknown setting {key!r}. Did you mean {related[0]!r}?")
-            raise unknown("setting", key, [*self.hints, "config"])
+            raise unknown_setting(key, [*self.hints, "config"])
         hint = self.hints[key]
         text = _join(key, words, _options(hint))
         if text == "null" and types.NoneType in _options(hint):
@@ -104,6 +100,19 @@ class Schema:
         if get_origin(hint) is Literal:
             raise unknown(key, text, get_args(hint))
         raise UsageError(f"{key} must be {_describe(hint)}, not {text!r}.")
+
+
+def unknown_setting(key: str, known: list[str]) -> UsageError:
+    """The nearest by spelling is not always the one that was meant, as `optimizer.lr` for `lr`."""
+    if key == "resume":
+        return UsageError("there is no --resume. To resume a run, give its --output_dir.")
+    if key in SBATCH_OPTIONS:
+        return UsageError(f"--{key.replace('_', '-')} is sbatch's, and goes before the script.")
+    related = [name for name in known if name.startswith(f"{key}.")]
+    related += [name for name in known if name.endswith(f".{key.rpartition('.')[2]}")]
+    if related:
+        return UsageError(f"unknown setting {key!r}. Did you mean {related[0]!r}?")
+    return unknown("setting", key, known)
 
 
 @functools.cache
@@ -130,10 +139,8 @@ def _join(key: str, words: list[str], options: tuple[Any, ...]) -> str:
         if text == "null" or text.startswith(("[", "- ", "{")) or (is_one_word and takes_a_scalar):
             return text
         if list[str] in options:  # a name may hold spaces
-            items = [item.strip() for word in words for item in word.split(",")]
-            return yaml.safe_dump(
-                [*filter(None, items)], default_style='"', default_flow_style=True
-            )
+            names = [name.strip() for word in words for name in word.split(",")]
+            return as_flow([name for name in names if name])
         return f"[{', '.join(text.replace(',', ' ').split())}]"
     if len(words) > 1 and str in options:
         raise UsageError(f"{key} takes one value, but got {words}. Put quotes around spaces.")
