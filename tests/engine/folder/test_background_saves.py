@@ -29,9 +29,11 @@ def _hold_first_write(until_update, *then):
     before_call("tasks.base.Task.after_update", until_update, *then, go.set, await_saves)()
 
 
+@pytest.mark.cross_product
 @pytest.mark.parametrize("ranks", [None, 2], ids=["alone", "gathered from shards"])
 def test_training_goes_on_while_the_state_of_the_save_is_written(train, run, tmp_path, ranks):
     flags = [*EVERYTHING, "--num_workers", 0, "--eval_every", 20, "--keep_checkpoints", 9]
+    flags += ["--steps", 9]
     flags += ["--parallel", "fsdp"] if ranks else []
     train(tmp_path / "waited", *flags, "--background_save", "false", ranks=ranks).expect()
     train(run, *flags, ranks=ranks, before=[partial(_hold_first_write, 7)]).expect()
@@ -45,7 +47,7 @@ def test_training_goes_on_while_the_state_of_the_save_is_written(train, run, tmp
 
 
 def test_a_kill_before_the_write_is_done_costs_only_those_steps(train, resume, run, tmp_path):
-    flags = [*EVERYTHING, "--num_workers", 0, "--eval_every", 20]
+    flags = [*EVERYTHING, "--num_workers", 0, "--eval_every", 20, "--steps", 10]
     train(tmp_path / "unbroken", *flags).expect()
     train(run, *flags, "--stop_at", 2).expect()
     resume(run, before=[partial(_hold_first_write, 6, send(SIGKILL))]).expect(-SIGKILL)

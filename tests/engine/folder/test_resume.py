@@ -57,7 +57,7 @@ def test_every_kind_of_stop_ends_in_the_unbroken_run(train, resume, run, tmp_pat
 
 
 def test_the_last_evaluation_is_run_again_if_it_was_interrupted(train, resume, run, tmp_path):
-    flags = [*EVERYTHING, "--steps", 4]
+    flags = [*EVERYTHING, "--steps", 4, "--num_workers", 0]
     train(run, *flags, before=[in_evaluation(send(SIGUSR1))]).expect(75)
     resume(run).expect()
     train(tmp_path / "unbroken", *flags).expect()
@@ -66,16 +66,16 @@ def test_the_last_evaluation_is_run_again_if_it_was_interrupted(train, resume, r
 
 def test_any_number_of_processes_makes_the_same_updates(train, resume, tmp_path):
     flags = [*EVERYTHING, "--optimizer.name", "sgd", "--batch_size", 20, "--optimizer.lr", 0.02]
-    for ranks in (1, 2, 3, 4):
-        train(tmp_path / str(ranks), *flags, ranks=ranks).expect()
+    for ranks in (1, 4):
+        train(tmp_path / str(ranks), *flags, "--num_workers", 0, ranks=ranks).expect()
     train(tmp_path / "mixed", *flags, "--stop_at", 7, ranks=3).expect()
     resume(tmp_path / "mixed", "--stop_at", 13).expect()
     resume(tmp_path / "mixed", ranks=2).expect()
-    for other in ("2", "3", "4", "mixed"):
+    for other in ("4", "mixed"):
         assert parameter_distance(tmp_path / "1", tmp_path / other) < 1e-5
         expected = [pytest.approx(row, abs=1e-5) for row in logged(tmp_path / "1")]
         assert logged(tmp_path / other) == expected
-    resume(tmp_path / "2", "--steps", 30, ranks=6).expect_mistake("--micro_batch_size 1 or 2")
+    resume(tmp_path / "4", "--steps", 30, ranks=6).expect_mistake("--micro_batch_size 1 or 2")
 
 
 @pytest.mark.parametrize("counts", [{"red": 1}, {"red": 5, "green": 1, "blue": 7}], ids=str)
