@@ -1,5 +1,6 @@
 """What scripts/snapshot.py freezes of a project."""
 
+import os
 import subprocess
 import sys
 
@@ -28,3 +29,16 @@ def test_it_holds_every_small_file_of_the_code_and_nothing_else(tmp_path):
     for name in CODE + generated:
         assert (project / "runs/job" / name).read_bytes() == (project / name).read_bytes()
     assert not [name for name in [*NOT_CODE, "src/large"] if (project / "runs/job" / name).exists()]
+
+
+def test_each_index_of_an_array_gets_its_line(tmp_path):
+    project = generate(tmp_path, task="language_model")
+    (project / "sweep.txt").write_text("--seed 5  # the first\n\n--task.data a#{index}\n")
+    array = {"SLURM_ARRAY_TASK_ID": "0", "SLURM_ARRAY_TASK_MIN": "0", "SLURM_ARRAY_TASK_MAX": "1"}
+    command = [sys.executable, "scripts/snapshot.py", "runs/job", "--output_dir", "all"]
+    subprocess.run(
+        command, cwd=project, env=os.environ | array | {"SWEEP": "sweep.txt"}, check=True
+    )
+    for index, line in enumerate([["--seed", "5"], ["--task.data", "a#1"]]):
+        words = (project / f"runs/job/flags/{index}").read_text().split("\0")[:-1]
+        assert words == ["--output_dir", "all", *line, "--output_dir", f"all/task_{index}"]

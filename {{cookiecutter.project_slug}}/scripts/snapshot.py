@@ -7,11 +7,12 @@ import contextlib
 import itertools
 import json
 import os
-import shlex
 import shutil
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+
+from sweep import read_sweep, trial_flags  # first, as the project's top may have a sweep.py too
 
 PROJECT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(PROJECT))
@@ -21,10 +22,8 @@ from engine.settings.load import find_output_dir, load_config, read_layers
 from engine.settings.parsing import Entry, split_flags
 from utils.errors import UsageError
 from utils.files import write_atomically
-from utils.reading.missing import missing_path
 from utils.runs.snapshots import new_job_folder, write_snapshot
 from utils.storage.shared_disks import private_folder
-from utils.textfiles import read_blocks
 
 
 def main(snapshot: Path, flags: list[str]) -> None:
@@ -71,29 +70,7 @@ def array_commands(flags: list[str], job_dir: Path) -> dict[int, list[str]]:
             "Where sbatch exports nothing, give it --export=SWEEP=FILE.",
             file=sys.stderr,
         )
-    return {
-        index: [
-            *(word.replace("{index}", str(index)) for word in [*flags, *lines[index]]),
-            *("--output_dir", str(job_dir / f"task_{index}")),
-        ]
-        for index in range(first, last + 1)
-    }
-
-
-def read_sweep(path: Path) -> list[list[str]]:
-    """Each line's words, split as a shell would but never run. Comments and blanks do not count."""
-    if not path.is_file():
-        raise missing_path("the sweep file", path)
-    lines = []
-    for number, line in enumerate("".join(read_blocks(path)).splitlines(), 1):
-        try:
-            words = shlex.split(line, comments=True)
-            if any(entry.key == "output_dir" for entry in split_flags(words)):
-                raise UsageError("--output_dir belongs on the sbatch command, for the whole array.")
-        except ValueError as error:
-            raise UsageError(f"{path}, line {number}: {error}") from error
-        lines += [words] if words else []
-    return lines
+    return {n: trial_flags(flags + lines[n], n, job_dir) for n in range(first, last + 1)}
 
 
 def find_data(commands: Iterable[list[str]]) -> set[Path]:
