@@ -7,17 +7,19 @@ import json
 import math
 import re
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import docstring_parser
 import jsonargparse
 import yaml
 
-from engine.settings.parsing import Entry, as_plain, parse_yaml, show
+from engine.settings.parsing import Entry, as_flow, as_plain, parse_yaml, show
 from utils.errors import UsageError, unknown
 
 WORDING = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+SBATCH_OPTIONS = ("array", "nodes", "partition", "gpus_per_node", "cpus_per_task")
 
 
 class Schema:
@@ -25,8 +27,9 @@ class Schema:
 
     def __init__(self, root: type, groups: Mapping[str, type]) -> None:
         self.root, self.groups = root, groups
+        self.classes = {"": root} | {f"{name}.": cls for name, cls in groups.items()}
         self.hints: dict[str, Any] = {}
-        for prefix, cls in self._sections():
+        for prefix, cls in self.classes.items():
             hints = get_type_hints(cls, include_extras=True)
             for field in dataclasses.fields(cls):
                 if field.init and prefix + field.name not in groups:
@@ -53,44 +56,32 @@ class Schema:
 
     def values(self, settings: Any) -> dict[str, Any]:
         """The reverse of `build`."""
-        values = {}
-        for key in self.hints:
-            section, _, name = key.rpartition(".")
-            values[key] = getattr(getattr(settings, section) if section else settings, name)
-        return values
+        return {key: attrgetter(key)(settings) for key in self.hints}
 
-    def help(self, description: str, defaults: Mapping[str, Any]) -> str:
-        """Every setting with its docstring and its default."""
-        page = argparse.ArgumentParser(
-            usage="%(prog)s [--config FILE]... [--SETTING VALUE]...",
-            description=description,
-            add_help=False,
-        )
-        for prefix, cls in self._sections():
-            group = page.add_argument_group(cls.__doc__.splitlines()[0])
-            docstrings = {
-                prefix + attribute.arg_name: attribute.description
-                for base in reversed(cls.__mro__[:-1])
-                for attribute in docstring_parser.parse_from_object(base).params
-            }
-            for key in (prefix + field.name for field in dataclasses.fields(cls)):
-                if key in self.hints:
-                    text = f"{docstrings.get(key, '')} (default: {show(defaults[key])})"
-                    metavar = _metavar(self.hints[key])
-                    group.add_argument(f"--{key}", metavar=metavar, help=text.replace("%", "%%"))
+    def help(self, description: str, defaults: Mapping[str, Any], first: Sequence[str]) -> str:
+        """Every setting with its docstring and its default. The `first` get their own heading."""
+        usage = "%(prog)s [--config FILE]... [--SETTING VALUE]..."
+        page = argparse.ArgumentParser(usage=usage, description=description, add_help=False)
+        everyday = page.add_argument_group("Everyday settings")
+        everyday.add_argument("--config", metavar="FILE", help="A YAML file with settings.")
+        headings, docstrings = {}, {}
+        for prefix, cls in self.classes.items():
+            headings[cls] = page.add_argument_group(str(cls.__doc__).splitlines()[0])
+            for base in reversed(cls.__mro__[:-1]):
+                for attribute in docstring_parser.parse_from_object(base).params:
+                    docstrings[prefix + attribute.arg_name] = attribute.description
+        for key in dict.fromkeys([*first, *self.hints]):
+            if key in self.hints:
+                cls = self.groups.get(key.rpartition(".")[0], self.root)
+                heading = everyday if key in first else headings[cls]
+                text = f"{docstrings.get(key, '')} (default: {show(defaults[key])})"
+                metavar = _metavar(self.hints[key])
+                heading.add_argument(f"--{key}", metavar=metavar, help=text.replace("%", "%%"))
         return page.format_help()
-
-    def _sections(self) -> list[tuple[str, Any]]:
-        return [("", self.root), *((f"{name}.", cls) for name, cls in self.groups.items())]
 
     def _convert(self, key: str, words: list[str]) -> Any:
         if key not in self.hints:
-            # `lr` is far from `optimizer.lr` as text, and yet the one that was meant.
-            ends = [name for name in self.hints if name.endswith(f".{key.rpartition('.')[2]}")]
-            starts = [name for name in self.hints if name.startswith(f"{key}.")]
-            if related := starts[:1] or ends:
-                raise UsageError(f"unknown setting {key!r}. Did you mean {related[0]!r}?")
-            raise unknown("setting", key, [*self.hints, "config"])
+            raise unknown_setting(key, [*self.hints, "config"])
         hint = self.hints[key]
         text = _join(key, words, _options(hint))
         if text == "null" and types.NoneType in _options(hint):
@@ -109,6 +100,19 @@ class Schema:
         if get_origin(hint) is Literal:
             raise unknown(key, text, get_args(hint))
         raise UsageError(f"{key} must be {_describe(hint)}, not {text!r}.")
+
+
+def unknown_setting(key: str, known: list[str]) -> UsageError:
+    """The nearest by spelling is not always the one that was meant, as `optimizer.lr` for `lr`."""
+    if key == "resume":
+        return UsageError("there is no --resume. To resume a run, give its --output_dir.")
+    if key in SBATCH_OPTIONS:
+        return UsageError(f"--{key.replace('_', '-')} is sbatch's, and goes before the script.")
+    related = [name for name in known if name.startswith(f"{key}.")]
+    related += [name for name in known if name.endswith(f".{key.rpartition('.')[2]}")]
+    if related:
+        return UsageError(f"unknown setting {key!r}. Did you mean {related[0]!r}?")
+    return unknown("setting", key, known)
 
 
 @functools.cache
@@ -135,10 +139,8 @@ def _join(key: str, words: list[str], options: tuple[Any, ...]) -> str:
         if text == "null" or text.startswith(("[", "- ", "{")) or (is_one_word and takes_a_scalar):
             return text
         if list[str] in options:  # a name may hold spaces
-            items = [item.strip() for word in words for item in word.split(",")]
-            return yaml.safe_dump(
-                [*filter(None, items)], default_style='"', default_flow_style=True
-            )
+            names = [name.strip() for word in words for name in word.split(",")]
+            return as_flow([name for name in names if name])
         return f"[{', '.join(text.replace(',', ' ').split())}]"
     if len(words) > 1 and str in options:
         raise UsageError(f"{key} takes one value, but got {words}. Put quotes around spaces.")
