@@ -62,6 +62,7 @@ def keep_the_minimal_project() -> None:
 
 
 def keep_one_task() -> None:
+    Path("utils/runs/starting.py").unlink()  # it does for task=minimal what the engine does here
     for task in Path("tasks").iterdir():
         if task.is_dir() and task.name != ANSWERS["task"]:
             shutil.rmtree(task)

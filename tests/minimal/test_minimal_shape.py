@@ -14,14 +14,14 @@ def sources(project):
     return [file for file in project.rglob("*.py") if file.parent.name != "tests"]
 
 
-def test_it_is_small_and_its_utils_are_the_larger_projects(minimal, custom_project):
+def test_it_is_small_and_its_utils_are_the_larger_projects(minimal):
     project = minimal.project
     files = [f for f in project.rglob("*") if f.is_file() and f.suffix != ".pyc"]
     assert len(files) <= 45 and not [*project.glob("engine"), *project.glob("tasks")]
-    assert sum(file.read_text().count("\n") for file in sources(project)) <= 3700
+    assert sum(file.read_text().count("\n") for file in sources(project)) <= 3500
     assert (project / "train.py").read_text().count("\n") <= 320
     for file in [*project.glob("utils/**/*.py"), project / "scripts/launch.py"]:
-        assert file.read_bytes() == (custom_project / file.relative_to(project)).read_bytes()
+        assert file.read_bytes() == (SOURCES / file.relative_to(project)).read_bytes()
 
 
 @pytest.mark.parametrize("answer", ["parallel=fsdp", "optimizer=muon", "tracker=wandb"])

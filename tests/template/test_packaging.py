@@ -10,7 +10,7 @@ from importlib.metadata import packages_distributions
 
 import pytest
 
-from support.projects import generate
+from support.projects import generate, script
 
 NOT_IMPORTED_HERE = {"tensorboard"}  # but by torch's SummaryWriter
 COME_WITH_OTHERS = {"huggingface-hub"}  # with timm
@@ -97,3 +97,18 @@ def test_pre_commit_passes_a_fresh_project_and_refuses_mistakes(tmp_path, monkey
     command = ["git", "check-attr", "linguist-vendored", "engine/loop/data.py", "train.py"]
     marks = subprocess.check_output(command, cwd=project, text=True).split()[2::3]
     assert marks == ["set" if task == "custom" else "unspecified", "unspecified"]
+
+
+def test_a_custom_project_trains_without_timm_and_says_what_needs_it(custom_project, run):
+    def train(*flags):
+        flags = ["--steps", 2, "--device", "cpu", "--output_dir", run, *flags]
+        return script(custom_project, "train.py", *flags, before=[hide_timm])
+
+    train("--clip.mode", "agc").expect_mistake("pip install '.[timm]'")
+    train("--optimizer.name", "lion", "--optimizer.lr", 1e-4).expect_mistake("timm")
+    train("--optimizer.name", "muon", "--optimizer.layer_decay", 0.5).expect()
+
+
+def hide_timm():
+    hidden = [name for name in sys.modules if name.partition(".")[0] in ("timm", "torchvision")]
+    sys.modules.update(dict.fromkeys(hidden))

@@ -1,5 +1,8 @@
+import sys
+
 import pytest
 import torch
+from timm.layers import BatchNormAct2d
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -8,7 +11,13 @@ from engine.loop.passes import accumulate
 from support.processes import on_ranks
 from utils.errors import UsageError
 from utils.modules import set_requires_grad
-from utils.parallel import choose_parallel, trans_state_dict, unwrap_model, wrap_model
+from utils.parallel import (
+    _convert_to_sync_bn,
+    choose_parallel,
+    trans_state_dict,
+    unwrap_model,
+    wrap_model,
+)
 
 
 class TwoHeads(nn.Module):
@@ -78,3 +87,15 @@ def test_trans_state_dict(prefix, keys):
     for dist, expected in [(False, plain), (True, {f"module.{key}": 1 for key in keys})]:
         assert trans_state_dict(given, dist) == expected
         assert trans_state_dict(expected, dist) == expected
+
+
+@pytest.mark.parametrize("with_timm", [True, False])
+def test_sync_batch_norm_keeps_modes_and_timms_activation(monkeypatch, with_timm):
+    layer = BatchNormAct2d(2) if with_timm else nn.BatchNorm2d(2)
+    if not with_timm:
+        monkeypatch.delitem(sys.modules, "timm.layers")
+    model, inputs = nn.Sequential(layer.eval()), torch.randn(4, 2, 3, 3)
+    before = model(inputs)
+    model = _convert_to_sync_bn(model, torch.device("cuda"))
+    assert isinstance(model[0], nn.SyncBatchNorm) and not model[0].training
+    torch.testing.assert_close(model(inputs), before)

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -105,11 +106,11 @@ class _DataParallel(nn.DataParallel):
 def _convert_to_sync_bn(model: nn.Module, device: torch.device) -> nn.Module:
     if device.type != "cuda":
         raise UsageError("--batch_norm sync needs GPUs. On the CPU, use --batch_norm reduce.")
-    # torch's own converter drops the activation that timm's BatchNormAct2d holds.
-    from timm.layers import convert_sync_batchnorm
-
+    convert: Any = nn.SyncBatchNorm.convert_sync_batchnorm
+    if "timm.layers" in sys.modules:  # torch's would drop the activation in timm's BatchNormAct2d
+        convert = sys.modules["timm.layers"].convert_sync_batchnorm
     modes = {name: module.training for name, module in model.named_modules()}
-    model = convert_sync_batchnorm(model)
+    model = convert(model)
     for name, module in model.named_modules():
         module.training = modes.get(name, module.training)
     return model

@@ -1,6 +1,7 @@
 """Refuse settings that contradict each other, or the run that they go on with."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from engine.settings.saved import settings_to_save
 from tasks.settings import find_task_settings, names_for_task, task_keys
 from utils.errors import UsageError, check_choice, flag
 from utils.reading.missing import missing_path
+from utils.settings import OPTIMIZER_DEFAULTS
 
 
 def check_settings(config: Config) -> None:
@@ -23,6 +25,12 @@ def check_settings(config: Config) -> None:
         raise UsageError("--compile_mode needs --compile.")
     if "shard_size" in config.given and config.shard_size and config.parallel != "fsdp":
         raise UsageError("--shard_size needs --parallel fsdp.")
+    needs_timm = config.optimizer.name not in OPTIMIZER_DEFAULTS or config.clip.mode == "agc"
+    if needs_timm and not find_spec("timm"):
+        raise UsageError(
+            "--clip.mode agc, and optimizers other than adamw, sgd and muon, need the library "
+            "timm. Run `pip install '.[timm]'` or `uv sync --extra timm`."
+        )
     check_choice("tracker.name", config.tracker.name, ["none", *list_trackers()])
     config.task.check()
     config.asked |= flatten({"task": settings_to_save(config)["task"]})  # with its paths resolved
