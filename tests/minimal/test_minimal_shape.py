@@ -70,11 +70,13 @@ def test_it_passes_its_own_checks(tmp_path):
         subprocess.run(command, cwd=project, check=True)
 
 
-def test_the_prompt_gives_each_kinds_size(minimal, project, text_project, custom_project):
+def test_the_prompt_and_the_readme_give_each_kinds_size(minimal, project, text_project, custom_project):
     prompts = (TEMPLATE / "cookiecutter.json").read_text()
+    readme = (TEMPLATE / "README.md").read_text()
     projects = {"classification": project, "language_model": text_project}
     for task, folder in (projects | {"custom": custom_project, "minimal": minimal.project}).items():
         stated = re.search(rf'"{task}: .*\((\d+),(\d+) lines\)', prompts)
         lines = sum(file.read_text().count("\n") for file in sources(folder))
+        assert re.search(rf"^\| `{task}`.* {stated[1]},{stated[2]} \|$", readme, re.MULTILINE)
         assert int(stated[1] + stated[2]) == pytest.approx(lines, rel=0.03)
     assert not (project / "minimal").exists() and (SOURCES / "minimal").exists()

@@ -32,7 +32,7 @@ class Regression(Task):
     def loss(self, model: nn.Module, batch: Any, step: int) -> tuple[Tensor, dict[str, Tensor]]:
         inputs, targets = batch  # already on the device
         errors = model(inputs).squeeze(1) - targets
-        return errors.square().sum(), {}  # a sum, never a mean: the loop divides
+        return errors.square().sum(), {}  # a sum, which the loop divides; or a Mean
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         inputs, targets = batch

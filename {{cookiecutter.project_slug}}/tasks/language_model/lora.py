@@ -71,7 +71,7 @@ def check_data_parallel(model: nn.Module) -> None:
     if isinstance(model, nn.DataParallel) and getattr(model.module, "adapts_experts", False):
         raise UsageError(
             "peft's adapters on experts do not work under DataParallel. Start the run with "
-            "scripts/torchrun.sh, or add --parallel none for one GPU."
+            "scripts/torchrun.sh, or add --parallel ddp for one GPU."
         )
 
 
