@@ -28,7 +28,7 @@ PAGES = {
     "language_models": ANSWERS["task"] == "language_model",
     "leaks": ANSWERS["task"] in ("classification", "language_model"),
     "slurm": ANSWERS["launcher"] == "slurm",
-    "trackers": ANSWERS["tracker"] != "none",
+    f"trackers {ANSWERS['tracker']}": ANSWERS["tracker"] != "none",
 }
 
 

@@ -17,7 +17,7 @@ def sources(project):
 def test_it_is_small_and_its_utils_are_the_larger_projects(minimal):
     project = minimal.project
     files = [f for f in project.rglob("*") if f.is_file() and f.suffix != ".pyc"]
-    assert len(files) <= 45 and not [*project.glob("engine"), *project.glob("tasks")]
+    assert len(files) <= 46 and not [*project.glob("engine"), *project.glob("tasks")]
     assert sum(file.read_text().count("\n") for file in sources(project)) <= 3500
     assert (project / "train.py").read_text().count("\n") <= 320
     for file in [*project.glob("utils/**/*.py"), project / "scripts/launch.py"]:
@@ -70,7 +70,9 @@ def test_it_passes_its_own_checks(tmp_path):
         subprocess.run(command, cwd=project, check=True)
 
 
-def test_the_prompt_and_the_readme_give_each_kinds_size(minimal, project, text_project, custom_project):
+def test_the_prompt_and_the_readme_give_each_kinds_size(
+    minimal, project, text_project, custom_project
+):
     prompts = (TEMPLATE / "cookiecutter.json").read_text()
     readme = (TEMPLATE / "README.md").read_text()
     projects = {"classification": project, "language_model": text_project}

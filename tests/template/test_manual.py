@@ -13,7 +13,7 @@ from tasks.base import JointTask
 
 READMES = [TEMPLATE / "examples/README.md", *SOURCES.glob("[mu]*/README.md"), SOURCES / "README.md"]
 PAGES = [TEMPLATE / "README.md", TEMPLATE / "CHANGELOG.md", *TEMPLATE.glob("docs/*.md")]
-OPTIONAL_PAGES = {"images", "language_models", "leaks", "slurm", "trackers"}
+OPTIONAL_PAGES = {"images", "language_models", "leaks", "slurm", "trackers", "wandb", "mlflow"}
 
 
 def assert_links_work(page):
@@ -65,7 +65,7 @@ def test_each_flag_that_it_names_exists(project, text_project):
     [
         ({}, {"images", "leaks", "slurm"}),
         ({"task": "language_model"}, {"language_models", "leaks", "slurm"}),
-        ({"task": "custom", "launcher": "torchrun", "tracker": "mlflow"}, {"trackers"}),
+        ({"task": "custom", "launcher": "torchrun", "tracker": "mlflow"}, {"trackers", "mlflow"}),
         ({"task": "minimal"}, None),
     ],
 )

@@ -47,7 +47,7 @@ def imports(project):
 )
 def test_it_requires_what_it_imports_and_no_more(tmp_path, distributions, task):
     project = generate(tmp_path, **{} if task == "classification" else {"task": task})
-    ours = {path.stem for path in project.iterdir()} | {"engine"}
+    ours = {path.stem for path in project.iterdir()} | {"engine", "sweep"}
     modules = set(imports(project)) - ours - sys.stdlib_module_names
     required = names(declared(project)["dependencies"])
     extras = declared(project)["optional-dependencies"]
