@@ -189,7 +189,7 @@ class Classification(Task):
         self.trained_on = leaks.sketch(self.trained_on, theirs)
         cannot_tell = not len(theirs) or val.ids is None
         if cannot_tell and state.get("classes") == self.classes and val.is_held_out:
-            leaks.check_same_hold_out(file, val.fingerprint(), self.settings.overlap)
+            leaks.check_same_hold_out(file, [val.fingerprint()], self.settings.overlap)
 
     def recipe(self, model: nn.Module, optimizer: str) -> Recipe:
         if not self.settings.pretrained:

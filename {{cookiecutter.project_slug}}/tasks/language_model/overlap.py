@@ -88,14 +88,14 @@ def check_first_weights(file: Path, corpora: list[Selections], settings: Setting
     """For --init_from. Gives what those weights have seen, if their checkpoint knows."""
     seen = read_seen(leaks.read_task_state(file))
     check_unseen(corpora, ["val", "test"], seen, settings)
-    if not seen and (meta := file.with_name("meta.json")).exists():
+    if not seen and file.with_name("meta.json").exists():
+        theirs = " ".join(leaks.read_fingerprints(file).values())
         is_same_data = settings.has_data_of(find_task_settings(file.with_name("model.pt")))
         for own in corpora:
             val = make_dataset("val", own["val"], settings.context_length)
             is_held_out = val.corpus is own["train"].corpus
-            if is_held_out and (is_same_data or val.corpus.digest in meta.read_text()):
-                for part in (val.description, val.digest):
-                    leaks.check_same_hold_out(file, part, settings.overlap)
+            if is_held_out and (is_same_data or val.corpus.digest in theirs):
+                leaks.check_same_hold_out(file, [val.description, val.digest], settings.overlap)
     return seen
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+import json
 import logging
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -95,9 +97,23 @@ def read_task_state(weights: Path) -> dict[str, Any]:
     return {}
 
 
-def check_same_hold_out(weights: Path, fingerprint: str, overlap: str) -> None:
-    """For weights of the same data, whose checkpoint has no record of what they were trained on."""
-    if overlap != "keep" and fingerprint not in weights.with_name("meta.json").read_text():
+def read_fingerprints(weights: Path) -> dict[str, str]:
+    """Of each split, in the checkpoint that holds this file. Other files have none."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return dict(json.loads(weights.with_name("meta.json").read_bytes())["progress"]["data"])
+    return {}
+
+
+def check_same_hold_out(weights: Path, parts: list[str], overlap: str) -> None:
+    """For weights of the same data, whose checkpoint has no record of what they were trained on.
+
+    One split that their run held out must have all of the `parts` in its fingerprint.
+    """
+    held_out = [text for split, text in read_fingerprints(weights).items() if split != "train"]
+    # As whole words, or `70 tokens` would pass for `170 tokens`.
+    patterns = [rf"(^| ){re.escape(part)}($|[ ,])" for part in parts]
+    is_same = any(all(re.search(pattern, text) for pattern in patterns) for text in held_out)
+    if overlap != "keep" and not is_same:
         raise UsageError(
             f"{weights.parent} was validated on other samples, so it may have been trained on "
             "those that are held out now. Give new samples as --task.val_data, or use that run's "
