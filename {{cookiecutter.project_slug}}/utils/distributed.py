@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Literal, Self, TypeVar
@@ -306,6 +306,22 @@ def distribute_bn(model: nn.Module, mode: str) -> None:
         dist.broadcast(flat, src=0)
     for tensor, values in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
         tensor.copy_(values.view_as(tensor))
+
+
+def find_drift(values: Mapping[str, Any]) -> str | None:
+    """The name of a number or a tensor that differs between the ranks by more than rounding."""
+    sums = {}
+    for name, value in values.items() if get_world_size() > 1 else ():
+        value = torch.tensor(float(value)) if isinstance(value, int | float) else value
+        if isinstance(value, Tensor) and value.layout == torch.strided:
+            numbers = value.detach().flatten().real
+            numbers = numbers[:: len(numbers) // 2**20 + 1].double()  # enough, in little memory
+            sums[name] = numbers.sum().item(), numbers.norm().item()
+    first, *others = gather_objects(sums)
+    for name, (total, norm) in first.items():
+        if any(name not in each or abs(each[name][0] - total) > 1e-6 * norm for each in others):
+            return name
+    return None
 
 
 def get_store() -> dist.Store | None:

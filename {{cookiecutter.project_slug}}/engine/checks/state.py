@@ -22,8 +22,8 @@ from engine.checks.snapshots import (
     roots_of,
     take_snapshot,
 )
-from engine.loop.passes import preserve_buffers
-from utils.runs.checks import find_drift
+from engine.loop.passes import find_saved_buffers, preserve_buffers
+from utils.distributed import find_drift
 from utils.wrappers import is_shard, unwrap_model
 
 WRAP_ADVICE = (
@@ -65,12 +65,10 @@ class UnsavedState:
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     """Without running statistics, and spectral norm's estimates, which soon agree anyway."""
-    saved = unwrap_model(model).state_dict(keep_vars=True)
     return {
-        key: buffer
-        for name, module in unwrap_model(model).named_modules()
-        for key, buffer in module.named_buffers(name, recurse=False)
-        if key in saved and not isinstance(module, _NormBase)
+        key: getattr(module, name)
+        for key, (module, name) in find_saved_buffers(unwrap_model(model)).items()
+        if not isinstance(module, _NormBase)
         if not (is_scratch(key) or key.endswith(("weight_u", "weight_v")))
     }
 

@@ -24,6 +24,7 @@ from engine.loop.async_reads import Moment, send_to_host
 from engine.loop.find_bad_samples import BadSampleFinder
 from engine.loop.found_inf import takes_found_inf
 from engine.loop.loading import Step
+from engine.loop.passes import find_saved_buffers
 from tasks.base import JointTask, Task
 from utils.distributed import gather_objects, reduce_tensor
 from utils.errors import RunError, UsageError
@@ -71,7 +72,7 @@ class Guard(AbstractContextManager):
         self.optimizer, self.scaler = state["optimizer"], state["scaler"]
         others = {name: state[name] for name in state if name not in STATE_OF_THE_LOOP}
         modules = [state["model"], *(m for m in others.values() if isinstance(m, nn.Module))]
-        self.buffers = [owner for module in modules for owner in _saved_buffers(module)]
+        self.buffers = [owner for each in modules for owner in find_saved_buffers(each).values()]
 
         # A joint loss may have put the bad samples into a queue, which only the CPU can undo.
         self.queues: list[str] = []
@@ -240,17 +241,6 @@ def _suspects(update: _Update) -> list[int]:
     pairs = zip(update.micro_batches, update.losses, strict=False)
     own = [position for position, (sums, _) in pairs if sums and not sums["loss"].isfinite()]
     return sorted(position for positions in gather_objects(own) for position in positions)
-
-
-def _saved_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
-    """Such as BatchNorm's statistics, which a bad batch spoils in the forward pass."""
-    saved = model.state_dict()
-    return [
-        (module, name)
-        for path, module in model.named_modules()
-        for name, _ in module.named_buffers(recurse=False)
-        if f"{path}.{name}".removeprefix(".") in saved
-    ]
 
 
 class _Backup:

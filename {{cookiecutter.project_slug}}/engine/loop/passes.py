@@ -84,6 +84,17 @@ def preserve_buffers(model: nn.Module) -> Iterator[None]:
                 buffer.data.copy_(before[name])  # through .data, as a graph may still hold it
 
 
+def find_saved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """Each with its module and name. A bad batch spoils them in the forward pass already."""
+    saved = model.state_dict()
+    return {
+        key: (module, name)
+        for path, module in model.named_modules()
+        for name, _ in module.named_buffers(recurse=False)
+        if (key := f"{path}.{name}".removeprefix(".")) in saved
+    }
+
+
 def take_values_of_first_rank(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors if get_world_size() > 1 else ():
         shared = tensor.detach().contiguous()

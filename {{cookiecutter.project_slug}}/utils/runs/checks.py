@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..distributed import gather_objects, get_world_size
+from ..distributed import find_drift
 from ..errors import RunError, UsageError
 
 log = logging.getLogger(__name__)
@@ -78,22 +78,6 @@ def check_ranks_agree(state: Mapping[str, Any]) -> None:
             f"{name} has drifted apart between the processes. Pass each module that trains "
             "through wrap_model and call the wrapped one, and let no buffer follow the data."
         )
-
-
-def find_drift(values: Mapping[str, Any]) -> str | None:
-    """The name of a number or a tensor that differs between the ranks by more than rounding."""
-    sums = {}
-    for name, value in values.items() if get_world_size() > 1 else ():
-        value = torch.tensor(float(value)) if isinstance(value, int | float) else value
-        if isinstance(value, Tensor) and value.layout == torch.strided:
-            numbers = value.detach().flatten().real
-            numbers = numbers[:: len(numbers) // 2**20 + 1].double()  # enough, in little memory
-            sums[name] = numbers.sum().item(), numbers.norm().item()
-    first, *others = gather_objects(sums)
-    for name, (total, norm) in first.items():
-        if any(name not in each or abs(each[name][0] - total) > 1e-6 * norm for each in others):
-            return name
-    return None
 
 
 def _modules(state: Mapping[str, Any]) -> nn.Module:
