@@ -62,7 +62,8 @@ def keep_the_minimal_project() -> None:
 
 
 def keep_one_task() -> None:
-    Path("utils/runs/starting.py").unlink()  # it does for task=minimal what the engine does here
+    for name in ("checks", "starting"):  # they do for task=minimal what the engine does here
+        Path(f"utils/runs/{name}.py").unlink()
     for task in Path("tasks").iterdir():
         if task.is_dir() and task.name != ANSWERS["task"]:
             shutil.rmtree(task)

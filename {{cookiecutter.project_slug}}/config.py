@@ -102,7 +102,7 @@ class TrackerConfig:
     """Experiment tracking, beside TensorBoard"""
 
     name: str = "none"
-    """none, or a file in utils/trackers/, such as wandb. Its failure never stops training."""
+    """none, or a file in utils/trackers/. Its failure never stops training."""
     project: str = "experiments"
     """The name of the tracker's project or experiment."""
 

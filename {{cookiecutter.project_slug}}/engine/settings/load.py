@@ -1,5 +1,6 @@
 """Gather a run's settings from the command line and the files. Imports no torch."""
 
+import contextlib
 import dataclasses
 import os
 import sys
@@ -65,7 +66,8 @@ def load_config(arguments: Sequence[str], use_job_folder: bool = True) -> Config
     anew = _derive_anew(schema.build(values), given_values, saved_values)
     config: Config = schema.build(values := values | anew)
     if {"-h", "--help"} & set(arguments):
-        print(schema.help(DESCRIPTION, schema.values(config), EVERYDAY))
+        with contextlib.suppress(BrokenPipeError):  # as in `--help | head`
+            print(schema.help(DESCRIPTION, schema.values(config), EVERYDAY), flush=True)
         sys.exit(0)
 
     config.output_dir = str(run_dir) if run_dir else None
