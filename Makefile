@@ -55,7 +55,7 @@ lint: $(INSTALLED)
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
-	cd '$(PROJECT)' && "$(BIN)/mypy" --cache-dir ../.mypy_cache/project
+	cd '$(PROJECT)' && "$(BIN)/mypy" --disallow-untyped-defs --cache-dir ../.mypy_cache/project
 	"$(BIN)/shellcheck" .ci/run tests/support/slurm-cluster $(SIMULATE)
 
 $(INSTALLED): requirements-dev.txt $(PROJECT)/pyproject.toml

@@ -18,7 +18,8 @@ from utils.errors import UsageError
 from utils.files import short_hash
 from utils.reading.missing import missing_path
 
-DATA, CODE = "data fingerprint", {"layers": "layers fingerprint", "loss": "loss fingerprint"}
+DATA = "data fingerprint"
+CODE = {part: f"{part} fingerprint" for part in ("layers", "loss", "metrics")}
 
 
 def differing(runs: list[Run]) -> list[str]:

@@ -205,6 +205,6 @@ def check_types(project, *paths):
     with tempfile.TemporaryDirectory() as cache:
         if (TEMPLATE / ".mypy_cache/project").is_dir():
             shutil.copytree(TEMPLATE / ".mypy_cache/project", cache, dirs_exist_ok=True)
-        command = ["mypy", "--cache-dir", cache, *paths]
+        command = ["mypy", "--disallow-untyped-defs", "--cache-dir", cache, *paths]
         result = subprocess.run(command, cwd=project, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

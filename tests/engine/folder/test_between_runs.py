@@ -83,7 +83,7 @@ def edit(task, old, new):
     task.file.write_text(text.replace(old, new))
 
 
-def test_an_edited_loss_is_recorded_and_sets_runs_apart(own_task, tmp_path):
+def test_an_edited_loss_or_metric_is_recorded_and_sets_runs_apart(own_task, tmp_path):
     method = """
     def loss(self, model, batch, step):  # first
         return smoothed(model(batch[0]), batch[1]), {}
@@ -98,12 +98,15 @@ def test_an_edited_loss_is_recorded_and_sets_runs_apart(own_task, tmp_path):
     (task.file.parent / "table.csv").write_text("a,b")
     task.train(tmp_path / "a", "--seed", 0).expect()
     task.train(tmp_path / "d", "--seed", 3, "--stop_at", 5).expect()
-    edit(task, "# first", "# second")
+    edit(task, "step):  # first", "step: int) -> tuple:  # second")
     task.train(tmp_path / "b", "--seed", 1).expect()
     edit(task, "SMOOTHING = 0.0", "SMOOTHING = 0.25")
     task.train(tmp_path / "c", "--seed", 2).expect()
     assert "loss has been edited" in task.train(tmp_path / "d", "--seed", 3).expect().output
-    assert sorted(row["count"] for row in read_tables(task.project, tmp_path)[1]) == ["1", "1", "2"]
+    edit(task, '{"loss": F.cross', '{"loss": 2 * F.cross')
+    task.train(tmp_path / "e", "--seed", 4).expect()
+    counts = [row["count"] for row in read_tables(task.project, tmp_path)[1]]
+    assert sorted(counts) == ["1", "1", "1", "2"]
 
     starts = map(json.loads, (tmp_path / "d/starts.jsonl").read_text().splitlines())
     for start, value in zip(starts, ["0.0", "0.25"], strict=True):

@@ -69,6 +69,8 @@ def plot_curves(groups: list[tuple[str, list[Run]]], output: Path) -> None:
         axes = figure.add_subplot(1, len(panels), place, title=name, xlabel="step")
         for number, (_, runs) in enumerate(groups):
             draw_group(axes, runs, curves[number], colors(number))
+        if name.endswith("loss") and axes.dataLim.ymin > 0:  # or the first steps hide the rest
+            axes.set_yscale("log")
     lines = [Line2D([], [], color=colors(number)) for number in range(len(groups))]
     labels = [label.replace("$", r"\$") for label, _ in groups]  # or it would be read as maths
     title = "mean ± std of n runs; dashed runs are not in it"

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from config import Config
 from engine.checks.probe import Probe, as_tensor, gpu_state, on_the_side, tensors_in
 from engine.checks.samples import are_close
-from engine.folder.code import digest_loss
+from engine.folder.code import digest_code
 from engine.loop.evaluation import all_in_eval_mode
 from tasks.base import Task, find_curricula
 from utils.distributed import gather_objects, get_rank
@@ -58,8 +58,8 @@ class Reference:
         self.probe = Probe(task, self.model, datasets)  # which loads each sample only once
         self.repeatable: dict[str, list[str]] = {}
         self.shares_a_pass = False
-        self.loss = ""
-        """A digest of its code, as that was when the run started."""
+        self.code: dict[str, str] = {}
+        """Digests of the loss and the metrics, as their code was when the run started."""
 
     def measure(self) -> Results:
         results, measured = {}, self._measure_all(self.probe)
@@ -99,7 +99,7 @@ class Reference:
     @cached_property
     def outline(self) -> dict[str, str]:
         kinds = [type(module).__name__.removeprefix("FSDP") for module in self.model.modules()]
-        outline = {"layers": short_hash(kinds), "loss": self.loss}
+        outline = {"layers": short_hash(kinds), **self.code}
         with preserve_rng(), contextlib.suppress(Exception):
             samples = [
                 self.probe.sample(split, n) for split in self.datasets for n in range(MOST_SAMPLES)
@@ -199,5 +199,5 @@ def create_reference(
 ) -> Reference:
     batch_size = min(cfg.micro_batch_size, cfg.eval_batch_size or cfg.micro_batch_size)
     reference = Reference(task, model, choose_datasets(cfg, train_set, val_sets), batch_size)
-    reference.loss = digest_loss()
+    reference.code = digest_code()
     return reference

@@ -1,4 +1,4 @@
-"""Record the code that a run trains with, and tell by a digest whether its loss was edited."""
+"""Record the code that a run trains with, and tell by digests whether it was edited."""
 
 import ast
 import io
@@ -49,10 +49,10 @@ def _imported() -> Iterator[Path]:
             yield Path(name)
 
 
-def digest_loss() -> str:
-    """Of the task's loss, all that it names in the user's modules, and train.py's backward pass.
+def digest_code() -> dict[str, str]:
+    """Of the loss, with train.py's backward pass, and of the metrics.
 
-    Comments and layout do not count.
+    Each covers all that it names in the user's modules. Comments and type hints do not count.
     """
     definitions = defaultdict(list)
     for file in sorted(set(_imported())):
@@ -62,21 +62,31 @@ def digest_loss() -> str:
                 definitions[name].append(node)
     train = ast.parse((PROJECT / "train.py").read_bytes())
     loops = [ast.unparse(node) for node in ast.walk(train) if isinstance(node, ast.For)]
-    texts = {loop for loop in loops if ".backward(" in loop}
-    waiting = [".loss", ".encode", ".joint_loss"]
-    while waiting:
-        for node in definitions.pop(waiting.pop(), []):
-            texts.add(ast.unparse(node))
+    loss = _sources_behind([".loss", ".encode", ".joint_loss"], dict(definitions))
+    loss |= {loop for loop in loops if ".backward(" in loop}
+    metrics = _sources_behind([".evaluate", ".summarize"], dict(definitions))
+    return {"loss": short_hash(sorted(loss)), "metrics": short_hash(sorted(metrics))}
+
+
+def _sources_behind(names: list[str], unvisited: dict[str, list[ast.AST]]) -> set[str]:
+    sources = set()
+    while names:
+        for node in unvisited.pop(names.pop(), []):
+            sources.add(ast.unparse(node))
             parts = list(ast.walk(node))
-            waiting += [part.id for part in parts if isinstance(part, ast.Name)]
+            names += [part.id for part in parts if isinstance(part, ast.Name)]
             if not isinstance(node, ast.Assign | ast.AnnAssign):  # which would lead into the data
-                waiting += [_name(part) for part in parts if isinstance(part, ast.Attribute)]
-    return short_hash(sorted(texts))
+                names += [_name(part) for part in parts if isinstance(part, ast.Attribute)]
+    return sources
 
 
 def _definitions(module: ast.Module) -> Iterator[tuple[str, ast.AST]]:
     """By name, with a dot before that of a method or an attribute."""
     for scope in ast.walk(module):
+        if isinstance(scope, ast.arg):
+            scope.annotation = None
+        elif isinstance(scope, ast.FunctionDef):
+            scope.returns = None
         if not isinstance(scope, ast.Module | ast.ClassDef | ast.FunctionDef):
             continue
         scope.body = scope.body[ast.get_docstring(scope) is not None :]

@@ -132,7 +132,8 @@ def note_changes(cfg: Config, checkpoint: Path, progress: Progress, reference: R
     if is_a_new_way and history.parent and progress.step <= history.parent["step"]:
         progress.forget_best()  # it is the parent's
         history.first_own_step = progress.step + 1
-    if meta.get("reference", {}).get("outline", {}).get("loss", reference.loss) != reference.loss:
+    loss = reference.code["loss"]
+    if meta.get("reference", {}).get("outline", {}).get("loss", loss) != loss:
         log.warning("The code of the loss has been edited since %s was saved.", checkpoint)
         history.note_change(progress.step, "loss", "as it began", "edited")
 
