@@ -13,6 +13,7 @@ import fcntl
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -233,6 +234,7 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", type=int, help="trials at once; by default one, or one a GPU")
     parser.add_argument("--share_gpus", action="store_true", help="also take GPUs that are in use")
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `&` makes it ignored
     try:
         sys.exit(main(*parser.parse_known_args()))
     except UsageError as error:
