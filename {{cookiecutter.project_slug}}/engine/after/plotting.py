@@ -14,10 +14,13 @@ from utils.runs.folder import stream_rows
 Curve = dict[int, float]
 
 
-def read_curve(run: Run, metric: str) -> Curve:
+def read_curves(run: Run, metrics: list[str]) -> dict[str, Curve]:
     """A value that was not finite leaves a gap."""
-    values = {row["step"]: row[metric] for row in stream_rows(run.folder) if metric in row}
-    return {step: math.nan if values[step] is None else values[step] for step in sorted(values)}
+    curves: dict[str, Curve] = {metric: {} for metric in metrics}
+    for row in stream_rows(run.folder):
+        for metric in curves.keys() & row.keys():
+            curves[metric][row["step"]] = math.nan if row[metric] is None else row[metric]
+    return {metric: dict(sorted(curve.items())) for metric, curve in curves.items()}
 
 
 def draw_group(axes: Any, runs: list[Run], curves: list[Curve], color: Any) -> None:
@@ -55,9 +58,10 @@ def plot_curves(groups: list[tuple[str, list[Run]]], output: Path) -> None:
     names = ["train/loss", "val/loss"]
     for best in (run.metric for _, runs in groups for run in runs):
         names += [f"val/{best}", best] if best else []  # it may have its split's name already
+    logged = [[read_curves(run, names) for run in runs] for _, runs in groups]
     panels = {}
     for name in dict.fromkeys(names):
-        curves = [[read_curve(run, name) for run in runs] for _, runs in groups]
+        curves = [[of_run[name] for of_run in of_group] for of_group in logged]
         if any(map(any, curves)):
             panels[name] = curves
     if not panels:
